@@ -1,0 +1,1 @@
+"""The C++ and CUDA sources, shipped as the package widegauss.csrc."""

@@ -1,0 +1,74 @@
+// What the bindings ask of a device: the arguments of each kernel, on plain pointers.
+//
+// The bindings check every shape, and allocate every output, contiguous and uninitialised.
+// A kernel writes all of each output, even for an empty input; a null output is not wanted.
+#pragma once
+
+#include "math/activations.h"
+
+namespace wg {
+
+// A read-only matrix with any strides, in elements. A stride of 0 broadcasts.
+template <class T>
+struct View {
+  const T* data;
+  Index row_stride, column_stride;
+  WG_INLINE const T& operator()(Index row, Index column) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+
+// Independent Gaussians before the activation. S is T, or on a GPU a 16-bit type.
+template <class S>
+struct Hidden {
+  View<S> mean, var;  // [rows, units]
+  Index rows, units;
+  Activation activation;
+};
+
+// A layer of independent Gaussian weights.
+template <class T>
+struct Weights {
+  View<T> mean, std;  // [outputs, inputs]
+  Index outputs;
+};
+
+// A pair of results, or of gradients in the order of the inputs: (mean, var) or (mean, std).
+template <class T>
+struct Pair {
+  T *first, *second;
+};
+
+template <class T>
+struct OutputGradient {
+  const T* M;  // [rows, outputs]
+  const T* Q;  // [rows, outputs] if diagonal; else [rows, outputs, outputs], holding G + G^T
+  bool diagonal;
+};
+
+template <class T>
+struct Classification {
+  const T *M, *Q;  // [rows, classes] and [rows, classes, classes]
+  const Index* target;
+  Index rows, classes;
+  const Index* seed;
+  const Index* steps;  // [classes - 2] lattice steps, each below 2^32
+  Index points;        // 1 for two classes, where the result is exact
+  bool log_correct;    // log P(correct) in place of P(error)
+};
+
+// The four arguments of gaussian_kl. Each is contiguous (stride 1) or one number (stride 0).
+template <class T>
+struct KlOperands {
+  const T* data[4];  // mean, std, prior_mean, prior_std
+  Index stride[4];
+  Index size;
+};
+
+// Which draws to make: see math/philox.h. `first_draw` is a multiple of 4.
+struct Draws {
+  const Index* seed;
+  Index stream, first_example, first_unit, first_draw, count;
+};
+
+}  // namespace wg

@@ -1,0 +1,141 @@
+// A task owns a range of examples, and the lanes of a vector are lattice points. Two classes need
+// one point only, which is walked in scalar float64.
+#include "cpu/tiles.h"
+#include "math/orthant.h"
+
+namespace wg::cpu {
+namespace {
+
+// What differs between a vector of points and the one scalar point.
+template <class V>
+struct Points {
+  using Word = WideWords<Scalar<V>>;
+  static constexpr Index size = V::size;
+  static Word numbers(Index first) { return Word::ramp(first); }
+  static V first_lanes(Index count, V x, V otherwise) {
+    return select(V::ramp() < V(count), x, otherwise);
+  }
+  static double total(V x) { return sum(x); }
+  static double highest(V x) {
+    Scalar<V> lanes[size];
+    x.store(lanes);
+    return *std::max_element(lanes, lanes + size);
+  }
+};
+
+template <>
+struct Points<double> {
+  using Word = std::uint32_t;
+  static constexpr Index size = 1;
+  static Word numbers(Index first) { return Word(first); }
+  static double first_lanes(Index, double x, double) { return x; }
+  static double total(double x) { return x; }
+  static double highest(double x) { return x; }
+};
+
+template <class T, class V>
+class Example {
+  using P = Points<V>;
+  const Classification<T>& in_;
+  Index count_ = in_.classes - 1, size_ = count_ + lower(count_, 0);
+  std::vector<Index> rival_;
+  std::vector<double> values_, by_values_;  // the means, then the factor
+  std::vector<std::uint32_t> shift_;
+  std::vector<Step<V>> steps_;
+  std::vector<V> by_;
+  Margins margins_{count_, rival_.data(), values_.data(), values_.data() + count_};
+
+  // Tallies every point and, if `gradient`, sums their gradients in by_.
+  Tally integrate(Index row, bool gradient) {
+    for (Index i = 0; i + 1 < count_; ++i) shift_[i] = lattice_shift(*in_.seed, row, i);
+    if (gradient) std::fill(by_.begin(), by_.end(), V(0));
+    Tally tally;
+    for (Index first = 0; first < in_.points; first += P::size) {
+      using Word = typename P::Word;
+      const Word numbers = P::numbers(first);
+      const auto word = [&](Index i) {
+        return numbers * Word(std::uint32_t(in_.steps[i])) + Word(shift_[i]);
+      };
+      const V walked = walk(margins_, steps_.data(), word);
+      tally.misses -= P::total(P::first_lanes(in_.points - first, expm1(walked), V(0)));
+      const V log_weight = P::first_lanes(in_.points - first, walked, V(-INFINITY));
+      const double peak = P::highest(log_weight);
+      if (peak == -INFINITY) continue;
+      if (peak > tally.peak) {
+        const double shrink = std::exp(tally.peak - peak);
+        tally.scaled *= shrink, tally.peak = peak;
+        for (Index i = 0; gradient && first > 0 && i < size_; ++i) by_[i] = by_[i] * V(shrink);
+      }
+      const V weight = exp(log_weight - V(tally.peak));
+      tally.scaled += P::total(weight);
+      if (gradient) {
+        walk_back(
+            margins_, steps_.data(), weight, [&](Index i, V g) { by_[i] = by_[i] + g; },
+            [&](Index i, V g) { by_[count_ + i] = by_[count_ + i] + g; });
+      }
+    }
+    return tally;
+  }
+
+ public:
+  explicit Example(const Classification<T>& in)
+      : in_(in),
+        rival_(count_),
+        values_(size_),
+        by_values_(size_),
+        shift_(count_),
+        steps_(count_),
+        by_(size_) {}
+
+  // Forward if by_out is null, else backward.
+  void run(Index row, T* out, const T* by_out, Pair<T> by_moments) {
+    const Index q = in_.classes;
+    const bool valid = margins_.prepare(in_.M + row * q, in_.Q + row * q * q, in_.target[row]);
+    const Tally tally = valid ? integrate(row, by_out) : Tally{};
+    if (!by_out) {
+      out[row] = valid ? T(tally.result(in_.points, in_.log_correct)) : T(NAN);
+      return;
+    }
+    T *by_M = by_moments.first + row * q, *by_Q = by_moments.second + row * q * q;
+    if (!valid) {
+      std::fill_n(by_M, q, T(NAN));
+      std::fill_n(by_Q, q * q, T(NAN));
+      return;
+    }
+    const double scale = by_out[row] * tally.gradient_scale(in_.points, in_.log_correct);
+    for (Index i = 0; i < size_; ++i) by_values_[i] = scale * P::total(by_[i]);
+    margins_.pull_back(by_values_.data(), by_values_.data() + count_, in_.target[row], by_M, by_Q);
+  }
+};
+
+template <class T>
+void run(const Classification<T>& in, int threads, T* out, const T* by_out, Pair<T> by_moments) {
+  const Index tasks = useful_threads(threads, in.rows * in.classes * (in.points + 16), 4096);
+  parallel(tasks, [&](Index task) {
+    const auto sweep = [&](auto&& example) {
+      const Range rows = share(in.rows, tasks, task);
+      for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, by_out, by_moments);
+    };
+    if (in.classes <= 2)
+      sweep(Example<T, double>(in));
+    else
+      sweep(Example<T, Wide<T>>(in));
+  });
+}
+
+}  // namespace
+
+template <class T>
+void Kernels<T>::error_probability(const Classification<T>& in, T* out) const {
+  run<T>(in, threads, out, nullptr, {});
+}
+
+template <class T>
+void Kernels<T>::error_probability_backward(const Classification<T>& in, const T* by_out,
+                                            Pair<T> by_moments) const {
+  run<T>(in, threads, nullptr, by_out, by_moments);
+}
+
+template struct Kernels<WG_REAL>;
+
+}  // namespace wg::cpu

@@ -1,0 +1,64 @@
+// The CPU kernels, each instantiated for float and double.
+#pragma once
+
+#include "arguments.h"
+
+namespace wg::cpu {
+
+// Runs body(0, context) to body(count - 1, context) at once. The bindings supply it, on torch's
+// own thread pool.
+void run_tasks(Index count, void (*body)(Index, void*), void* context);
+
+// The first layer of network_moments. A bias is a [units, 1] view, or has null data.
+template <class T>
+struct FirstLayer {
+  View<T> x;  // [rows, inputs]
+  Index rows, inputs;
+  Weights<T> weights;
+  View<T> bias_mean, bias_std;
+  Activation activation;
+};
+
+template <class T>
+struct FirstLayerGradient {
+  T* x;
+  Pair<T> weights, biases;
+};
+
+template <class T>
+struct Kernels {
+  int threads;
+
+  void activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const;
+  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
+                                   View<T> by_second, Pair<T> by_hidden) const;
+
+  void output_moments(const Hidden<T>& in, const Weights<T>& weights, bool diagonal,
+                      Pair<T> out) const;
+  void output_moments_backward(const Hidden<T>& in, const Weights<T>& weights,
+                               const OutputGradient<T>& by_out, Pair<T> by_hidden,
+                               Pair<T> by_weights) const;
+
+  void network_moments(const FirstLayer<T>& in, const Weights<T>& weights, bool diagonal,
+                       Pair<T> out) const;
+  void network_moments_backward(const FirstLayer<T>& in, const Weights<T>& weights,
+                                const OutputGradient<T>& by_out,
+                                const FirstLayerGradient<T>& by_first, Pair<T> by_weights) const;
+
+  void error_probability(const Classification<T>& in, T* out) const;
+  void error_probability_backward(const Classification<T>& in, const T* by_out,
+                                  Pair<T> by_moments) const;
+
+  // The gradient of an operand of stride 0 is one number.
+  void gaussian_kl(const KlOperands<T>& in, T* out) const;
+  void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;
+
+  // out is [rows, draws.count, units].
+  void standard_normal(Index rows, Index units, const Draws& draws, T* out) const;
+  // Draws the hidden units, and gives each output's mean and variance given them, both
+  // [rows, draws.count, outputs].
+  void conditional_moments(const Hidden<T>& in, const Weights<T>& weights, const Draws& draws,
+                           Pair<T> out) const;
+};
+
+}  // namespace wg::cpu

@@ -1,0 +1,110 @@
+// The primitives that the formulas are written in, for a float or a double on the host or a GPU.
+// cpu/simd.h and cpu/simd_math.h give the same names for SIMD vectors.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define WG_INLINE __host__ __device__ __forceinline__
+#else
+#define WG_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__CUDA_ARCH__) || (defined(__clang__) && !defined(__CUDACC__))
+#define WG_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define WG_UNROLL
+#else
+#define WG_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+// Unrolled on a GPU, where an array stays in registers only if its indices are constants.
+#ifdef __CUDA_ARCH__
+#define WG_DEVICE_UNROLL WG_UNROLL
+#else
+#define WG_DEVICE_UNROLL
+#endif
+
+namespace wg {
+
+using Index = std::int64_t;
+
+template <class V>
+struct ScalarOf {
+  using type = V;
+};
+template <class V>
+using Scalar = typename ScalarOf<V>::type;
+template <class V>
+inline constexpr bool is_single = sizeof(Scalar<V>) == 4;
+template <class T>
+using IfReal = std::enable_if_t<std::is_floating_point_v<T>, T>;
+
+WG_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+template <class T>
+WG_INLINE IfReal<T> select(bool mask, T a, T b) {
+  return mask ? a : b;
+}
+template <class T>
+WG_INLINE IfReal<T> abs(T x) {
+  return std::fabs(x);
+}
+template <class T>
+WG_INLINE IfReal<T> sqrt(T x) {
+  return std::sqrt(x);
+}
+template <class T>
+WG_INLINE IfReal<T> exp(T x) {
+  return std::exp(x);
+}
+template <class T>
+WG_INLINE IfReal<T> expm1(T x) {
+  return std::expm1(x);
+}
+template <class T>
+WG_INLINE IfReal<T> log(T x) {
+  return std::log(x);
+}
+
+template <class V>
+struct SinCos {
+  V sin, cos;
+};
+template <class T>
+WG_INLINE SinCos<IfReal<T>> sincos(T x) {
+  return {std::sin(x), std::cos(x)};
+}
+
+// Both return x when it is NaN.
+template <class V>
+WG_INLINE V at_most(V x, V limit) {
+  return select(limit < x, limit, x);
+}
+template <class V>
+WG_INLINE V at_least(V x, V limit) {
+  return select(limit > x, limit, x);
+}
+
+template <class V>
+WG_INLINE V square(V x) {
+  return x * x;
+}
+
+template <class V, class... Rest>
+WG_INLINE V horner(V x, double first, Rest... rest) {
+  V sum = V(first);
+  ((sum = sum * x + V(rest)), ...);
+  return sum;
+}
+
+// log(1 + x): the second term restores what rounding 1 + x lost.
+template <class V>
+WG_INLINE V log_one_plus(V x) {
+  const V sum = V(1) + x;
+  return log(sum) + select(sum > V(0), (x - (sum - V(1))) / sum, V(0));
+}
+
+}  // namespace wg

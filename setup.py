@@ -1,0 +1,14 @@
+"""Ships csrc/ inside the package. Installing compiles nothing."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["widegauss", "widegauss.*"]), "widegauss.csrc"],
+    package_dir={"widegauss": "widegauss", "widegauss.csrc": "csrc"},
+    package_data={
+        "widegauss": ["py.typed"],
+        "widegauss.csrc": ["**/*.h", "**/*.cpp", "**/*.cu", "**/*.cuh"],
+        "widegauss.recipes": ["*.toml"],
+    },
+    include_package_data=False,
+)

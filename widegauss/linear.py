@@ -1,0 +1,68 @@
+"""Moments through a dense Gaussian layer. These are matrix products, left to the BLAS."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from widegauss import arguments
+from widegauss.arguments import Operand
+
+
+def weighted_squares(squares: Tensor, std: Tensor) -> Tensor:
+    """squares @ (std^2)^T, with no matrix product if `std` is a number, a row or a column.
+
+    Where the units share the result, its last dimension is 1.
+    """
+    variance = torch.atleast_2d(std.square())
+    if variance.shape[1] == 1:
+        return squares.sum(-1, keepdim=True) * variance[:, 0]
+    return squares @ variance.T
+
+
+def preactivations(
+    x: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    bias_mean: Tensor | None = None,
+    bias_std: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """mu and v of the layer's outputs for a known input. v broadcasts to mu."""
+    with arguments.no_autocast(x):
+        mu, v = x @ mean.T, weighted_squares(x.square(), std)
+    return (mu if bias_mean is None else mu + bias_mean), (
+        v if bias_std is None else v + bias_std.square()
+    )
+
+
+def add_bias(
+    M: Tensor, Q: Tensor, bias_mean: Tensor | None, bias_std: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Adds an independent Gaussian to each output. Q is full, or a diagonal of M's shape."""
+    if bias_std is not None:
+        variance = bias_std.square().expand(M.shape[-1])
+        Q = Q + (variance if Q.dim() == M.dim() else torch.diag_embed(variance))
+    return (M if bias_mean is None else M + bias_mean), Q
+
+
+def linear_moments(
+    mean: Tensor,
+    var: Operand,
+    weight_mean: Tensor,
+    weight_std: Operand,
+    *,
+    bias_mean: Operand | None = None,
+    bias_std: Operand | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each output of a dense layer whose inputs are independent.
+
+    `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
+    `var` is 0; `output_moments` gives their covariance.
+    """
+    mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
+        mean, var, weight_mean, weight_std, bias_mean, bias_std
+    )
+    var = (var * torch.where(var < 0, math.nan, 1.0)).expand_as(mean)
+    with arguments.no_autocast(mean):
+        spread = var @ weight_mean.square().T + weighted_squares(var + mean.square(), weight_std)
+        return add_bias(mean @ weight_mean.T, spread, bias_mean, bias_std)

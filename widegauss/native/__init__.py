@@ -1,0 +1,6 @@
+"""Compiling, caching and loading the kernels."""
+
+from widegauss.native.build import BuildError
+from widegauss.native.loader import FallbackWarning, backend_info, kernels
+
+__all__ = ["BuildError", "FallbackWarning", "backend_info", "kernels"]

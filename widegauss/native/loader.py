@@ -1,0 +1,110 @@
+"""Chooses, once for each device, between the compiled kernels and the plain-torch reference."""
+
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from widegauss.native import cache, cpu_plan
+from widegauss.native.build import BuildError
+from widegauss.version import __version__
+
+MODES = ("auto", "native", "reference")
+
+
+class FallbackWarning(RuntimeWarning):
+    """The plain-torch reference runs in place of the compiled kernels."""
+
+
+@dataclass
+class Backend:
+    ops: Any = None  # a namespace of torch.ops; None if it could not be loaded
+    problem: str = ""
+    facts: dict[str, str] = field(default_factory=dict)
+    warned: bool = False
+
+
+def _load_cpu(device: torch.device) -> Backend:
+    path = cache.library("cpu", cpu_plan.target(), cpu_plan.plan)
+    spec = importlib.util.spec_from_file_location("widegauss_facts", path)
+    assert spec is not None and spec.loader is not None
+    facts = importlib.util.module_from_spec(spec)  # loading the library registers its ops
+    spec.loader.exec_module(facts)
+    found = {"library": str(path), "instructions": facts.instructions, "compiler": facts.compiler}
+    return Backend(torch.ops.widegauss_cpu, facts=found)
+
+
+_LOADERS: dict[str, Callable[[torch.device], Backend]] = {"cpu": _load_cpu}
+_backends: dict[torch.device, Backend] = {}
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in the child
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def mode() -> str:
+    chosen = os.environ.get("WIDEGAUSS_BACKEND") or "auto"
+    if chosen not in MODES:
+        raise ValueError(f"WIDEGAUSS_BACKEND is {chosen!r}, but must be one of {', '.join(MODES)}")
+    return chosen
+
+
+def _backend(device: torch.device) -> Backend:
+    if device not in _backends:
+        with _lock:
+            if device not in _backends:
+                try:
+                    if device.type not in _LOADERS:
+                        raise BuildError(f"there are no kernels for {device.type} devices")
+                    _backends[device] = _LOADERS[device.type](device)
+                except (BuildError, OSError, ImportError) as error:
+                    _backends[device] = Backend(problem=str(error))
+    return _backends[device]
+
+
+def kernels(device: torch.device) -> Any:
+    """The compiled ops for `device`, built if need be; None if the reference is to run."""
+    chosen = mode()
+    if chosen == "reference":
+        return None
+    backend = _backend(device)
+    if backend.ops is None:
+        if chosen == "native":
+            raise BuildError(f"WIDEGAUSS_BACKEND is native, but {backend.problem}")
+        if not backend.warned:
+            backend.warned = True
+            warnings.warn(
+                f"widegauss runs its slower plain-torch reference on {device}: {backend.problem}",
+                FallbackWarning,
+                stacklevel=2,
+            )
+    return backend.ops
+
+
+def backend_info(device: torch.device | str = "cpu") -> dict[str, str]:
+    """What runs on `device` ("backend" is "native" or "reference"), and why. Builds if need be."""
+    device = torch.empty(0, device=device).device
+    info = {
+        "widegauss": __version__,
+        "torch": str(torch.__version__),
+        "device": str(device),
+        "threads": str(torch.get_num_threads()),
+        "cache": str(cache.cache_folder()),
+    }
+    if mode() == "reference":
+        return {"backend": "reference", "reason": "WIDEGAUSS_BACKEND is reference", **info}
+    backend = _backend(device)
+    if backend.ops is None:
+        return {"backend": "reference", "reason": backend.problem, **info}
+    return {"backend": "native", "reason": "the compiled kernels loaded", **info, **backend.facts}

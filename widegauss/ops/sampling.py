@@ -1,0 +1,75 @@
+"""Counter-based draws: each is fixed by the seed, its stream, its example, its unit and its number.
+
+The ops' `where` is (stream, first example, first unit, first draw).
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from widegauss import reference
+from widegauss.activations import ACTIVATIONS, Activation
+from widegauss.ops.registry import define
+
+GENERATOR_VERSION = 1
+
+
+class Stream(IntEnum):
+    """Uses of one seed that must not share draws. Saved priors depend on these numbers."""
+
+    LATTICE = 0
+    PRIOR = 1
+    HIDDEN = 2
+    OUTPUT = 3
+    SPLIT = 4
+    LAYERS = 16  # and up: one for each sampled tensor of a deep network
+
+
+standard_normal = define(
+    "standard_normal",
+    "(Tensor seed, SymInt[] where, SymInt rows, SymInt count, SymInt units, ScalarType dtype) -> Tensor",
+    fake=lambda seed, where, rows, count, units, dtype: seed.new_empty(
+        rows, count, units, dtype=dtype
+    ),
+    twin=lambda *args: reference.standard_normal(*args),
+)
+
+
+def _fake_conditional(
+    mean: Tensor, var: Tensor, weight: Tensor, *rest: int
+) -> tuple[Tensor, Tensor]:
+    shape = (mean.shape[0], rest[3], weight.shape[0])
+    return mean.new_empty(shape), mean.new_empty(shape)
+
+
+conditional_moments = define(
+    "conditional_moments",
+    "(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std, Tensor seed, SymInt[] where,"
+    " SymInt count, int kind, float parameter) -> (Tensor, Tensor)",
+    fake=_fake_conditional,
+    twin=lambda *args: reference.conditional_moments(
+        *args[:7], Activation(ACTIVATIONS[args[7]], args[8])
+    ),  # type: ignore[call-arg]
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Draws `first` to `first + count` of each example from `example` on."""
+
+    seed: Tensor
+    count: int
+    example: int = 0
+    first: int = 0  # a multiple of 4
+
+    def where(self, stream: int, unit: int = 0) -> list[int]:
+        return [int(stream), self.example, unit, self.first]
+
+    def normals(self, stream: int, rows: int, units: int, dtype: torch.dtype) -> Tensor:
+        """[rows, count, units]"""
+        noise: Tensor = standard_normal(
+            self.seed, self.where(stream), rows, self.count, units, dtype
+        )
+        return noise

@@ -1,0 +1,22 @@
+"""Each op in plain torch: the fallback, the check on the kernels, and their second derivatives."""
+
+from widegauss.bounds import kl_inverse
+from widegauss.linear import linear_moments
+from widegauss.reference.activations import activation_moments
+from widegauss.reference.kl import gaussian_kl
+from widegauss.reference.moments import network_moments, output_moments
+from widegauss.reference.probability import error_probability, log_correct_probability
+from widegauss.reference.sampling import conditional_moments, standard_normal
+
+__all__ = [
+    "activation_moments",
+    "conditional_moments",
+    "error_probability",
+    "gaussian_kl",
+    "kl_inverse",
+    "linear_moments",
+    "log_correct_probability",
+    "network_moments",
+    "output_moments",
+    "standard_normal",
+]

@@ -1,0 +1,111 @@
+"""The probability of an error, on the same lattice points as csrc/math/orthant.h."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from widegauss import arguments
+from widegauss.arguments import DEFAULT_POINTS, Seed
+from widegauss.lattice import lattice_steps
+from widegauss.reference.sampling import WORD, philox
+
+
+def margins(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and covariance of F_y - F_k over the other classes k, the tightest first."""
+    others = torch.arange(M.shape[1] - 1, device=M.device)
+    rivals = others + (others >= target[:, None])
+    classes = torch.arange(M.shape[1], device=M.device)
+    contrast = (classes == target[:, None, None]).to(M.dtype) - (classes == rivals[..., None]).to(
+        M.dtype
+    )
+    mean, covariance = (
+        (contrast @ M[..., None])[..., 0],
+        contrast @ (0.5 * (Q + Q.mT)) @ contrast.mT,
+    )
+    variance = covariance.diagonal(dim1=1, dim2=2)
+    key = torch.where(
+        variance > 0, mean / variance.sqrt(), torch.where(mean > 0, math.inf, -math.inf)
+    )
+    order = key.argsort(dim=1, stable=True)
+    covariance = covariance.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    return mean.take_along_dim(order, 1), covariance
+
+
+def _quantile(log_p: Tensor) -> Tensor:
+    """The z with log N(z) = log_p. Newton's steps carry the derivatives."""
+    fixed = log_p.detach()
+    far = -torch.sqrt(-2 * fixed - torch.log(-4 * math.pi * fixed))
+    z = torch.where(fixed < -600, far, torch.special.ndtri(fixed.exp()))
+    for _ in range(2):
+        ratio = math.sqrt(math.pi / 2) * torch.special.erfcx(-z / math.sqrt(2))
+        z = z + (log_p - torch.special.log_ndtr(z)) * ratio
+    return z
+
+
+def _coordinates(seed: Tensor, rows: int, points: int, dimensions: int) -> Tensor:
+    """[rows, points, dimensions], inside (0, 1)."""
+    device = seed.device
+    example, block = (
+        torch.arange(rows, device=device)[:, None],
+        torch.arange(-(-dimensions // 4), device=device),
+    )
+    shift = philox(seed, [block, example & WORD, example >> 32, block * 0]).flatten(1)
+    steps = torch.tensor(lattice_steps(points, dimensions), dtype=torch.int64, device=device)
+    word = (
+        torch.arange(points, device=device)[:, None] * steps + shift[:, None, :dimensions]
+    ) & WORD
+    return ((torch.minimum(word, WORD - word) >> 8).double() + 0.5) * 2**-23
+
+
+def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) -> Tensor:
+    """[rows, points] in float64. The mean of their exponentials estimates P(correct)."""
+    M, Q, target, seed = arguments.classification(M, Q, target, points, seed)
+    rows, classes = M.shape
+    labelled = (target >= 0) & (target < classes)
+    single = M.dtype == torch.float32
+    mean, rest = margins(M.double(), Q.double(), target)
+    variance, own = rest.diagonal(dim1=1, dim2=2), Q.diagonal(dim1=1, dim2=2)
+    rounding = (1e-5 if single else 1e-13) * 2 * own.amax(1, keepdim=True)
+    valid = labelled & (own >= 0).all(1) & ((variance >= -rounding) & ~mean.isnan()).all(1)
+    points = 1 if classes == 2 else points
+    log_u = _coordinates(seed, rows, points, classes - 2).log()
+    flag = torch.where(valid, 1.0, math.nan)[:, None]
+    centre = (mean * flag)[:, None].expand(rows, points, classes - 1)
+    log_weight = torch.zeros_like(centre[..., 0])
+    for i in range(classes - 1):
+        free = (rest[:, 0, 0] > (1e-7 if single else 1e-14) * variance[:, i].abs())[:, None]
+        pivot = torch.where(free, rest[:, 0, :1] * flag, 1.0).sqrt()
+        log_mass = torch.special.log_ndtr((centre[..., 0] / pivot).clamp(-1e100, 1e100))
+        certain = torch.where(centre[..., 0] > 0, 0.0, -math.inf)  # a tie is an error
+        log_weight = log_weight + torch.where(free, log_mass, certain)
+        if i < classes - 2:
+            column = torch.where(free, rest[:, 1:, 0] / pivot, 0.0)
+            noise = -_quantile(log_u[..., i] + torch.where(free, log_mass, 0.0))
+            centre = centre[..., 1:] + noise[..., None] * column[:, None]
+            rest = rest[:, 1:, 1:] - column[:, :, None] * column[:, None]
+    return log_weight + (flag - 1)
+
+
+def error_probability(
+    M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
+) -> Tensor:
+    """The twin of `widegauss.error_probability`. A label out of range gives NaN."""
+    error = -_log_weights(M, Q, target, points, seed).expm1().mean(1)
+    return error.to(arguments.widened(M.dtype)).reshape(target.shape)
+
+
+def log_correct_probability(
+    M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
+) -> Tensor:
+    """The twin of `widegauss.log_correct_probability`. A label out of range gives NaN."""
+    log_weight = _log_weights(M, Q, target, points, seed)
+    error = -log_weight.expm1().mean(1)
+    hopeless = log_weight.amax(1) == -math.inf
+    far = torch.where(hopeless[:, None], 0.0, log_weight).logsumexp(1) - math.log(
+        log_weight.shape[1]
+    )
+    result = torch.where(
+        error < 0.5, torch.log1p(-error.clamp(max=0.5)), torch.where(hopeless, -math.inf, far)
+    )
+    return result.to(arguments.widened(M.dtype)).reshape(target.shape)
