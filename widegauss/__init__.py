@@ -1,6 +1,71 @@
-from widegauss import reference
-from widegauss.activations import LeakyReLU, ACTIVATIONS
+"""Train wide stochastic networks on fused kernels, and certify how well they generalise."""
+
+from widegauss import diagnostics, distributed, features, nn, reference
+from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
 from widegauss.bounds import kl_inverse
+from widegauss.certificates import (
+    Certificate,
+    RedrawWarning,
+    VerificationError,
+    certify,
+    evaluate,
+    verify,
+)
 from widegauss.linear import linear_moments
-from widegauss.native import backend_info
-from widegauss.ops import *
+from widegauss.native import BuildError, FallbackWarning, backend_info
+from widegauss.nn import WideNet, kl, stochastic
+from widegauss.objectives import Objective, surrogate_loss
+from widegauss.ops import (
+    activation_moments,
+    error_probability,
+    gaussian_kl,
+    log_correct_probability,
+    network_moments,
+    output_moments,
+)
+from widegauss.priors import Certified, learn_and_certify, learn_prior, search_priors
+from widegauss.saving import load, save
+from widegauss.training import Jitter, fit
+from widegauss.version import __version__
+
+__all__ = [
+    "ACTIVATIONS",
+    "Activation",
+    "BuildError",
+    "Certificate",
+    "Certified",
+    "FallbackWarning",
+    "Jitter",
+    "LeakyReLU",
+    "Objective",
+    "RedrawWarning",
+    "VerificationError",
+    "WideNet",
+    "__version__",
+    "activation_moments",
+    "backend_info",
+    "certify",
+    "diagnostics",
+    "distributed",
+    "error_probability",
+    "evaluate",
+    "features",
+    "fit",
+    "gaussian_kl",
+    "kl",
+    "kl_inverse",
+    "learn_and_certify",
+    "learn_prior",
+    "linear_moments",
+    "load",
+    "log_correct_probability",
+    "network_moments",
+    "nn",
+    "output_moments",
+    "reference",
+    "save",
+    "search_priors",
+    "stochastic",
+    "surrogate_loss",
+    "verify",
+]

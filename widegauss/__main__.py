@@ -1,0 +1,3 @@
+from widegauss.cli import main
+
+main()
