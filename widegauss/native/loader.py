@@ -1,16 +1,18 @@
 """Chooses, once for each device, between the compiled kernels and the plain-torch reference."""
 
+import functools
 import importlib.util
 import os
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from widegauss.native import cache, cpu_plan
+from widegauss.native import cache, cpu_plan, cuda_plan, cuda_trial
 from widegauss.native.build import BuildError
 from widegauss.version import __version__
 
@@ -39,7 +41,32 @@ def _load_cpu(device: torch.device) -> Backend:
     return Backend(torch.ops.widegauss_cpu, facts=found)
 
 
-_LOADERS: dict[str, Callable[[torch.device], Backend]] = {"cpu": _load_cpu}
+@functools.cache  # all cards share one library, whose ops can be registered only once
+def _cuda_library(architectures: tuple[int, ...]) -> Path:
+    path = cache.library(
+        "cuda", cuda_plan.target(architectures), lambda: cuda_plan.plan(architectures)
+    )
+    torch.ops.load_library(str(path))
+    return path
+
+
+def _load_cuda(device: torch.device) -> Backend:
+    if torch.version.cuda is None:
+        raise BuildError("the GPU kernels need CUDA, and this torch was built for another GPU")
+    if torch.cuda.is_current_stream_capturing():
+        # Not a BuildError: the graph would keep the fallback for good.
+        raise RuntimeError(
+            "widegauss cannot load and check its kernels while a CUDA graph is being captured: "
+            "run the step once before capturing it"
+        )
+    architectures, card = tuple(cuda_plan.cards()), torch.cuda.get_device_name(device)
+    path = _cuda_library(architectures)
+    cuda_trial.require_pass(torch.ops.widegauss_cuda, device, path, card)
+    found = {"library": str(path), "card": card, **cuda_plan.target(architectures)}
+    return Backend(torch.ops.widegauss_cuda, facts=found)
+
+
+_LOADERS: dict[str, Callable[[torch.device], Backend]] = {"cpu": _load_cpu, "cuda": _load_cuda}
 _backends: dict[torch.device, Backend] = {}
 _lock = threading.RLock()
 

@@ -1,0 +1,72 @@
+// A thread owns one 16-byte pack of one row.
+#include "cuda/hidden.h"
+
+namespace wg::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T>
+struct Place {
+  Index row, unit;
+  int count;
+
+  WG_DEVICE Place(Grid grid, const Hidden<T>& in) {
+    const Index packs = ceil_div(in.units, kPack<T>), i = grid.block() * kThreads + threadIdx.x;
+    row = i / packs, unit = (i - row * packs) * kPack<T>;
+    count = row < in.rows ? items_before(in.units, unit, kPack<T>) : 0;
+  }
+  WG_DEVICE Pack<T> read(const View<T>& from) const {
+    return load<kPack<T>>(from, row, unit, count);
+  }
+};
+
+template <class T>
+Index blocks(const Hidden<T>& in) {
+  return ceil_div(in.rows * ceil_div(in.units, kPack<T>), kThreads);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    activation_moments_kernel(Grid grid, Hidden<T> in, bool central, Pair<T> out) {
+  const Place<T> at(grid, in);
+  if (at.count == 0) return;
+  Spread<T> m[kPack<T>];
+  moments(in.activation, at.read(in.mean), at.read(in.var), m);
+  Pack<T> first, second;
+  WG_FOR(u, kPack<T>) first[u] = m[u].mean, second[u] = central ? m[u].variance : m[u].second();
+  store(out.first + at.row * in.units + at.unit, first, at.count);
+  store(out.second + at.row * in.units + at.unit, second, at.count);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    activation_moments_backward_kernel(Grid grid, Hidden<T> in, bool central, View<T> by_first,
+                                       View<T> by_second, StoredGradient by_hidden) {
+  const Place<T> at(grid, in);
+  if (at.count == 0) return;
+  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), other = at.read(by_second), zero{};
+  const MomentGradient<T> by{at.read(by_first), central ? other : zero, central ? zero : other};
+  Moments<T> m[kPack<T>];
+  moments(in.activation, mu, v, m);
+  by.store(m, Format::kReal, by_hidden, at.row * in.units + at.unit, at.count);
+}
+
+}  // namespace
+
+template <class T>
+void Kernels<T>::activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const {
+  launch(queue, activation_moments_kernel<T>, blocks(in), kThreads, in, central, out);
+}
+
+template <class T>
+void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
+                                             View<T> by_second, Pair<T> by_hidden) const {
+  launch(queue, activation_moments_backward_kernel<T>, blocks(in), kThreads, in, central, by_first,
+         by_second, StoredGradient(by_hidden));
+}
+
+template struct Kernels<float>;
+template struct Kernels<double>;
+
+}  // namespace wg::cuda

@@ -1,0 +1,88 @@
+// The CUDA kernels, each instantiated for float and double. Every pointer is to device memory,
+// and every method only enqueues work.
+#pragma once
+
+#include "arguments.h"
+
+namespace wg::cuda {
+
+// Where one call's kernels run. The bindings supply it.
+struct Queue {
+  void* stream = nullptr;
+  // Work is split into about this many blocks. It is a constant, not a multiple of the card's
+  // size, so that the order of every sum depends on the shapes alone.
+  Index wanted_blocks = 2048;
+  Index grid_limit = 0x7fffffff;
+
+  // Uninitialised, aligned to 16 bytes, and valid for all that this call enqueues.
+  virtual void* scratch(Index bytes) const = 0;
+
+ protected:
+  ~Queue() = default;
+};
+
+// How `mean`, `var` and their gradients are stored: as the type of the arithmetic, or in 16 bits.
+enum class Format { kReal, kHalf, kBFloat };
+enum class Half : std::uint16_t {};
+enum class BFloat : std::uint16_t {};
+
+template <class S>
+inline constexpr Format format_of = std::is_same_v<S, Half>     ? Format::kHalf
+                                    : std::is_same_v<S, BFloat> ? Format::kBFloat
+                                                                : Format::kReal;
+
+// Hidden<S> with S as a value, so that one compiled kernel serves all three formats.
+struct StoredHidden {
+  struct Matrix {
+    const void* data;
+    Index row_stride, column_stride;
+  } mean, var;
+  Index rows, units;
+  Activation activation;
+  Format format;
+
+  template <class S>
+  StoredHidden(const Hidden<S>& in)
+      : mean{in.mean.data, in.mean.row_stride, in.mean.column_stride},
+        var{in.var.data, in.var.row_stride, in.var.column_stride},
+        rows(in.rows),
+        units(in.units),
+        activation(in.activation),
+        format(format_of<S>) {}
+};
+
+struct StoredGradient {
+  void *mean, *var;
+
+  template <class S>
+  StoredGradient(Pair<S> by) : mean(by.first), var(by.second) {}
+};
+
+// cpu/kernels.h describes the arguments.
+template <class T>
+struct Kernels {
+  const Queue& queue;
+
+  void activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const;
+  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
+                                   View<T> by_second, Pair<T> by_hidden) const;
+
+  void output_moments(const StoredHidden& in, const Weights<T>& weights, bool diagonal,
+                      Pair<T> out) const;
+  void output_moments_backward(const StoredHidden& in, const Weights<T>& weights,
+                               const OutputGradient<T>& by_out, StoredGradient by_hidden,
+                               Pair<T> by_weights) const;
+
+  void error_probability(const Classification<T>& in, T* out) const;
+  void error_probability_backward(const Classification<T>& in, const T* by_out,
+                                  Pair<T> by_moments) const;
+
+  void gaussian_kl(const KlOperands<T>& in, T* out) const;
+  void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;
+
+  void standard_normal(Index rows, Index units, const Draws& draws, T* out) const;
+  void conditional_moments(const Hidden<T>& in, const Weights<T>& weights, const Draws& draws,
+                           Pair<T> out) const;
+};
+
+}  // namespace wg::cuda

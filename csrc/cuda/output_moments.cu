@@ -1,0 +1,242 @@
+// M and Q in one pass over `mean` and `var`. Both kernels cut the units into slices, and leave
+// each slice's part of M and Q for `sum_slices`.
+//
+// Few outputs: a block owns 8 to 32 rows of one slice. The 32 to 8 lanes of a row take turns at
+// its packs, and each keeps all of M and of Q's lower triangle in registers.
+//
+// Many outputs: a block owns some rows of one slice, and one 128 x 128 panel of their Q. It puts
+// the moments of a few units in shared memory, and each thread adds them to its own 8 x 8 tile.
+#include "cuda/hidden.h"
+#include "cuda/sums.h"
+#include "cuda/weight_tile.h"
+#include "math/orthant.h"
+
+namespace wg::cuda {
+namespace {
+
+constexpr int kThreads = kTileUnits;
+
+template <class T>
+struct Problem {
+  StoredHidden in;
+  Weights<T> weights;
+  bool diagonal;
+  int block_rows;
+  Slices slices;
+  Parts<T> M, Q;
+};
+
+// One slice's part of one row of the results.
+template <class T>
+class RowWriter {
+  Index q_;
+  bool diagonal_;
+  T *M_, *Q_;
+
+ public:
+  WG_DEVICE RowWriter(const Problem<T>& p, Index slice, Index row)
+      : q_(p.weights.outputs),
+        diagonal_(p.diagonal),
+        M_(p.M.of(slice) + row * q_),
+        Q_(p.Q.of(slice) + row * q_ * (diagonal_ ? 1 : q_)) {}
+
+  WG_DEVICE void output(Index i, T mean, T variance) const {
+    if (i < q_) M_[i] = mean, Q_[diagonal_ ? i : i * q_ + i] = variance;
+  }
+  WG_DEVICE void covariance(Index i, Index k, T value) const {  // k < i
+    if (i < q_) Q_[i * q_ + k] = Q_[k * q_ + i] = value;
+  }
+};
+
+template <class T, int Outputs>
+__global__ void __launch_bounds__(kThreads, 1) output_moments_few_kernel(Grid grid, Problem<T> p) {
+  constexpr int N = kPack<T>;
+  auto& tile = shared<WeightTile<T, Outputs>>();
+  const int lanes = kThreads / p.block_rows, lane = threadIdx.x % lanes;
+  const Index row_blocks = ceil_div(p.in.rows, p.block_rows), slice = grid.block() / row_blocks;
+  const Index row = grid.block() % row_blocks * p.block_rows + threadIdx.x / lanes;
+  const Index begin = p.slices.begin(slice);
+  const int length = int(p.slices.end(slice) - begin), mine = row < p.in.rows ? length : 0;
+  const auto fetch = [&](int j) {
+    return Fetched<T>(p.in, row, begin + j, j < mine ? smaller(mine - j, N) : 0);
+  };
+
+  T M[Outputs] = {}, Q[Outputs * (Outputs + 1) / 2] = {};
+  Fetched<T> next = fetch(lane * N);
+  for (int first = 0; first < length; first += kTileUnits) {
+    tile.fill(p.weights, 0, begin + first, begin + length);
+    __syncthreads();  // the tile is full
+    WG_ROLLED
+    for (int j = lane * N; j < kTileUnits && first + j < mine; j += lanes * N) {
+      const Pack<T> mu = next.mean(p.in.format), v = next.var(p.in.format);
+      next = fetch(first + j + lanes * N);
+      Spread<T> spreads[N];
+      moments(p.in.activation, mu, v, spreads);
+      WG_FOR(u, N) {
+        const Spread<T> m = spreads[u];
+        const UnitWeights<T, Outputs> w = tile.unit(j / N, u);
+        WG_FOR(i, Outputs) {
+          const T scaled = m.variance * w.mean[i];
+          M[i] += m.mean * w.mean[i];
+          Q[lower(i, i)] += m.second() * w.variance[i];
+          WG_FOR(k, i + 1) Q[lower(i, k)] += scaled * w.mean[k];
+        }
+      }
+    }
+    __syncthreads();  // the tile is free
+  }
+
+  WG_ROLLED
+  for (int gap = lanes / 2; gap > 0; gap /= 2) {
+    WG_FOR(i, Outputs) M[i] += __shfl_xor_sync(kAllLanes, M[i], gap);
+    WG_FOR(i, int(lower(Outputs, 0))) Q[i] += __shfl_xor_sync(kAllLanes, Q[i], gap);
+  }
+  if (lane != 0 || row >= p.in.rows) return;
+  const RowWriter<T> write(p, slice, row);
+  WG_FOR(i, Outputs) write.output(i, M[i], Q[lower(i, i)]);
+  if (p.diagonal) return;
+  WG_FOR(i, Outputs) WG_FOR(k, i) write.covariance(i, k, Q[lower(i, k)]);
+}
+
+constexpr int kSide = 8, kPanel = 128, kMostRows = 32;
+
+// Entry `index` of a lower triangle, or of its diagonal alone.
+struct Entry {
+  Index i, k;
+};
+WG_DEVICE Entry entry_at(Index index, bool diagonal) {
+  if (diagonal) return {index, index};
+  Index i = 0;
+  while (lower(i + 1, 0) <= index) ++i;
+  return {i, index - lower(i, 0)};
+}
+WG_INLINE Index entries(Index side, bool diagonal) { return diagonal ? side : lower(side, 0); }
+
+template <class T>
+struct Panels {
+  static constexpr int N = kPack<T>, kUnits = kThreads / kMostRows * N;
+  using Panel = Pack<T>[kUnits][kPanel / N + 1];
+
+  // `other` holds the means of the panel's columns. On Q's diagonal those are `left` again, and
+  // it holds the standard deviations.
+  Panel left, other;
+  Spread<T> hidden[kMostRows][kUnits + 1];
+
+  static WG_DEVICE void fill(Panel& panel, const View<T>& from, Index first_output, int outputs,
+                             Index first_unit, int units) {
+    const int j = threadIdx.x % kUnits, padded = int(ceil_div(outputs, kSide)) * kSide;
+    for (int i = threadIdx.x / kUnits; i < padded; i += kThreads / kUnits) {
+      panel[j][i / N][i % N] =
+          i < outputs && j < units ? from(first_output + i, first_unit + j) : T(0);
+    }
+  }
+  static WG_DEVICE void read(const Panel& panel, int j, int tile, T (&out)[kSide]) {
+    WG_FOR(chunk, kSide / N) {
+      const Pack<T> pack = panel[j][tile * (kSide / N) + chunk];
+      WG_FOR(u, N) out[chunk * N + u] = pack[u];
+    }
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) output_moments_many_kernel(Grid grid, Problem<T> p) {
+  using Shared = Panels<T>;
+  constexpr int N = kPack<T>;
+  auto& panels = shared<Shared>();
+  const Index q = p.weights.outputs, panel_count = entries(ceil_div(q, kPanel), p.diagonal);
+  const Index row_blocks = ceil_div(p.in.rows, p.block_rows), rest = grid.block() / panel_count;
+  const Index first_row = rest % row_blocks * p.block_rows, slice = rest / row_blocks;
+  const Entry panel = entry_at(grid.block() % panel_count, p.diagonal);
+  const bool central = panel.i == panel.k;
+  const int rows = items_before(p.in.rows, first_row, p.block_rows);
+  const int outputs = items_before(q, panel.i * kPanel, kPanel);
+
+  constexpr int kAcross = kPanel / kSide;
+  const int side = int(ceil_div(outputs, kSide));
+  const int tiles = central ? int(entries(side, p.diagonal)) : side * kAcross;
+  const int r = threadIdx.x / tiles, index = threadIdx.x % tiles;
+  const Entry tile =
+      central ? entry_at(index, p.diagonal) : Entry{index / kAcross, index % kAcross};
+  const bool on_diagonal = central && tile.i == tile.k;
+
+  T M[kSide] = {}, variance[kSide] = {}, Q[kSide][kSide] = {};
+  const Index end = p.slices.end(slice);
+  for (Index first = p.slices.begin(slice); first < end; first += Shared::kUnits) {
+    const int units = items_before(end, first, Shared::kUnits);
+    const int row = threadIdx.x / (Shared::kUnits / N), j = threadIdx.x % (Shared::kUnits / N) * N;
+    if (row < rows) {
+      const Fetched<T> pack(p.in, first_row + row, first + j, items_before(units, j, N));
+      Spread<T> m[N];
+      moments(p.in.activation, pack.mean(p.in.format), pack.var(p.in.format), m);
+      WG_FOR(u, N) panels.hidden[row][j + u] = m[u];
+    }
+    Shared::fill(panels.left, p.weights.mean, panel.i * kPanel, outputs, first, units);
+    Shared::fill(panels.other, central ? p.weights.std : p.weights.mean, panel.k * kPanel,
+                 central ? outputs : kPanel, first, units);
+    __syncthreads();  // the panels are full
+    WG_ROLLED
+    for (int unit = 0; r < rows && unit < units; ++unit) {
+      const Spread<T> m = panels.hidden[r][unit];
+      T a[kSide], b[kSide];
+      Shared::read(panels.left, unit, int(tile.i), a);
+      if (on_diagonal) {
+        Shared::read(panels.other, unit, int(tile.i), b);
+        WG_FOR(i, kSide) {
+          M[i] += m.mean * a[i];
+          variance[i] += m.variance * a[i] * a[i] + m.second() * b[i] * b[i];
+        }
+      }
+      if (p.diagonal) continue;
+      Shared::read(central ? panels.left : panels.other, unit, int(tile.k), b);
+      WG_FOR(i, kSide) WG_FOR(k, kSide) Q[i][k] += m.variance * a[i] * b[k];
+    }
+    __syncthreads();  // the panels are free
+  }
+
+  if (r >= rows) return;
+  const RowWriter<T> write(p, slice, first_row + r);
+  const Index top = panel.i * kPanel + tile.i * kSide, left = panel.k * kPanel + tile.k * kSide;
+  if (on_diagonal) WG_FOR(i, kSide) write.output(top + i, M[i], variance[i]);
+  if (p.diagonal) return;
+  WG_FOR(i, kSide) WG_FOR(k, kSide) {
+    if (k < i || !on_diagonal) write.covariance(top + i, left + k, Q[i][k]);
+  }
+}
+
+}  // namespace
+
+template <class T>
+void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weights, bool diagonal,
+                                Pair<T> out) const {
+  const Index q = weights.outputs;
+  const auto run = [&](auto kernel, int block_rows, Index blocks, const Slices& slices) {
+    const Problem<T> p{in,
+                       weights,
+                       diagonal,
+                       block_rows,
+                       slices,
+                       {queue, out.first, slices.count, in.rows * q},
+                       {queue, out.second, slices.count, in.rows * q * (diagonal ? 1 : q)}};
+    launch(queue, kernel, blocks * slices.count, kThreads, p);
+    p.M.finish(queue);
+    p.Q.finish(queue);
+  };
+  const bool few = with_few_outputs<T>(q, [&](auto capacity) {
+    const int block_rows = in.rows <= 8 ? 8 : in.rows <= 16 ? 16 : 32;
+    const Index blocks = ceil_div(in.rows, block_rows);
+    run(output_moments_few_kernel<T, capacity()>, block_rows, blocks,
+        slices_of(queue, in.units, blocks, kTileUnits, 1 << 14));
+  });
+  if (few) return;
+  const Index tiles = entries(ceil_div(smaller<Index>(q, kPanel), kSide), diagonal);
+  const int block_rows = int(smaller<Index>(kThreads / tiles, kMostRows));
+  const Index blocks = ceil_div(in.rows, block_rows) * entries(ceil_div(q, kPanel), diagonal);
+  // A part of Q is large here, so a quarter of the usual slices must do.
+  run(output_moments_many_kernel<T>, block_rows, blocks,
+      slices_of(queue, in.units, 4 * blocks, Panels<T>::kUnits, 1 << 16));
+}
+
+template struct Kernels<float>;
+template struct Kernels<double>;
+
+}  // namespace wg::cuda

@@ -1,0 +1,58 @@
+// Runs of neighbouring elements, moved by one instruction where their address allows it.
+#pragma once
+
+#include <cstring>
+
+#include "cuda/launch.h"
+
+// Repeats a statement with a constant index, which keeps the arrays that it indexes in registers.
+#define WG_FOR(i, count) \
+  WG_DEVICE_UNROLL       \
+  for (int i = 0; i < (count); ++i)
+
+namespace wg::cuda {
+
+template <class T>
+inline constexpr int kPack = 16 / sizeof(T);
+
+template <class T, int N = kPack<T>>
+struct alignas(N * sizeof(T)) Pack {
+  T at[N];
+  WG_DEVICE T& operator[](int i) { return at[i]; }
+  WG_DEVICE const T& operator[](int i) const { return at[i]; }
+};
+
+template <class P>
+WG_DEVICE bool aligned_for(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % sizeof(P) == 0;
+}
+
+template <class T>
+WG_DEVICE Index offset_of(const View<T>& view, Index row, Index column) {
+  return row * view.row_stride + column * view.column_stride;
+}
+
+// The first `count` elements from (row, column) on, and then zeros.
+template <int N, class T>
+WG_DEVICE Pack<T, N> load(const View<T>& from, Index row, Index column, int count) {
+  const T* first = from.data + offset_of(from, row, column);
+  if (count == N && from.column_stride == 1 && aligned_for<Pack<T, N>>(first)) {
+    return *reinterpret_cast<const Pack<T, N>*>(first);
+  }
+  Pack<T, N> pack;
+  WG_FOR(u, N) pack[u] = u < count ? first[u * from.column_stride] : T(0);
+  return pack;
+}
+
+template <class T, int N>
+WG_DEVICE void store(T* first, const Pack<T, N>& pack, int count) {
+  if (count == N && aligned_for<Pack<T, N>>(first)) {
+    *reinterpret_cast<Pack<T, N>*>(first) = pack;
+    return;
+  }
+  WG_FOR(u, N) {
+    if (u < count) first[u] = pack[u];
+  }
+}
+
+}  // namespace wg::cuda

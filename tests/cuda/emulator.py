@@ -1,0 +1,197 @@
+"""Builds the CUDA kernels for the CPU on the shim, and calls them as the bindings would."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from toolchain import missing
+
+from widegauss.native import build
+
+SHIM = Path(__file__).parent / "shim"
+SANITIZERS = {
+    "address": ["-fsanitize=address,alignment,bounds-strict", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
+}
+OPTIONS = {
+    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+    "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0",
+}
+
+
+class EmulatorError(RuntimeError):
+    """The emulator stopped. The message is its report."""
+
+
+def _launcher():
+    """Older sanitizers cannot start under the wide address randomisation of recent kernels."""
+    fixed = [shutil.which("setarch") or "false", "--addr-no-randomize"]
+    return fixed if subprocess.run([*fixed, "true"], capture_output=True).returncode == 0 else []
+
+
+def _compiler(sanitizer, folder):
+    compiler = shutil.which("g++") or missing("the emulator needs g++")
+    probe = folder / "probe"
+    command = [compiler, *SANITIZERS[sanitizer], "-x", "c++", "-", "-o", probe]
+    step = subprocess.run(command, input=b"int main() { _Float16 x = 0; }", capture_output=True)
+    if step.returncode == 0:
+        step = subprocess.run([*_launcher(), probe], env=OPTIONS, capture_output=True)
+    if step.returncode != 0:
+        missing(f"the emulator needs g++ 12 with its {sanitizer} sanitizer: {step.stderr[-300:]}")
+    return compiler
+
+
+def build_emulator(sanitizer, folder, sources=None, reuse=None):
+    """The program. `sources` stands in for csrc/, and `reuse` maps names to compiled objects."""
+    sources, reuse = sources or build.source_folder(), reuse or {}
+    compiler, checks = _compiler(sanitizer, folder), SANITIZERS[sanitizer]
+    common = [compiler, "-std=c++20", "-g1", "-fno-strict-aliasing", f"-I{SHIM}", f"-I{sources}"]
+    flags = {path: ["-O1", *checks] for path in sorted((sources / "cuda").glob("*.cu"))}
+    flags[SHIM / "driver.cpp"] = ["-O0", *checks]
+    flags[SHIM / "runtime.cpp"] = ["-O1", "-fcf-protection=none"]
+    objects = {
+        f"{path.stem}.o": [*common, *extra, "-x", "c++", "-c", str(path), "-o", f"{path.stem}.o"]
+        for path, extra in flags.items()
+        if path.stem not in reuse
+    }
+    link = [compiler, *checks, *objects, *map(str, reuse.values()), "-o", build.LIBRARY]
+    return build.run(build.Plan(objects, link), folder, folder / "build.log")
+
+
+def _bytes(tensor):
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _describe(tensor, is_output):
+    if tensor is None:
+        return b"0 0 0 0 0 0 1\n"
+    matrix = tensor if tensor.dim() == 2 else tensor.reshape(1, tensor.numel())
+    fields = [matrix.element_size(), *matrix.shape, *matrix.stride(), matrix.storage_offset()]
+    line = " ".join(map(str, [*fields, int(is_output)])) + "\n"
+    return line.encode() + (b"" if is_output else _bytes(matrix).numpy().tobytes())
+
+
+def _like(tensor, *shape):
+    return torch.empty(shape, dtype=tensor.dtype)
+
+
+def _gradients(tensors, needs):
+    return [_like(t, *t.shape) if needs >> i & 1 else None for i, t in enumerate(tensors)]
+
+
+class Emulator:
+    """Has the ops of torch.ops.widegauss_cuda, on CPU tensors. The geometry is that of `Queue`.
+
+    With `both_orders`, each call runs again with its blocks and threads in reverse order, and must
+    give the same bits: that finds blocks that depend on each other.
+    """
+
+    def __init__(self, program, *, wanted_blocks=2048, grid_limit=2**31 - 1, both_orders=False):
+        self.program, self.both_orders = program, both_orders
+        self.wanted_blocks, self.grid_limit = wanted_blocks, grid_limit
+        self.process = None
+
+    def close(self):
+        if self.process is not None:
+            self.process.communicate()
+            self.report.close()
+            self.process = None
+
+    def _exchange(self, request, size):
+        if self.process is None:
+            self.report = tempfile.TemporaryFile()  # noqa: SIM115
+            self.process = subprocess.Popen(
+                [*_launcher(), self.program],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.report,
+                env=OPTIONS,
+            )
+        self.process.stdin.write(request)
+        self.process.stdin.flush()
+        reply = self.process.stdout.read(size + 1)
+        if len(reply) <= size:
+            status = self.process.wait()
+            self.report.seek(0)
+            message = f"exit status {status}\n{self.report.read().decode(errors='replace')}"
+            self.close()
+            raise EmulatorError(message)
+        return reply
+
+    def _run(self, op, dtype, inputs, outputs, integers, parameter=0.0):
+        results = [t for t in outputs if t is not None]
+        sizes = [t.numel() * t.element_size() for t in results]
+        matrices = [_describe(t, False) for t in inputs] + [_describe(t, True) for t in outputs]
+        replies = set()
+        for reverse in range(1 + self.both_orders):
+            fields = [op, str(dtype).removeprefix("torch."), self.wanted_blocks, self.grid_limit]
+            fields += [reverse, parameter, len(integers), *map(int, integers), len(matrices), ""]
+            request = " ".join(map(str, fields)).encode() + b"".join(matrices)
+            replies.add(self._exchange(request, sum(sizes)))
+        if len(replies) > 1:
+            raise EmulatorError(f"{op} depends on the order of its blocks or threads")
+        parts = torch.frombuffer(bytearray(replies.pop()), dtype=torch.uint8).split([*sizes, 1])
+        for result, part in zip(results, parts, strict=False):
+            if part.numel():
+                result.view(-1).view(torch.uint8).copy_(part)
+        return results
+
+    def activation_moments(self, mean, var, kind, parameter, central):
+        out = _gradients((mean, var), 3)
+        return self._run(
+            "activation_moments", mean.dtype, (mean, var), out, (kind, central), parameter
+        )
+
+    def activation_moments_backward(self, *args):
+        *tensors, kind, parameter, central, needs = args
+        out, op = _gradients(tensors[2:], needs), "activation_moments_backward"
+        return self._run(op, tensors[0].dtype, tensors, out, (kind, central), parameter)
+
+    def output_moments(self, *args):
+        *layer, kind, parameter, diagonal = args
+        shape = (len(layer[0]), len(layer[2]))
+        out = [_like(layer[2], *shape), _like(layer[2], *shape, *(() if diagonal else shape[1:]))]
+        return self._run("output_moments", layer[0].dtype, layer, out, (kind, diagonal), parameter)
+
+    def output_moments_backward(self, by_M, by_Q, *args):
+        *layer, kind, parameter, diagonal, needs = args
+        tensors = (by_M.contiguous(), (by_Q if diagonal else by_Q + by_Q.mT).contiguous(), *layer)
+        out, op = _gradients(layer, needs), "output_moments_backward"
+        return self._run(op, layer[0].dtype, tensors, out, (kind, diagonal), parameter)
+
+    def error_probability(self, *args):
+        *tensors, points, log_correct = args
+        M = tensors[0]
+        options = (1 if M.shape[1] == 2 else points, log_correct)
+        return self._run("error_probability", M.dtype, tensors, [_like(M, len(M))], options)[0]
+
+    def error_probability_backward(self, *args):
+        *tensors, points, log_correct = args
+        M, Q = tensors[1:3]
+        options, out = (1 if M.shape[1] == 2 else points, log_correct), _gradients((M, Q), 3)
+        return self._run("error_probability_backward", M.dtype, tensors, out, options)
+
+    def _kl(self, op, incoming, operands, out):
+        size = next((t.numel() for t in operands if t.dim()), 1)
+        layout = (size, *[t.dim() > 0 for t in operands])
+        return self._run(op, operands[0].dtype, (*incoming, *operands), out, layout)
+
+    def gaussian_kl(self, *operands):
+        return self._kl("gaussian_kl", (), operands, [_like(operands[0])])[0]
+
+    def gaussian_kl_backward(self, by_out, *args):
+        *operands, needs = args
+        return self._kl("gaussian_kl_backward", (by_out,), operands, _gradients(operands, needs))
+
+    def standard_normal(self, seed, where, rows, count, units, dtype):
+        out = [torch.empty(rows, count, units, dtype=dtype)]
+        return self._run("standard_normal", dtype, (seed,), out, (rows, units, *where, count))[0]
+
+    def conditional_moments(self, *args):
+        *tensors, where, count, kind, parameter = args
+        mean = tensors[0]
+        out = [_like(mean, len(mean), count, len(tensors[2])) for _ in range(2)]
+        options = (kind, *where, count)
+        return self._run("conditional_moments", mean.dtype, tensors, out, options, parameter)

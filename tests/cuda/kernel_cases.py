@@ -1,0 +1,169 @@
+"""Awkward inputs for every kernel, shared by the emulator's tests and the card's.
+
+Each case takes a `Comparison` and an `Inputs`, and returns its relative error.
+"""
+
+import pytest
+import torch
+
+from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
+
+RELU = resolve("relu")
+PHIS = [LeakyReLU(0.2) if name == "leaky_relu" else resolve(name) for name in ACTIVATIONS]
+TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12}
+CASES = {}
+
+
+def case(*settings, **named):
+    """Registers the function once for each tuple of arguments."""
+
+    def register(function):
+        for label, args in [*(("-".join(map(str, s)), s) for s in settings), *named.items()]:
+            CASES[f"{function.__name__}-{label}"] = lambda compare, draw, args=args: function(
+                compare, draw, *args
+            )
+        return function
+
+    return register
+
+
+def laid_out(tensor, layout):
+    rows, columns = tensor.shape
+    if layout == "transposed":
+        return tensor.T.contiguous().T
+    if layout == "shifted":  # dense, but one element past an aligned address
+        return tensor.new_empty(rows * columns + 1)[1:].view(rows, columns).copy_(tensor)
+    if layout == "gaps":
+        return tensor.new_empty(rows, 2 * columns + 3)[:, 1 : 2 * columns : 2].copy_(tensor)
+    if layout == "column":
+        return tensor[:, :1].contiguous().expand(rows, columns)
+    if layout == "number":
+        return tensor[:1, :1].clone().expand(rows, columns)
+    return tensor
+
+
+def layer(draw, rows, units, outputs):
+    return [*draw.gaussians(rows, units), *draw.gaussians(outputs, units)]
+
+
+LAYOUTS = {
+    "transposed": (["transposed"] * 4,),
+    "shifted": (["shifted"] * 4,),
+    "gaps": (["gaps"] * 4,),
+    "broadcast": (["dense", "column", "dense", "number"],),
+}
+
+
+@case(*[(kind, kind % 2 == 0) for kind in range(len(PHIS))])
+def activation_moments(compare, draw, kind, central):
+    return compare.activation_moments(draw.gaussians(7, 151), PHIS[kind], central)
+
+
+@case(**LAYOUTS)
+def activation_layouts(compare, draw, layouts):
+    hidden = list(map(laid_out, draw.gaussians(3, 36), layouts))
+    return max(compare.activation_moments(hidden, RELU, needs=needs) for needs in (1, 2))
+
+
+# Rows, units and outputs: each register size filled and one over, and each tile's edges.
+@case(
+    (1, 1, 1), (8, 256, 2), (9, 257, 2), (33, 515, 2), (17, 300, 3), (3, 129, 4), (5, 77, 5),
+    (19, 523, 10), (2, 260, 11), (9, 259, 16), (35, 70, 17), (6, 131, 33), (2, 37, 128),
+    (2, 9, 139),
+)  # fmt: skip
+def output_moments(compare, draw, rows, units, outputs):
+    return compare.output_moments(layer(draw, rows, units, outputs), RELU)
+
+
+@case((9, 261, 1), (3, 40, 10), (34, 45, 19), (17, 35, 263))
+def output_diagonal(compare, draw, rows, units, outputs):
+    return compare.output_moments(layer(draw, rows, units, outputs), RELU, diagonal=True)
+
+
+@case(*[(kind,) for kind in range(1, len(PHIS))])
+def output_activations(compare, draw, kind):
+    return max(compare.output_moments(layer(draw, 3, 21, q), PHIS[kind]) for q in (2, 17))
+
+
+@case(**LAYOUTS)
+def output_layouts(compare, draw, layouts):
+    layers = [list(map(laid_out, layer(draw, 5, 36, q), layouts)) for q in (2, 17)]
+    return max(compare.output_moments(tensors, RELU) for tensors in layers)
+
+
+@case((1,), (2,), (5,), (8,))
+def output_some_gradients(compare, draw, needs):
+    return max(compare.output_moments(layer(draw, 9, 21, q), RELU, needs=needs) for q in (2, 17))
+
+
+@case((2, 17001, 2), (531, 5, 2))
+def output_many_slices(compare, draw, rows, units, outputs):
+    return compare.output_moments(layer(draw, rows, units, outputs), RELU)
+
+
+@case(half=(torch.float16,), bfloat=(torch.bfloat16,))
+def output_16_bits(compare, draw, storage):
+    errors = []
+    for q, units, layouts in ((2, 261, ("dense", "column")), (16, 38, ()), (17, 36, ("gaps",))):
+        tensors = layer(draw, 5, units, q)
+        tensors[:2] = [t.to(storage) for t in tensors[:2]]
+        tensors[: len(layouts)] = map(laid_out, tensors, layouts)
+        errors.append(compare.output_moments(tensors, RELU))
+    return max(errors)
+
+
+@case((0, 5, 2), (3, 0, 2), (0, 5, 17), (3, 0, 17))
+def empty(compare, draw, rows, units, outputs):
+    tensors = layer(draw, rows, units, outputs)
+    return max(
+        compare.activation_moments(tensors[:2], RELU),
+        compare.output_moments(tensors, RELU),
+        compare.gaussian_kl([*tensors[:2], *draw.gaussians()]),
+        compare.conditional_moments(tensors, RELU, 3),
+        compare.standard_normal(rows, 3, units, draw.dtype),
+    )
+
+
+# Rows, classes and points. Above 18 classes, or 10 in float64, the workspace is in global memory.
+@case((131, 2, 64), (3, 3, 1), (5, 4, 33), (3, 10, 70), (4, 21, 7))
+def error_probability(compare, draw, rows, classes, points):
+    problem = draw.classification(rows, classes)
+    return max(compare.error_probability(problem, points, log) for log in (False, True))
+
+
+# The size, which operands are single numbers, and which gradients are wanted.
+@case((1, 0, 15), (4099, 0, 15), (1027, 0b1010, 15), (3001, 0b1110, 1), (515, 0b0100, 14))
+def gaussian_kl(compare, draw, size, numbers, needs):
+    operands = [*draw.gaussians(1, size), *draw.gaussians(1, size)]
+    operands[0] = laid_out(operands[0], "shifted")
+    operands = [t[0, 0].clone() if numbers >> i & 1 else t for i, t in enumerate(operands)]
+    return compare.gaussian_kl(operands, needs)
+
+
+@case((1, 1, 1), (3, 7, 151))
+def standard_normal(compare, draw, rows, count, units):
+    return compare.standard_normal(rows, count, units, draw.dtype)
+
+
+# Rows, units, outputs and draws.
+@case((1, 1, 1, 1), (5, 259, 2, 7), (2, 300, 10, 4), (1, 37, 23, 5), (1, 8197, 2, 3))
+def conditional_moments(compare, draw, rows, units, outputs, count):
+    return compare.conditional_moments(layer(draw, rows, units, outputs), RELU, count)
+
+
+@case(*[(kind,) for kind in range(1, len(PHIS))])
+def conditional_activations(compare, draw, kind):
+    layouts = ["gaps", "column", "transposed", "number"]
+    tensors = list(map(laid_out, layer(draw, 2, 45, 2), layouts))
+    return compare.conditional_moments(tensors, PHIS[kind], 4)
+
+
+every_case = pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
+        for name in CASES
+        for dtype in TOLERANCES
+        if dtype == torch.float32 or "16_bits" not in name
+    ],
+)

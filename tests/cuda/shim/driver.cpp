@@ -1,0 +1,167 @@
+// Calls the kernels for emulator.py, which stands where the bindings do. A request is a line
+//   op precision wanted_blocks grid_limit reversed parameter count integers... count
+// and then, for each matrix, a line
+//   element_bytes rows columns row_stride column_stride offset is_output
+// and an input's elements in row order. The reply is the outputs' bytes.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <string_view>
+
+#include "cuda/kernels.h"
+#include "cuda/platform.h"
+
+namespace {
+
+using namespace wg;
+
+Index read_integer() {
+  long long value;
+  if (std::scanf("%lld", &value) != 1) std::abort();
+  return value;
+}
+
+// Exactly as large as asked, so that AddressSanitizer guards its ends, and full of NaN. A huge
+// one is only reserved.
+class Memory {
+  Index bytes_;
+  bool huge_ = bytes_ > (1 << 30);
+
+ public:
+  char* const data =
+      static_cast<char*>(huge_ ? mmap(nullptr, bytes_, PROT_READ | PROT_WRITE,
+                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                               : std::memset(std::malloc(bytes_), 0xff, bytes_));
+
+  explicit Memory(Index bytes) : bytes_(bytes) {}
+  Memory(const Memory&) = delete;
+  ~Memory() { huge_ ? void(munmap(data, bytes_)) : std::free(data); }
+};
+
+struct Matrix {
+  const Index element = read_integer(), rows = read_integer(), columns = read_integer();
+  const Index row_stride = read_integer(), column_stride = read_integer();
+  const Index offset = read_integer(), is_output = read_integer();
+  const Memory memory{element * (rows * columns == 0 ? 0 : offset + at(rows - 1, columns - 1) + 1)};
+  char* const data = element == 0 ? nullptr : memory.data + offset * element;
+
+  Matrix() {
+    std::getchar();
+    for (Index i = 0; !is_output && i < rows * columns; ++i) {
+      char* place = data + element * at(i / columns, i % columns);
+      if (std::fread(place, element, 1, stdin) != 1) std::abort();
+    }
+  }
+  Index at(Index row, Index column) const { return row * row_stride + column * column_stride; }
+};
+
+struct Request final : cuda::Queue {
+  double parameter;
+  Index integers[16];
+  std::deque<Matrix> matrices;
+  mutable std::deque<Memory> temporary;
+
+  Request() {
+    wanted_blocks = read_integer(), grid_limit = read_integer();
+    shim::set_reversed(read_integer());
+    if (std::scanf("%lf", &parameter) != 1) std::abort();
+    for (Index i = 0, count = read_integer(); i < count; ++i) integers[i] = read_integer();
+    for (Index count = read_integer(); count > 0; --count) matrices.emplace_back();
+  }
+  void* scratch(Index bytes) const override { return temporary.emplace_back(bytes).data; }
+
+  template <class T>
+  T* pointer(int i) const {
+    return reinterpret_cast<T*>(matrices[i].data);
+  }
+  template <class T>
+  Pair<T> pair(int i) const {
+    return {pointer<T>(i), pointer<T>(i + 1)};
+  }
+  template <class T>
+  View<T> view(int i) const {
+    return {pointer<T>(i), matrices[i].row_stride, matrices[i].column_stride};
+  }
+  template <class T>
+  Weights<T> weights(int i) const {
+    return {view<T>(i), view<T>(i + 1), matrices[i].rows};
+  }
+  template <class S>
+  Hidden<S> hidden(int i) const {
+    const Activation activation{int(integers[0]), parameter};
+    return {view<S>(i), view<S>(i + 1), matrices[i].rows, matrices[i].columns, activation};
+  }
+  template <class T>
+  Classification<T> classification(int i) const {
+    return {pointer<T>(i),         pointer<T>(i + 1),   pointer<Index>(i + 2),
+            matrices[i].rows,      matrices[i].columns, pointer<Index>(i + 3),
+            pointer<Index>(i + 4), integers[0],         integers[1] != 0};
+  }
+  template <class T>
+  KlOperands<T> operands(int first) const {
+    KlOperands<T> in{{}, {}, integers[0]};
+    for (int i = 0; i < 4; ++i) in.data[i] = pointer<T>(first + i), in.stride[i] = integers[1 + i];
+    return in;
+  }
+  Draws draws(int seed, const Index* n) const {
+    return {pointer<Index>(seed), n[0], n[1], n[2], n[3], n[4]};
+  }
+};
+
+template <class S, class T>
+void call(std::string_view op, const Request& r) {
+  const cuda::Kernels<T> kernels{r};
+  const Index* n = r.integers;
+  if (op == "activation_moments") {
+    kernels.activation_moments(r.hidden<T>(0), n[1], r.pair<T>(2));
+  } else if (op == "activation_moments_backward") {
+    kernels.activation_moments_backward(r.hidden<T>(2), n[1], r.view<T>(0), r.view<T>(1),
+                                        r.pair<T>(4));
+  } else if (op == "output_moments") {
+    kernels.output_moments(r.hidden<S>(0), r.weights<T>(2), n[1], r.pair<T>(4));
+  } else if (op == "output_moments_backward") {
+    kernels.output_moments_backward(r.hidden<S>(2), r.weights<T>(4),
+                                    {r.pointer<T>(0), r.pointer<T>(1), n[1] != 0}, r.pair<S>(6),
+                                    r.pair<T>(8));
+  } else if (op == "error_probability") {
+    kernels.error_probability(r.classification<T>(0), r.pointer<T>(5));
+  } else if (op == "error_probability_backward") {
+    kernels.error_probability_backward(r.classification<T>(1), r.pointer<T>(0), r.pair<T>(6));
+  } else if (op == "gaussian_kl") {
+    kernels.gaussian_kl(r.operands<T>(0), r.pointer<T>(4));
+  } else if (op == "gaussian_kl_backward") {
+    T* const by[] = {r.pointer<T>(5), r.pointer<T>(6), r.pointer<T>(7), r.pointer<T>(8)};
+    kernels.gaussian_kl_backward(r.operands<T>(1), r.pointer<T>(0), by);
+  } else if (op == "standard_normal") {
+    kernels.standard_normal(n[0], n[1], r.draws(0, n + 2), r.pointer<T>(1));
+  } else if (op == "conditional_moments") {
+    kernels.conditional_moments(r.hidden<T>(0), r.weights<T>(2), r.draws(4, n + 1), r.pair<T>(5));
+  } else {
+    std::abort();
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (char op[64], name[16]; std::scanf("%63s %15s", op, name) == 2;) {
+    const Request request;
+    const std::string_view precision = name;
+    if (precision == "float16")
+      call<cuda::Half, float>(op, request);
+    else if (precision == "bfloat16")
+      call<cuda::BFloat, float>(op, request);
+    else if (precision == "float32")
+      call<float, float>(op, request);
+    else
+      call<double, double>(op, request);
+    for (const Matrix& m : request.matrices) {
+      if (m.is_output && m.data) std::fwrite(m.data, m.element, m.rows * m.columns, stdout);
+    }
+    std::putchar('\n');  // so that an empty reply still shows that the kernels finished
+    std::fflush(stdout);
+  }
+}

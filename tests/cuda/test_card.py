@@ -1,0 +1,108 @@
+"""What only a card can show. The ops' values on a card are also tested in tests/ops."""
+
+import pytest
+import torch
+from kernel_cases import CASES, TOLERANCES, every_case, layer
+
+import widegauss as wg
+from widegauss import native
+from widegauss.native.cuda_check import Comparison, Inputs, relative_error
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def to_card(tensor):
+    """Keeps the strides and the offset, which `Tensor.to` would not."""
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return storage.cuda().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@every_case
+def test_matches_the_reference(name, dtype):
+    compare = Comparison(native.kernels(torch.device("cuda", torch.cuda.current_device())), to_card)
+    assert CASES[name](compare, Inputs(dtype)) < TOLERANCES[dtype]
+
+
+def problem(outputs, seed=0, device="cuda"):
+    draw = Inputs(torch.float32, seed)
+    mean, var, weight_mean, weight_std = layer(draw, 70, 5003, outputs)
+    tensors = (mean, var, weight_mean / 70, weight_std / 70, draw.classification(70, outputs)[2])
+    return [t.to(device) for t in tensors]
+
+
+def step(*tensors):
+    leaves = [t.detach().requires_grad_() for t in tensors[:4]]
+    risk = wg.error_probability(*wg.output_moments(*leaves), tensors[4], seed=1).mean()
+    loss = risk + 1e-6 * wg.gaussian_kl(*leaves[2:], 0.0, 0.02)
+    return [loss.detach(), *torch.autograd.grad(loss, leaves)]
+
+
+def same_bits(first, second):
+    return all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("outputs", [2, 10, 40])
+def test_the_same_input_gives_the_same_bits(outputs):
+    tensors = problem(outputs)
+    first = step(*tensors)
+    assert all(same_bits(first, step(*tensors)) for _ in range(5))
+
+
+def test_a_step_never_waits_for_the_card():
+    tensors = problem(10)
+    step(*tensors)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(*tensors)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_kernels_run_on_the_current_stream():
+    tensors = problem(10)
+    expected, late = step(*tensors), torch.zeros_like(tensors[0])
+    busy = torch.rand(4096, 4096, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(20):  # a kernel on any other stream would read `late` too soon
+            busy @ busy
+        found = step(late.copy_(tensors[0]), *tensors[1:])
+    torch.cuda.synchronize()
+    assert same_bits(found, expected)
+
+
+@pytest.mark.parametrize("outputs", [2, 10, 40])
+def test_a_captured_step_replays_on_new_input(outputs):
+    static, fresh, graph = problem(outputs), problem(outputs, seed=1), torch.cuda.CUDAGraph()
+    expected = step(*fresh)
+    with torch.cuda.graph(graph):
+        found = step(*static)
+    for old, new in zip(static, fresh, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert same_bits(found, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_tensors_may_be_on_another_card_than_the_current():
+    with torch.cuda.device(0):
+        found, expected = step(*problem(10, device="cuda:1")), step(*problem(10))
+    assert relative_error(found, [t.cpu().double() for t in expected]) < TOLERANCES[torch.float32]
+
+
+def test_more_than_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    rows, units = 2**11 + 3, 2**20
+    last, var, *weights = layer(Inputs(torch.float32), 1, units, 2)
+    mean = torch.zeros(rows, units, dtype=torch.bfloat16, device="cuda")
+    mean[-1] = last[0].cuda()
+
+    def run(module, mean, var, *weights):
+        M, Q = module.output_moments(mean.requires_grad_(), var, *weights)
+        return [t[-1] for t in (M, Q, *torch.autograd.grad(M.sum() + Q.sum(), mean))]
+
+    narrow = [last.bfloat16(), var.bfloat16()]
+    found = run(wg, mean, narrow[1].cuda(), *[w.cuda() for w in weights])
+    expected = run(wg.reference, *[t.double() for t in (*narrow, *weights)])
+    assert relative_error(found, expected) < TOLERANCES[torch.float32]

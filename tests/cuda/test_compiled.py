@@ -1,0 +1,76 @@
+"""nvcc builds the library that a card would get, and it loads, with no card."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from toolchain import missing
+
+from widegauss.native import BuildError, build, cuda_plan
+
+pytestmark = pytest.mark.toolchain
+
+ARCHITECTURES = (80, 90)
+DIFFERENTIABLE = ("activation_moments", "output_moments", "error_probability", "gaussian_kl")
+OPS = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE)]
+OPS += ["standard_normal", "conditional_moments"]
+LOAD = """
+import json, sys, torch
+torch.ops.load_library(sys.argv[1])
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("widegauss")]
+print(json.dumps([name for name in names if has_kernel(name, "CUDA")]))
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    try:
+        plan = cuda_plan.plan(ARCHITECTURES)
+    except BuildError as error:
+        missing(str(error))
+    folder = tmp_path_factory.mktemp("nvcc")
+    return build.run(plan, folder, folder / "build.log")
+
+
+@pytest.fixture(scope="module")
+def log(library):
+    return library.with_name("build.log").read_text()
+
+
+def spills(log, architecture):
+    """Bytes spilled by each kernel and the functions that it calls, by its mangled name."""
+    found = {}
+    for section in log.split("Compiling entry function ")[1:]:
+        name, target = re.match(r"'(\w+)' for 'sm_(\d+)'", section).groups()
+        if int(target) == architecture:
+            counts = re.findall(r"(\d+) bytes spill (?:stores|loads)", section)
+            assert counts, section
+            found[name] = sum(map(int, counts))
+    return found
+
+
+def test_it_loads_and_registers_every_op(library):
+    done = subprocess.run([sys.executable, "-c", LOAD, library], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert sorted(json.loads(done.stdout)) == sorted(f"widegauss_cuda::{op}" for op in OPS)
+
+
+def test_nvcc_has_no_warning(log):
+    """A host function called from a kernel's template is only a warning, and then a crash."""
+    assert re.findall(r".*warning (?:#|:).*", log) == []
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_is_built_and_none_spills_in_float32(log, architecture):
+    sources = "".join(path.read_text() for path in (build.source_folder() / "cuda").glob("*.cu"))
+    kernels = set(re.findall(r"\b(\w+_kernel)\(Grid", sources))
+    assert len(kernels) == sources.count("__global__")
+    found = spills(log, architecture)
+    for kernel in kernels:
+        assert any(f"{kernel}Id" in name for name in found), f"no float64 {kernel}"
+        single = {name: size for name, size in found.items() if f"{kernel}If" in name}
+        assert set(single.values()) == {0}, single
+    assert sum("_few_kernelIfLi16E" in name for name in found) == 2
