@@ -90,11 +90,10 @@ def doctor() -> None:
         if info["backend"] != "native":
             healthy = False
             continue
-        for op, error in selftest.compare(torch.device(device)).items():
-            healthy &= error <= selftest.TOLERANCE
-            print(
-                f"  self-test {op}: {'ok' if error <= selftest.TOLERANCE else 'FAILED'} (error {error:.1e})"
-            )
+        for op, gap in selftest.compare(torch.device(device)).items():
+            passed = gap <= selftest.TOLERANCE
+            healthy &= passed
+            print(f"  self-test {op}: {'ok' if passed else 'FAILED'} (error {gap:.1e})")
     if not cards:
         print("cuda: no card is visible")
     raise typer.Exit(0 if healthy else 1)

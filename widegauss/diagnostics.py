@@ -32,7 +32,8 @@ class Movement:
 def _with_independent_units(net: Network) -> None:
     if net.head.hidden is None or net.sampled_body is not None or net.shards.size > 1:
         raise ValueError(
-            "this diagnostic needs a hidden layer, in one process, with no stochastic layer below it"
+            "this diagnostic needs a hidden layer, in one process, with no stochastic layer "
+            "below it"
         )
 
 

@@ -29,7 +29,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
 def checked(x: Tensor, y: Tensor, classes: int | None) -> Batch:
     if x.dim() < 2 or x.is_complex():
         raise ValueError(
-            f"x has shape {tuple(x.shape)} and dtype {x.dtype}, but must be real, with shape (examples, ...)"
+            f"x has shape {tuple(x.shape)} and dtype {x.dtype}, but must be real, with shape "
+            "(examples, ...)"
         )
     if y.shape != x.shape[:1]:
         raise ValueError(
@@ -44,7 +45,8 @@ def checked(x: Tensor, y: Tensor, classes: int | None) -> Batch:
         for label in map(int, y.aminmax()):
             if not 0 <= label < classes:
                 raise ValueError(
-                    f"y holds the label {label}, but with {classes} classes labels run from 0 to {classes - 1}"
+                    f"y holds the label {label}, but with {classes} classes labels run from 0 "
+                    f"to {classes - 1}"
                 )
     return x, y
 
@@ -87,7 +89,7 @@ class Examples(data.Dataset[Batch]):
         return hashlib.sha256(inputs.digest() + labels.digest()).hexdigest()
 
     def keys(self) -> Tensor:
-        """[examples, 2]: 64 bits of each input's hash, whatever its dtype and shape, and its label."""
+        """[examples, 2]: a hash of each input, whatever its dtype and shape, and its label."""
         keys = []
         for _, x, y in self.batches():
             rows = raw_bytes(x.float() + 0.0).reshape(len(x), -1)  # adding 0 turns -0 into 0
@@ -101,9 +103,8 @@ class Examples(data.Dataset[Batch]):
 def _origins(dataset: Any, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Which rows of which underlying data sets `rows` of `dataset` are."""
     if isinstance(dataset, data.Subset):
-        yield from _origins(
-            dataset.dataset, np.asarray(dataset.indices, np.int64)[rows] % len(dataset.dataset)
-        )  # type: ignore[arg-type]
+        below: Any = dataset.dataset
+        yield from _origins(below, np.asarray(dataset.indices, np.int64)[rows] % len(below))
     elif isinstance(dataset, data.ConcatDataset):
         starts = [0, *dataset.cumulative_sizes]
         for part, start, end in zip(dataset.datasets, starts, starts[1:], strict=False):
@@ -158,7 +159,8 @@ def _loader_dataset(loader: data.DataLoader[Any]) -> Any:
 def _from_dataset(dataset: Any, classes: int | None, strict: bool) -> Examples:
     if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
         raise ValueError(
-            "the data set is a stream, which may repeat examples and cannot be read again: pass one with a length and indices"
+            "the data set is a stream, which may repeat examples and cannot be read again: "
+            "pass one with a length and indices"
         )
 
     def fetch(rows: Tensor) -> Batch:
@@ -178,7 +180,8 @@ def _from_dataset(dataset: Any, classes: int | None, strict: bool) -> Examples:
         ).long()
         if not all(map(torch.equal, fetch(probe), fetch(probe))):
             raise ValueError(
-                "the data set augments: reading an example twice gave two results. Turn its random transforms off."
+                "the data set augments: reading an example twice gave two results. Turn its "
+                "random transforms off."
             )
     return examples
 
@@ -190,9 +193,8 @@ def as_examples(
     if isinstance(x, data.Dataset | data.DataLoader) and y is not None:
         raise TypeError(f"x is a {type(x).__name__}, which holds the labels, so y must be left out")
     if isinstance(x, Examples):
-        return Examples(
-            len(x), lambda rows: checked(*x.fetch(rows), classes), in_memory=x.in_memory
-        )
+        fetch = x.fetch
+        return Examples(len(x), lambda rows: checked(*fetch(rows), classes), in_memory=x.in_memory)
     if isinstance(x, data.DataLoader):
         x = _loader_dataset(x) if strict else x.dataset
     if type(x) is data.TensorDataset and len(x.tensors) == 2:

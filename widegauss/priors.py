@@ -31,7 +31,8 @@ class Certified:
 def _untrained(net: nn.Module) -> Network:
     if not isinstance(getattr(net, "module", net), Network):
         raise TypeError(
-            f"net is a {type(net).__name__}, but only a WideNet or a DeepNet can record what its prior saw"
+            f"net is a {type(net).__name__}, but only a WideNet or a DeepNet can record what "
+            "its prior saw"
         )
     network = as_network(net)
     network.check_prior()

@@ -7,6 +7,7 @@ A margin is a sum over units of independent terms w * phi, with w ~ N(a, b^2). B
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,14 +86,14 @@ def _margin_sums(head: GaussianHead, x: Tensor, y: Tensor) -> Tensor:
         for label, rows in groups:
             a, b = weight[label] - weight, torch.hypot(std[label], std)
             m, s, r, c = mean[rows], variance[rows], raw[rows] * _NORMAL_NORM, central[rows]
-            third = sum(
+            third: Any = sum(
                 math.comb(3, k) * (r**k * c ** (3 - k)) @ (b**k * a.abs() ** (3 - k)).T
                 for k in range(4)
             )
             size = (m.abs() + mu[rows].abs() + v[rows].sqrt() + 1) @ a.abs().T
             sums[:, rows] += torch.stack(
                 [m @ a.T, (s + m * m) @ b.square().T + s @ a.square().T, third, size]
-            )  # type: ignore[list-item]
+            )
     return sums
 
 

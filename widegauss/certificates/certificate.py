@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any, cast
 
 from widegauss import files
 from widegauss.bounds import kl_inverse
@@ -65,13 +66,17 @@ class Certificate:
     def __str__(self) -> str:
         how = f"{self.draws:,} independent draws" if self.draws else "Berry-Esseen, no sampling"
         lines = [
-            f"With confidence {_percent(self.confidence, 'down')}, the stochastic network errs on at most {_percent(self.bound, 'up')} of new examples",
+            f"With confidence {_percent(self.confidence, 'down')}, the stochastic network errs "
+            f"on at most {_percent(self.bound, 'up')} of new examples",
             "from the distribution that the data was independently drawn from. That network draws",
-            "its weights afresh for each prediction. A plurality vote of such draws errs on at most",
+            "its weights afresh for each prediction. A plurality vote of such draws errs on at "
+            "most",
             f"{_percent(self.vote_bound, 'up')}. The network with the mean weights is not covered.",
             f"  bound           {math.ceil(self.bound * 1e5) / 1e5:.5f}",
-            f"  empirical risk  {self.empirical_risk:.5f}, at most {math.ceil(self.empirical_upper * 1e5) / 1e5:.5f} ({how})",
-            f"  KL              {self.kl:,.1f}, and {math.log2(self.prior_choices):.4g} bits for the choice of prior",
+            f"  empirical risk  {self.empirical_risk:.5f}, at most "
+            f"{math.ceil(self.empirical_upper * 1e5) / 1e5:.5f} ({how})",
+            f"  KL              {self.kl:,.1f}, and {math.log2(self.prior_choices):.4g} bits "
+            "for the choice of prior",
             f"  examples        {self.examples:,}"
             + (f", without the {self.excluded:,} that the prior saw" if self.excluded else ""),
         ]
@@ -102,9 +107,9 @@ class Certificate:
             raise ValueError(f"{path} is not a widegauss certificate")
         files.check_version(path, record.get("format_version"), FORMAT_VERSION)
         for field in fields(cls):
-            kind: type = {"versions": dict}.get(
-                field.name, int | float if field.type is float else field.type
-            )  # type: ignore[assignment]
+            kind: Any = {float: int | float, dict[str, str]: dict}.get(
+                cast(Any, field.type), field.type
+            )
             if field.name not in record or not isinstance(record[field.name], kind):
                 raise ValueError(f"the certificate {path} has no valid {field.name}")
         return cls(**{field.name: record[field.name] for field in fields(cls)})

@@ -65,7 +65,8 @@ def check_rows_are_separate(net: Network, examples: Examples) -> None:
     apart = torch.cat([net.prepare(x[[i, i]])[:1] for i in (0, -1)])
     if (together - apart).abs().max() > 1e-3 * together.abs().max():
         raise ValueError(
-            "the body's output for an example depends on the rest of its batch, or on chance, so losses are not independent"
+            "the body's output for an example depends on the rest of its batch, or on chance, "
+            "so losses are not independent"
         )
 
 

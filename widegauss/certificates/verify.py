@@ -80,9 +80,9 @@ def _check_prior(net: Network) -> str:
     except ValueError as error:
         raise VerificationError(str(error)) from None
     if len(net.provenance.seen):
-        return f"the prior is as sealed, and is said to have seen {len(net.provenance.seen):,} rows only"
+        return f"the prior is as sealed, and declares {len(net.provenance.seen):,} rows seen"
     if not isinstance(net, WideNet):
-        return "the prior is as sealed, and is said to have seen none of the data"
+        return "the prior is as sealed, and declares no rows seen"
     _require(
         net.scaler is None,
         "the prior was changed: it has a scaler, but names no rows that it was fitted on",

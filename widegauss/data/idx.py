@@ -30,7 +30,8 @@ def read_idx(path: Path) -> np.ndarray:
     if claimed != held:
         problem = "is cut off" if held < claimed else "is too long"
         raise ValueError(
-            f"{path} {problem}: its header claims {claimed:,} bytes of shape {shape}, but it holds {held:,}"
+            f"{path} {problem}: its header claims {claimed:,} bytes of shape {shape}, but it "
+            f"holds {held:,}"
         )
     return (
         np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))

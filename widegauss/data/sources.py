@@ -73,7 +73,7 @@ def _download(name: str) -> list[np.ndarray]:
 
 
 def load_data(name: str, path: StrPath | None = None) -> Data:
-    """The data set `name`: from `path` (a folder of IDX files, or an .npz), or else its own source."""
+    """The data set `name`, from `path` (a folder of IDX files, or an .npz) or its own source."""
     checks.choice("the data set", name, DATA_SETS)
     if path is None:
         if name == "custom":
@@ -93,6 +93,7 @@ def load_data(name: str, path: StrPath | None = None) -> Data:
     ]
     if parts[-1][0].shape[1:] != parts[0][0].shape[1:]:
         raise ValueError(
-            f"the test examples have shape {tuple(parts[-1][0].shape[1:])}, but the others {tuple(parts[0][0].shape[1:])}"
+            f"the test examples have shape {tuple(parts[-1][0].shape[1:])}, but the others "
+            f"{tuple(parts[0][0].shape[1:])}"
         )
     return Data(parts[0], parts[1] if len(parts) > 1 else None)

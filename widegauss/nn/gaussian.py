@@ -12,7 +12,7 @@ from widegauss.ops.sampling import Stream, standard_normal
 
 
 def prior_means(seed: int, tensor: int, rows: int, units: range, scale: float) -> Tensor:
-    """scale * N(0, 1) of shape [rows, units], the same on every machine and for any cut of units."""
+    """scale * N(0, 1) as [rows, units], the same on every machine and for any cut of units."""
     device = torch.get_default_device()
     if device.type == "cpu":  # with the prior, a gradient and Adam's two averages
         checks.fits_in_memory(

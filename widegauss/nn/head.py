@@ -101,7 +101,8 @@ class GaussianHead(nn.Module):
     def check_input(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(
-                f"the input has shape {tuple(x.shape)}, but the network takes {self.in_features} features"
+                f"the input has shape {tuple(x.shape)}, but the network takes "
+                f"{self.in_features} features"
             )
         return x
 

@@ -131,7 +131,7 @@ class GaussianLinear(GaussianLayer):
 
 
 class GaussianConv2d(GaussianLayer):
-    """A convolution, drawn as `GaussianLinear` is. Its geometry is `nn.Conv2d`'s, with zero padding."""
+    """`nn.Conv2d` with zero padding, whose weights are drawn as `GaussianLinear`'s are."""
 
     geometry: dict[str, Any]
 

@@ -71,7 +71,8 @@ class Network(nn.Module):
         if not all(tensor.prior_is_intact() for tensor in gaussians(self)):
             raise ValueError(
                 "the prior was changed after it was set (by hand, or by a cast to 16 bits), so it "
-                "may depend on the data: use learn_prior or stochastic(..., seen=...) to move a prior"
+                "may depend on the data: use learn_prior or stochastic(..., seen=...) to move "
+                "a prior"
             )
         if not torch.equal(self.fixed_seal, self._seal()):
             raise ValueError(
@@ -113,7 +114,7 @@ class Network(nn.Module):
         return self
 
     def place(self, x: Any) -> Tensor:
-        """An array or tensor on this network's device, in its dtype. Token numbers stay integers."""
+        """`x` on this network's device, in its dtype. A body's token numbers stay integers."""
         x = as_tensor("x", x).to(self.device)
         return (
             x
@@ -195,7 +196,7 @@ class Network(nn.Module):
             )
 
     def sample(self, x: Any, *, draws: int | None = None, seed: Seed = None) -> Tensor:
-        """Outputs of the real network, drawn afresh for each row: [rows, q], or [rows, draws, q]."""
+        """The real network's outputs, drawn afresh for each row: [rows, q] or [rows, draws, q]."""
         count = 1 if draws is None else checks.whole("draws", draws)
         parts = [torch.cat(list(batch), 1) for batch in self._draws_by_batch(x, count, seed)]
         outputs = (
@@ -207,19 +208,12 @@ class Network(nn.Module):
 
     def votes(self, x: Any, *, draws: int = 101, seed: Seed = None) -> Tensor:
         """[rows, q]: the share of `draws` real networks that pick each class."""
-        parts = [
-            sum(
-                nn.functional.one_hot(outputs.argmax(2), self.out_features).sum(1)
-                for outputs in batch
-            )
-            for batch in self._draws_by_batch(x, checks.whole("draws", draws), seed)
-        ]
-        return (
-            torch.cat(
-                [torch.empty(0, self.out_features, dtype=torch.float64, device=self.device), *parts]
-            )
-            / draws
-        )  # type: ignore[list-item]
+        q = self.out_features
+        parts = [torch.empty(0, q, dtype=torch.float64, device=self.device)]
+        for batch in self._draws_by_batch(x, checks.whole("draws", draws), seed):
+            counts = [nn.functional.one_hot(outputs.argmax(2), q).sum(1) for outputs in batch]
+            parts.append(torch.stack(counts).sum(0))
+        return torch.cat(parts) / draws
 
     @torch.no_grad()
     def predict(

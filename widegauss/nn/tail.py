@@ -44,7 +44,8 @@ def _find(
 
     if (output := dense(last)) is None:
         raise ValueError(
-            "the module does not end in an nn.Linear that is used once: pass head=GaussianHead(...) "
+            "the module does not end in an nn.Linear that is used once: pass "
+            "head=GaussianHead(...) "
             "to put a head on top of it"
         )
     if (hidden := dense(second)) is not None and (activation := _activation(layers[middle])):

@@ -20,7 +20,7 @@ def recipe_data(recipe: Recipe, path: StrPath | None = None) -> Data:
 
 def _wide(recipe: Recipe, data: Data) -> Network:
     options, example = dict(recipe.model), data.train[0][:1]
-    # The classes are the recipe's to declare: counted in the data, they would make the prior depend on it.
+    # Counting the classes in the data would make the prior depend on it.
     classes = options.pop(
         "classes",
         2 if "positive" in recipe.data else None if recipe.data["name"] == "custom" else 10,

@@ -151,7 +151,8 @@ def read_recipe(source: StrPath) -> Recipe:
     path = known.get(str(source), Path(source))
     if not path.is_file():
         raise FileNotFoundError(
-            f"{source} is neither a file nor one of the recipes {', '.join(known)}.{checks.nearest(source, known)}"
+            f"{source} is neither a file nor one of the recipes "
+            f"{', '.join(known)}.{checks.nearest(source, known)}"
         )
     content = path.read_bytes()
     try:

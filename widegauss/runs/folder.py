@@ -59,7 +59,7 @@ def _publish(work: Path, run: Path) -> None:
 
 @contextmanager
 def working_folder(run: Path, *, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Yields the folder to write in. It becomes `run` on success, and is kept if it has a checkpoint."""
+    """Yields the folder to write in. It becomes `run` on success; a failure keeps its work."""
     run = run.resolve()
     work = _partial(run)
     _check_replaceable(run, overwrite)

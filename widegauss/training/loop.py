@@ -86,7 +86,7 @@ def fit(
     It runs Adam on `objective` (None leaves the KL out), with one cycle of the rate up to `lr` and
     back. `risk` is "gaussian" (the 0-1 loss of N(M, Q), on `points` lattice points), "surrogate"
     (sampled cross-entropy) or "log" (-log P(correct)). The first `warmup_epochs` use "log", since
-    from a cold start the 0-1 loss can give a class up for good. `augment` maps a batch of raw inputs.
+    from a cold start the 0-1 loss can give a class up for good. `augment` maps a raw batch.
 
     With `checkpoint`, each epoch is saved to that file, and the same call on the same starting
     network goes on from it. Under DistributedDataParallel, give every process all the data.
@@ -130,7 +130,8 @@ def fit(
     if ranks.group is not None:
         if isinstance(x, DataLoader):
             raise TypeError(
-                "on several processes, fit splits the batches itself: pass the data set, not a DataLoader"
+                "on several processes, fit splits the batches itself: pass the data set, not a "
+                "DataLoader"
             )
         ranks.agree("examples or seeds", (examples.sha256(), seed))
     steps = len(x) if isinstance(x, DataLoader) else -(-len(examples) // size)
@@ -190,7 +191,8 @@ def fit(
                 mean, kl = (errors / count).clamp(max=1), network.kl(torch.float64)
             if not math.isfinite(mean + kl):
                 raise FloatingPointError(
-                    f"training diverged in epoch {epoch + 1}: lower lr, or scale the inputs to a mean square near 1"
+                    f"training diverged in epoch {epoch + 1}: lower lr, or scale the inputs to "
+                    "a mean square near 1"
                 )
             row = {
                 "epoch": epoch + 1,
