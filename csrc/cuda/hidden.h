@@ -1,6 +1,7 @@
 // The hidden units: reading them in any format, their moments, and writing their gradients.
 #pragma once
 
+#include "cuda/ordinary.h"
 #include "cuda/packs.h"
 
 namespace wg::cuda {
@@ -20,9 +21,15 @@ class Fetched {
     }
     const View<std::uint16_t> view{static_cast<const std::uint16_t*>(from.data), from.row_stride,
                                    from.column_stride};
-    const Narrow narrow = load<N>(view, row, unit, count);
     Pack<T, N> bits{};
-    memcpy(&bits, &narrow, sizeof narrow);
+    const std::uint16_t* first = view.data + offset_of(view, row, unit);
+    if (is_one_load<N>(view, first, count)) {  // as whole words, which need no unpacking yet
+      const auto words = *reinterpret_cast<const Pack<std::uint32_t, (N + 1) / 2>*>(first);
+      memcpy(&bits, &words, sizeof words);
+    } else {
+      const Narrow narrow = gather<N>(view, first, count);
+      memcpy(&bits, &narrow, sizeof narrow);
+    }
     return bits;
   }
 
@@ -70,7 +77,7 @@ WG_INLINE Spread<T> spread_of(const Moments<T>& m) {
 }
 
 // The activation is a branch that the whole grid takes alike, not a template parameter, which
-// would multiply the build time by seven. Relu is inlined, and the others are one shared call.
+// would multiply the build time by seven. Relu in float32 is inlined; all else is one shared call.
 inline constexpr int kRelu = 0;
 
 template <class T>
@@ -87,9 +94,22 @@ static WG_DEVICE_CALL Spread<T> any_spread(int kind, T mu, T v, T parameter) {
 }
 
 template <class T, int N>
+WG_DEVICE bool is_ordinary_relu(const Activation& phi, Pack<T, N> v) {
+  bool ordinary = is_single<T> && phi.kind == kRelu;
+  WG_FOR(u, N) ordinary &= Ordinary::has_root(float(v[u]));
+  return ordinary;
+}
+
+template <class T>
+WG_DEVICE Moments<T> ordinary_relu(T mu, T v) {
+  const auto m = activation_moments<Relu>(Ordinary(mu), Ordinary(v), Ordinary(0));
+  return {m.mean.x, m.variance.x, m.mean_mu.x, m.mean_v.x, m.variance_mu.x, m.variance_v.x};
+}
+
+template <class T, int N>
 WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, Moments<T> (&m)[N]) {
-  if (phi.kind == kRelu) {
-    WG_FOR(u, N) m[u] = activation_moments<Relu>(mu[u], v[u], T(0));
+  if (is_ordinary_relu(phi, v)) {
+    WG_FOR(u, N) m[u] = ordinary_relu(mu[u], v[u]);
   } else {
     WG_FOR(u, N) m[u] = any_moments(phi.kind, mu[u], v[u], T(phi.parameter));
   }
@@ -98,8 +118,8 @@ WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, Momen
 // Without the derivatives.
 template <class T, int N>
 WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, Spread<T> (&m)[N]) {
-  if (phi.kind == kRelu) {
-    WG_FOR(u, N) m[u] = spread_of(activation_moments<Relu>(mu[u], v[u], T(0)));
+  if (is_ordinary_relu(phi, v)) {
+    WG_FOR(u, N) m[u] = spread_of(ordinary_relu(mu[u], v[u]));
   } else {
     WG_FOR(u, N) m[u] = any_spread(phi.kind, mu[u], v[u], T(phi.parameter));
   }

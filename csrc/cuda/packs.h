@@ -32,23 +32,30 @@ WG_DEVICE Index offset_of(const View<T>& view, Index row, Index column) {
   return row * view.row_stride + column * view.column_stride;
 }
 
-// The first `count` elements from (row, column) on, and then zeros.
 template <int N, class T>
-WG_DEVICE Pack<T, N> load(const View<T>& from, Index row, Index column, int count) {
-  const T* first = from.data + offset_of(from, row, column);
-  if (count == N && from.column_stride == 1 && aligned_for<Pack<T, N>>(first)) {
-    return *reinterpret_cast<const Pack<T, N>*>(first);
-  }
+WG_DEVICE bool is_one_load(const View<T>& from, const T* first, int count) {
+  return count == N && from.column_stride == 1 && aligned_for<Pack<T, N>>(first);
+}
+
+template <int N, class T>
+WG_DEVICE Pack<T, N> gather(const View<T>& from, const T* first, int count) {
   Pack<T, N> pack;
   WG_FOR(u, N) pack[u] = u < count ? first[u * from.column_stride] : T(0);
   return pack;
 }
 
+// The first `count` elements from (row, column) on, and then zeros.
+template <int N, class T>
+WG_DEVICE Pack<T, N> load(const View<T>& from, Index row, Index column, int count) {
+  const T* first = from.data + offset_of(from, row, column);
+  if (is_one_load<N>(from, first, count)) return *reinterpret_cast<const Pack<T, N>*>(first);
+  return gather<N>(from, first, count);
+}
+
 template <class T, int N>
 WG_DEVICE void store(T* first, const Pack<T, N>& pack, int count) {
   if (count == N && aligned_for<Pack<T, N>>(first)) {
-    *reinterpret_cast<Pack<T, N>*>(first) = pack;
-    return;
+    return store_whole(reinterpret_cast<Pack<T, N>*>(first), pack);
   }
   WG_FOR(u, N) {
     if (u < count) first[u] = pack[u];

@@ -7,6 +7,8 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #define WG_DEVICE __device__ __forceinline__
 #define WG_DEVICE_CALL __device__ __noinline__
@@ -19,6 +21,29 @@ template <class Storage>
 WG_DEVICE Storage& shared() {
   __shared__ Storage storage;
   return storage;
+}
+
+// One store to global memory. Given an assignment beside element-wise stores in another branch,
+// nvcc merges the two, and keeps the narrow ones.
+template <class P>
+WG_DEVICE void store_whole(P* to, const P& value) {
+  using Short = std::conditional_t<sizeof(P) == 4, unsigned, unsigned short>;
+  using Words =
+      std::conditional_t<sizeof(P) == 16, uint4, std::conditional_t<sizeof(P) == 8, uint2, Short>>;
+  static_assert(sizeof(Words) == sizeof(P));
+  Words words;
+  memcpy(&words, &value, sizeof words);
+  __stwb(reinterpret_cast<Words*>(to), words);
+}
+
+// Both are good to about one unit in the last place, for a normal number.
+WG_DEVICE float estimate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+WG_DEVICE float estimate_inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 WG_DEVICE float from_half(std::uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

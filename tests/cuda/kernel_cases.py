@@ -65,6 +65,14 @@ def activation_layouts(compare, draw, layouts):
     return max(compare.activation_moments(hidden, RELU, needs=needs) for needs in (1, 2))
 
 
+# Relu in float32 takes a shorter way while a whole pack's variances are between 2^-100 and 2^100.
+@case((0.0,), (1e-42,), (2.0**-100,), (2.0**100,), (1e36,))
+def extreme_variance(compare, draw, variance):
+    tensors = layer(draw, 3, 40, 2)
+    tensors[1][:, ::7] = variance
+    return max(compare.activation_moments(tensors[:2], RELU), compare.output_moments(tensors, RELU))
+
+
 # Rows, units and outputs: each register size filled and one over, and each tile's edges.
 @case(
     (1, 1, 1), (8, 256, 2), (9, 257, 2), (33, 515, 2), (17, 300, 3), (3, 129, 4), (5, 77, 5),
@@ -129,6 +137,19 @@ def empty(compare, draw, rows, units, outputs):
 def error_probability(compare, draw, rows, classes, points):
     problem = draw.classification(rows, classes)
     return max(compare.error_probability(problem, points, log) for log in (False, True))
+
+
+@case((2,), (5,))
+def log_correct_far_in_the_tail(compare, draw, classes):
+    M, Q, target = draw.classification(3, classes)
+    M[torch.arange(3), target] -= 30  # the probability itself is too small for float32
+    return compare.error_probability((M, Q, target), 70, True)
+
+
+@case((1e-35,), (1e-3,))
+def gaussian_kl_of_a_narrow_posterior(compare, draw, ratio):
+    mean, std = draw.gaussians(1, 50)
+    return compare.gaussian_kl([mean, std * ratio, *draw.gaussians(1, 50)])
 
 
 # The size, which operands are single numbers, and which gradients are wanted.

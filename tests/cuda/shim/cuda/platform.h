@@ -1,6 +1,7 @@
 // Stands in for csrc/cuda/platform.h, so that a host compiler builds the kernels as they are.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -80,9 +81,21 @@ Storage& shared() {
   return *static_cast<Storage*>(shim::shared_memory(&key, sizeof(Storage)));
 }
 
+template <class P>
+void store_whole(P* to, const P& value) {
+  *to = value;
+}
+
 template <class To, class From>
 To same_bits(From from) {
   return __builtin_bit_cast(To, from);
+}
+
+// Far coarser than a card's, so that a result that skips the Newton step fails. Like a card's,
+// they take a subnormal number for zero.
+inline float estimate_reciprocal(float x) { return 1.0001f / (std::fabs(x) < 0x1p-126f ? 0 : x); }
+inline float estimate_inverse_root(float x) {
+  return 1.0001f / std::sqrt(std::fabs(x) < 0x1p-126f ? 0 : x);
 }
 
 inline float from_half(std::uint16_t bits) { return float(same_bits<_Float16>(bits)); }
