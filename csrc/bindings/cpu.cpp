@@ -101,6 +101,7 @@ TORCH_LIBRARY(widegauss_cpu, library) {
   Ops<Cpu>::add_all(library);
   Ops<Cpu>::add(library, "network_moments", network_moments);
   Ops<Cpu>::add(library, "network_moments_backward", network_moments_backward);
+  Ops<Cpu>::add(library, "allocate", allocate);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "cpu/pages.h"
 
 namespace wg::bindings {
 
@@ -64,7 +65,9 @@ View<T> view(const std::optional<Tensor>& t) {
 }
 
 inline Tensor allocate(at::IntArrayRef shape, const Tensor& like) {
-  return at::empty(shape, like.options());
+  Tensor out = at::empty(shape, like.options());
+  if (out.is_cpu()) cpu::prefer_huge_pages(out.mutable_data_ptr(), out.nbytes());
+  return out;
 }
 
 // A gradient for each input whose bit is set in `needs`; the others stay undefined.

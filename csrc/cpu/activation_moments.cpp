@@ -6,24 +6,108 @@ namespace {
 
 constexpr Index kSpan = 512, kGrain = 8192;
 
+// The costly part of a formula, worked out ahead for a stretch of a row. A whole formula is too
+// long a chain for the processor to overlap with the next vector's.
+constexpr Index kStretch = 256;
+
+template <class T>
+class Prefetcher {
+  typename ActivationRows<T>::Ahead rows_;
+
+ public:
+  Prefetcher(const typename ActivationRows<T>::Ahead& rows, Index first, bool all) {
+    WG_EACH(4) rows_[k] = rows[all ? k : k % 2] + first;
+  }
+  // Covers the Wide<T> at j.
+  WG_INLINE void operator()(Index j) const {
+    constexpr int kLines = ceil_div(sizeof(Wide<T>), 64);
+    WG_EACH(4 * kLines) __builtin_prefetch(rows_[k % 4] + j + k / 4 * 64 / sizeof(T), 0, 2);
+  }
+};
+
+template <class T, class Phi, class = void>
+struct Prepared {
+  using V = Wide<T>;
+  void fill(const T*, const T*, Index count, const Prefetcher<T> prefetch) {
+    for (Index j = 0; j < count; j += V::size) prefetch(j);
+  }
+  WG_INLINE Moments<V> moments(Index, V mu, V v, V parameter) const {
+    return Phi::moments(mu, v, parameter);
+  }
+};
+
+template <class T>
+struct Kinks {
+  alignas(64) T sigma[kStretch],
+      inverse_sigma[kStretch], t[kStretch], density[kStretch], mass[kStretch];
+
+  __attribute__((noinline)) void fill(const T* mu, const T* v, Index count,
+                                      const Prefetcher<T> prefetch) {
+    using W = Wide<T>;
+    for (Index j = 0; j < count; j += W::size) {
+      const Kink<W> at = locate_kink(W::load(mu + j), W::load(v + j));
+      at.sigma.store(sigma + j), at.inverse_sigma.store(inverse_sigma + j), at.t.store(t + j);
+    }
+    for (Index j = 0; j < count; j += W::size) {
+      prefetch(j);
+      const Tail<W> tail = normal_tail(W::load(t + j));
+      tail.density.store(density + j), tail.mass.store(mass + j);
+    }
+  }
+};
+
+template <class T, class Phi>
+struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Kinked<Phi>, Phi>>> : Kinks<T> {
+  using V = Vec<T>;
+  WG_INLINE Moments<V> moments(Index j, V mu, V v, V parameter) const {
+    const Kink<V> at{V::load(this->sigma + j),
+                     V::load(this->inverse_sigma + j),
+                     V::load(this->t + j),
+                     {V::load(this->density + j), V::load(this->mass + j)}};
+    return Phi::from_kink(mu, v, at, parameter);
+  }
+};
+
+template <class T>
+struct Prepared<T, Sin> {
+  using V = Vec<T>;
+  alignas(64) T sin[kStretch], cos[kStretch], drop[kStretch];
+
+  __attribute__((noinline)) void fill(const T* mu, const T* v, Index count,
+                                      const Prefetcher<T> prefetch) {
+    using W = Wide<T>;
+    for (Index j = 0; j < count; j += W::size) {
+      prefetch(j);
+      const SinCos<W> wave = sincos(W::load(mu + j));
+      wave.sin.store(sin + j), wave.cos.store(cos + j);
+    }
+    for (Index j = 0; j < count; j += W::size) Sin::decay(W::load(v + j)).store(drop + j);
+  }
+  WG_INLINE Moments<V> moments(Index j, V, V, V) const {
+    return Sin::from_wave<V>({V::load(sin + j), V::load(cos + j)}, V::load(drop + j));
+  }
+};
+
 template <class T, class Phi, bool Derivatives>
 void evaluate(const T* mu, const T* v, Index count, T parameter, Block<T> out,
-              Pair<const T> ahead) {
-  using V = Wide<T>;
-  for (Index j = 0; j < count; j += V::size) {
-    WG_EACH(int(ceil_div(sizeof(V), 64))) {
-      __builtin_prefetch(ahead.first + j + k * 64 / sizeof(T), 0, 2);
-      __builtin_prefetch(ahead.second + j + k * 64 / sizeof(T), 0, 2);
-    }
-    const Moments<V> m = activation_moments<Phi>(V::load(mu + j), V::load(v + j), V(parameter));
-    m.mean.store(out[kMean] + j);
-    m.variance.store(out[kVariance] + j);
-    (m.variance + m.mean * m.mean).store(out[kSecond] + j);
-    if constexpr (Derivatives) {
-      m.mean_mu.store(out[kMeanMu] + j);
-      m.mean_v.store(out[kMeanV] + j);
-      m.variance_mu.store(out[kVarianceMu] + j);
-      m.variance_v.store(out[kVarianceV] + j);
+              const typename ActivationRows<T>::Ahead& ahead) {
+  using V = typename Prepared<T, Phi>::V;
+  Prepared<T, Phi> prepared;
+  for (Index first = 0; first < count; first += kStretch) {
+    const Index end = std::min(count, first + kStretch);
+    prepared.fill(mu + first, v + first, end - first, {ahead, first, Derivatives});
+    for (Index j = first; j < end; j += V::size) {
+      const V mu_j = V::load(mu + j), v_j = V::load(v + j);
+      const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, V(parameter)), mu_j, v_j);
+      m.mean.store(out[kMean] + j);
+      m.variance.store(out[kVariance] + j);
+      (m.variance + m.mean * m.mean).store(out[kSecond] + j);
+      if constexpr (Derivatives) {
+        m.mean_mu.store(out[kMeanMu] + j);
+        m.mean_v.store(out[kMeanV] + j);
+        m.variance_mu.store(out[kVarianceMu] + j);
+        m.variance_v.store(out[kVarianceV] + j);
+      }
     }
   }
 }
@@ -52,7 +136,7 @@ void for_each_tile(const Hidden<T>& in, int threads,
                   count = std::min(kSpan, in.units - column);
       const T* mu = window(in.mean, row, 1, column, count, {scratch[0], 0}).data;
       const T* v = window(in.var, row, 1, column, count, {scratch[1], 0}).data;
-      moments_of(mu, v, padded<T>(count), T(in.activation.parameter), moments, {mu, v});
+      moments_of(mu, v, padded<T>(count), T(in.activation.parameter), moments, {mu, v, mu, v});
       body(row, column, count, moments, scratch);
     }
   });

@@ -2,6 +2,8 @@
 // formula is compiled once and not once per kernel.
 #pragma once
 
+#include <array>
+
 #include "cpu/tiles.h"
 
 namespace wg::cpu {
@@ -11,9 +13,11 @@ enum MomentRow { kMean, kVariance, kSecond, kMeanMu, kMeanV, kVarianceMu, kVaria
 
 template <class T>
 struct ActivationRows {
-  // `ahead` holds two rows that a later call will read: fetching them overlaps the arithmetic.
+  // Rows to fetch while the arithmetic runs: two that a later call will read and, along with the
+  // derivatives, two that gradients will be written to.
+  using Ahead = std::array<const T*, 4>;
   using Evaluate = void (*)(const T* mu, const T* v, Index count, T parameter, Block<T> out,
-                            Pair<const T> ahead);
+                            const Ahead& ahead);
   Evaluate moments;                  // fills the first three rows
   Evaluate moments_and_derivatives;  // fills them all
   // phi = activation(mu + sigma * phi), and its square

@@ -9,7 +9,7 @@ namespace {
 // What differs between a vector of points and the one scalar point.
 template <class V>
 struct Points {
-  using Word = WideWords<Scalar<V>>;
+  using Word = Words<Scalar<V>, V::size / kLanes<Scalar<V>>>;
   static constexpr Index size = V::size;
   static Word numbers(Index first) { return Word::ramp(first); }
   static V first_lanes(Index count, V x, V otherwise) {
@@ -116,10 +116,12 @@ void run(const Classification<T>& in, int threads, T* out, const T* by_out, Pair
       const Range rows = share(in.rows, tasks, task);
       for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, by_out, by_moments);
     };
-    if (in.classes <= 2)
-      sweep(Example<T, double>(in));
-    else
-      sweep(Example<T, Wide<T>>(in));
+    if (in.classes <= 2) return sweep(Example<T, double>(in));
+    // A walk is one long chain, so more points at once cost little more.
+    if constexpr (is_single<T>) {
+      if (in.points > Wide<T>::size) return sweep(Example<T, Vec<T, 4>>(in));
+    }
+    sweep(Example<T, Wide<T>>(in));
   });
 }
 

@@ -1,6 +1,7 @@
 // The contraction of cpu/contraction.h, on mu and v made tile by tile from x, so that nothing of
 // size rows x units exists. A bias is one more input, always 1.
 #include "cpu/contraction.h"
+#include "cpu/products.h"
 
 namespace wg::cpu {
 namespace {
@@ -34,7 +35,7 @@ View<T> transposed(const View<T>& view) {
 }
 
 template <class T>
-class Computed {
+class Computed final : public Source<T> {
   const FirstLayer<T>& in_;
   const Inputs<T>& x_;
   FirstLayerGradient<T> by_;
@@ -46,18 +47,17 @@ class Computed {
   bool wants_stds() const { return by_.weights.second || by_.biases.second; }
 
  public:
-  Computed(const FirstLayer<T>& in, const Inputs<T>& x, FirstLayerGradient<T> by, Index rows,
-           Index span)
+  Computed(const FirstLayer<T>& in, const Inputs<T>& x, FirstLayerGradient<T> by, TileShape shape)
       : in_(in),
         x_(x),
         by_(by),
-        w_(x.depth, span),
-        by_w_(x.depth, span),
-        mu_(rows, span),
-        v_(rows, span),
-        by_squared_(rows, in.inputs) {}
+        w_(x.depth, shape.span),
+        by_w_(x.depth, shape.span),
+        mu_(shape.rows, shape.span),
+        v_(shape.rows, shape.span),
+        by_squared_(shape.rows, in.inputs) {}
 
-  void begin(Index unit, Index count) {
+  void begin(Index unit, Index count) override {
     unit_ = unit, count_ = count, width_ = padded<T>(count);
     w_.load(transposed(in_.weights.mean), transposed(in_.weights.std), in_.inputs, unit, count);
     if (x_.depth > in_.inputs)
@@ -66,17 +66,13 @@ class Computed {
     if (wants_stds()) by_w_.variance.clear(x_.depth);
   }
 
-  Preactivations<T> rows(Index row, Index rows) const {
+  Preactivations<T> rows(Index row, Index rows) override {
     set_product<T>(x_.from(x_.plain, row), rows, x_.depth, w_.mean, width_, mu_);
     set_product<T>(x_.from(x_.squared, row), rows, x_.depth, w_.variance, width_, v_);
     return {mu_, v_, mu_, v_};
   }
 
-  std::array<Block<T>, 2> destination(Index, Block<T> by_mu, Block<T> by_v) const {
-    return {by_mu, by_v};
-  }
-
-  void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) {
+  void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) override {
     if (wants_means())
       add_transposed_product<T>(x_.from(x_.plain, row), x_.depth, rows, by_mu, width_, by_w_.mean);
     if (wants_stds())
@@ -93,7 +89,7 @@ class Computed {
     }
   }
 
-  void end() const {
+  void end() override {
     const Index p = in_.inputs;
     for (Index j = 0, unit = unit_; j < count_; ++j, ++unit) {
       for (Index k = 0; by_.weights.first && k < p; ++k)
@@ -114,9 +110,11 @@ template <class T>
 void Kernels<T>::network_moments(const FirstLayer<T>& in, const Weights<T>& weights, bool diagonal,
                                  Pair<T> out) const {
   const Inputs<T> x(in);
-  const auto source = [&](Index) { return Computed<T>(in, x, {}, kForwardRows, kForwardSpan<T>); };
-  contract(Grid(in.rows, in.weights.outputs, weights.outputs, threads, true), source, in.activation,
-           weights, diagonal, out);
+  const auto source = [&](Index, TileShape shape) {
+    return std::make_unique<Computed<T>>(in, x, FirstLayerGradient<T>{}, shape);
+  };
+  contract<T>(Grid(in.rows, in.weights.outputs, weights.outputs, threads, true), source,
+              in.activation, weights, diagonal, out);
 }
 
 template <class T>
@@ -132,14 +130,14 @@ void Kernels<T>::network_moments_backward(const FirstLayer<T>& in, const Weights
                             {by_first.weights.second, grid.units * in.inputs, grid.row_parts},
                             {by_first.biases.first, grid.units, grid.row_parts},
                             {by_first.biases.second, grid.units, grid.row_parts}};
-  const auto source = [&](Index task) {
+  const auto source = [&](Index task, TileShape shape) {
     const Index part = grid.row_part(task);
     const FirstLayerGradient<T> by{by_x[grid.unit_part(task)],
                                    {by_layer[0][part], by_layer[1][part]},
                                    {by_layer[2][part], by_layer[3][part]}};
-    return Computed<T>(in, x, by, kBackwardRows, kBackwardSpan<T>);
+    return std::make_unique<Computed<T>>(in, x, by, shape);
   };
-  contract_backward(grid, source, in.activation, weights, by_out, by_weights);
+  contract_backward<T>(grid, source, in.activation, weights, by_out, by_weights);
   by_x.reduce();
   for (Partials<T>& partials : by_layer) partials.reduce();
 }

@@ -5,41 +5,42 @@ namespace wg::cpu {
 namespace {
 
 template <class T>
-class Stored {
+class Stored final : public Source<T> {
   const Hidden<T>& in_;
   Pair<T> by_;
   Tile<T> mu_, v_;
   Index unit_ = 0, count_ = 0;
 
-  // The rows after these, if they can be fetched ahead.
+  // Rows a little further on, if they can be fetched ahead. Many rows ahead would be too many: a
+  // power of two apart, they share their cache sets.
   Block<const T> next(const View<T>& view, Index row, Index rows, Block<const T> otherwise) const {
-    if (view.column_stride != 1 || row + 2 * rows > in_.rows) return otherwise;
-    return {&view(row + rows, unit_), view.row_stride};
+    constexpr Index kAhead = 2;
+    if (view.column_stride != 1 || row + rows + kAhead > in_.rows) return otherwise;
+    return {&view(row + kAhead, unit_), view.row_stride};
   }
   bool in_place(const T* out) const { return out && count_ == padded<T>(count_); }
 
  public:
-  Stored(const Hidden<T>& in, Pair<T> by, Index rows, Index span)
-      : in_(in), by_(by), mu_(rows, span), v_(rows, span) {}
-  void begin(Index unit, Index count) { unit_ = unit, count_ = count; }
-  Preactivations<T> rows(Index row, Index rows) const {
+  Stored(const Hidden<T>& in, Pair<T> by, TileShape shape)
+      : in_(in), by_(by), mu_(shape.rows, shape.span), v_(shape.rows, shape.span) {}
+  void begin(Index unit, Index count) override { unit_ = unit, count_ = count; }
+  Preactivations<T> rows(Index row, Index rows) override {
     const Block<const T> mu = window<T>(in_.mean, row, rows, unit_, count_, mu_);
     const Block<const T> v = window<T>(in_.var, row, rows, unit_, count_, v_);
     return {mu, v, next(in_.mean, row, rows, mu), next(in_.var, row, rows, v)};
   }
-  std::array<Block<T>, 2> destination(Index row, Block<T> by_mu, Block<T> by_v) const {
+  std::array<Block<T>, 2> destination(Index row, Block<T> by_mu, Block<T> by_v) override {
     const Index at = row * in_.units + unit_;
     return {in_place(by_.first) ? Block<T>{by_.first + at, in_.units} : by_mu,
             in_place(by_.second) ? Block<T>{by_.second + at, in_.units} : by_v};
   }
-  void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) const {
+  void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) override {
     for (Index r = 0; r < rows; ++r) {
       const Index at = (row + r) * in_.units + unit_;
       if (by_.first && !in_place(by_.first)) std::copy_n(by_mu[r], count_, by_.first + at);
       if (by_.second && !in_place(by_.second)) std::copy_n(by_v[r], count_, by_.second + at);
     }
   }
-  void end() const {}
 };
 
 }  // namespace
@@ -47,20 +48,22 @@ class Stored {
 template <class T>
 void Kernels<T>::output_moments(const Hidden<T>& in, const Weights<T>& weights, bool diagonal,
                                 Pair<T> out) const {
-  const auto source = [&](Index) { return Stored<T>(in, {}, kForwardRows, kForwardSpan<T>); };
-  contract(Grid(in.rows, in.units, weights.outputs, threads, true), source, in.activation, weights,
-           diagonal, out);
+  const auto source = [&](Index, TileShape shape) {
+    return std::make_unique<Stored<T>>(in, Pair<T>{}, shape);
+  };
+  contract<T>(Grid(in.rows, in.units, weights.outputs, threads, true), source, in.activation,
+              weights, diagonal, out);
 }
 
 template <class T>
 void Kernels<T>::output_moments_backward(const Hidden<T>& in, const Weights<T>& weights,
                                          const OutputGradient<T>& by_out, Pair<T> by_hidden,
                                          Pair<T> by_weights) const {
-  const auto source = [&](Index) {
-    return Stored<T>(in, by_hidden, kBackwardRows, kBackwardSpan<T>);
+  const auto source = [&](Index, TileShape shape) {
+    return std::make_unique<Stored<T>>(in, by_hidden, shape);
   };
-  contract_backward(Grid(in.rows, in.units, weights.outputs, threads, false), source, in.activation,
-                    weights, by_out, by_weights);
+  contract_backward<T>(Grid(in.rows, in.units, weights.outputs, threads, false), source,
+                       in.activation, weights, by_out, by_weights);
 }
 
 template struct Kernels<WG_REAL>;

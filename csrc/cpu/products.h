@@ -25,15 +25,28 @@ WG_INLINE void dot_block(Block<const T> a, Block<const T> b, Index count, T* out
       WG_EACH(Columns) total[r][k] = total[r][k] + left * right[k];
     }
   }
-  WG_EACH(Rows * Columns)
-  out[k / Columns * row_stride + k % Columns * column_stride] +=
-      sum(total[k / Columns][k % Columns]);
+  WG_UNROLL
+  for (int c = 0; c < Columns; ++c, out += column_stride) {
+    if constexpr (Rows == 4) {
+      auto sums = four_sums(total[0][c], total[1][c], total[2][c], total[3][c]), before = sums;
+      if (row_stride == 1) {
+        std::memcpy(&before, out, sizeof before);
+        sums += before;
+        std::memcpy(out, &sums, sizeof sums);
+      } else {
+        WG_EACH(4) out[k * row_stride] += sums[k];
+      }
+    } else {
+      WG_EACH(Rows) out[k * row_stride] += sum(total[k][c]);
+    }
+  }
 }
 
 template <int Rows, int Columns, class T>
 void dot_rows(Block<const T> a, Block<const T> b, Index columns, Index count, T* out,
               Index row_stride, Index column_stride) {
-  for (; columns >= Columns;
+  // Two narrower blocks keep more sums in flight than a full one and a single column.
+  for (; columns >= Columns && (Columns < 3 || columns != Columns + 1);
        columns -= Columns, b.data = b[Columns], out += Columns * column_stride) {
     dot_block<Rows, Columns>(a, b, count, out, row_stride, column_stride);
   }

@@ -16,15 +16,22 @@ __attribute__((noinline)) void fill_normals(const Draws& draws, Index row, Index
   const std::uint64_t seed = *draws.seed;
   const U example(draws.first_example + row), block(draws.first_draw / 4 + group),
       stream(draws.stream);
-  Four<U> words[kSpan / Wide<T>::size];  // two passes, as one would run out of registers
+  Four<U> words[kSpan / Wide<T>::size];  // short loops, whose iterations overlap
   const Index vectors = ceil_div(count, Wide<T>::size);
   for (Index i = 0; i < vectors; ++i) {
     words[i] =
         philox(seed, U::ramp(draws.first_unit + unit + i * Wide<T>::size), example, block, stream);
   }
-  for (Index i = 0; i < vectors; ++i) {
-    const Four<Wide<T>> normals = standard_normals<Wide<T>>(words[i]);
-    WG_EACH(4) normals.at[k].store(out[k] + i * Wide<T>::size);
+  for (int k = 0; k < 4; k += 2) {
+    using V = Wide<T>;
+    T *first = out[k], *second = out[k + 1];
+    for (Index i = 0; i < vectors; ++i) normal_radius<V>(words[i].at[k]).store(first + i * V::size);
+    for (Index i = 0; i < vectors; ++i) {
+      const V radius = V::load(first + i * V::size);
+      const SinCos<V> direction = normal_direction<V>(words[i].at[k + 1]);
+      (radius * direction.cos).store(first + i * V::size);
+      (radius * direction.sin).store(second + i * V::size);
+    }
   }
 }
 

@@ -41,9 +41,20 @@ using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// Copies go register by register. gcc copies a whole struct through memory in 16-byte pieces, and
+// the next full load of it then stalls.
+#define WG_COPIES(Type)                                \
+  Type() = default;                                    \
+  WG_INLINE Type(const Type& other) { *this = other; } \
+  WG_INLINE Type& operator=(const Type& other) {       \
+    WG_EACH(K) part[k] = other.part[k];                \
+    return *this;                                      \
+  }
+
 template <class T, int K>
 struct Mask {
   decltype(Register<T>{} < Register<T>{}) part[K];
+  WG_COPIES(Mask)
   friend WG_INLINE Mask operator&(Mask a, const Mask& b) {
     WG_EACH(K) a.part[k] &= b.part[k];
     return a;
@@ -67,7 +78,7 @@ struct Vec {
   static constexpr int size = K * kLanes<T>;
   Register<T> part[K];
 
-  Vec() = default;
+  WG_COPIES(Vec)
   template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
   WG_INLINE explicit Vec(Number x) {
     WG_EACH(K) part[k] = T(x) - Register<T>{};
@@ -115,6 +126,14 @@ template <class T, int K>
 WG_INLINE Vec<T, K> select(const Mask<T, K>& mask, Vec<T, K> a, const Vec<T, K>& b) {
   WG_EACH(K) a.part[k] = mask.part[k] ? a.part[k] : b.part[k];
   return a;
+}
+
+// All ones is a NaN.
+template <class T, int K>
+WG_INLINE Vec<T, K> nan_unless(const Mask<T, K>& mask, Vec<T, K> x) {
+  using Bits = Register<BitsOf<T>>;
+  WG_EACH(K) x.part[k] = Register<T>(Bits(x.part[k]) | ~Bits(mask.part[k]));
+  return x;
 }
 
 template <class T, int K>
@@ -185,10 +204,31 @@ WG_INLINE T sum(Vec<T, K> x) {
   return fold<T, kVectorBytes>(x.part[0]);
 }
 
+// The sums of four vectors, each to the bit what `sum` gives.
+template <class T>
+WG_INLINE Register<T, 4 * sizeof(T)> four_sums(Vec<T> a, Vec<T> b, Vec<T> c, Vec<T> d) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (is_single<T>) {
+    const auto halves = [](__m256 x, __m256 y) {
+      return _mm256_blend_ps(x, y, 0xf0) + _mm256_permute2f128_ps(x, y, 0x21);
+    };
+    const __m256 ac = halves(a.part[0], c.part[0]), bd = halves(b.part[0], d.part[0]);
+    const __m256 mixed = _mm256_unpacklo_ps(ac, bd) + _mm256_unpackhi_ps(ac, bd);
+    const __m128 low = _mm256_castps256_ps128(mixed), high = _mm256_extractf128_ps(mixed, 1);
+    return _mm_movelh_ps(low, high) + _mm_movehl_ps(high, low);
+  }
+#endif
+  return Register<T, 4 * sizeof(T)>{sum(a), sum(b), sum(c), sum(d)};
+}
+
 template <class T, int K>
 WG_INLINE bool any(Mask<T, K> mask) {
   WG_EACH(K - 1) mask.part[0] |= mask.part[k + 1];
+#if defined(WG_X86) && !defined(__AVX512F__)
+  return WG_X86(movemask_ps)(Register<float>(mask.part[0])) != 0;
+#else
   return fold<T, kVectorBytes>(mask.part[0] ? T(1) - Register<T>{} : Register<T>{}) > 0;
+#endif
 }
 
 // Stops the compiler from loading x afresh for each use, which would make the loads the limit.
@@ -205,7 +245,7 @@ struct Words {
   using Part = Register<std::uint32_t, kLanes<T> * 4>;
   Part part[K];
 
-  Words() = default;
+  WG_COPIES(Words)
   WG_INLINE explicit Words(std::uint32_t x) { WG_EACH(K) part[k] = x + Part{}; }
   static WG_INLINE Words ramp(Index first) {
     Words out;
@@ -236,8 +276,13 @@ WG_INLINE Product<Words<T, K>> multiply_wide(const Words<T, K>& a, std::uint32_t
       const Raw factor = Raw(b + Part{});
       const Long even = Long(WG_X86(mul_epu32)(Raw(a.part[k]), factor));
       const Long odd = Long(WG_X86(mul_epu32)(Raw(Long(a.part[k]) >> 32), factor));
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      out.high.part[k] =
+          Part(_mm256_blend_epi32(_mm256_shuffle_epi32(Raw(even), 0xf5), Raw(odd), 0xaa));
+#else
       const auto is_odd = (Words<T, 1>::ramp(0).part[0] & 1) != 0;
       out.high.part[k] = is_odd ? Part(odd) : Part(even >> 32);
+#endif
       out.low.part[k] = a.part[k] * b;
       continue;
     }

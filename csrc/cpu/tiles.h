@@ -108,11 +108,20 @@ Block<const T> window(const View<T>& from, Index row, Index rows, Index column, 
   return scratch;
 }
 
-// to = a * b over `count` padded columns.
+// to = scale * a * b over `count` padded columns.
 template <class T>
-WG_INLINE void multiply(const T* a, const T* b, Index count, T* to) {
-  for (Index j = 0; j < count; j += Wide<T>::size)
-    (Wide<T>::load(a + j) * Wide<T>::load(b + j)).store(to + j);
+WG_INLINE void multiply(const T* a, const T* b, Index count, T* to, T scale = 1) {
+  using V = Wide<T>;
+  for (Index j = 0; j < count; j += V::size)
+    (V(scale) * V::load(a + j) * V::load(b + j)).store(to + j);
+}
+
+// to += a * b
+template <class T>
+WG_INLINE void multiply_add(const T* a, const T* b, Index count, T* to) {
+  using V = Wide<T>;
+  for (Index j = 0; j < count; j += V::size)
+    (V::load(to + j) + V::load(a + j) * V::load(b + j)).store(to + j);
 }
 
 // The means and variances of a layer's weights, for one tile of hidden units.

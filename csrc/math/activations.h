@@ -14,24 +14,40 @@ struct Moments {
   V mean, variance, mean_mu, mean_v, variance_mu, variance_v;
 };
 
-// How many deviations mu lies from the kink at zero.
+// Where mu lies from a kink at zero: t deviations away, with `tail` the normal's tail beyond t.
 template <class V>
-struct Distance {
+struct Kink {
   V sigma, inverse_sigma, t;
-  WG_INLINE Distance(V mu, V v) : sigma(sqrt(v)) {
-    const V inverse = V(1) / sigma;
-    inverse_sigma = select(v > V(0), inverse, V(0));  // so infinite derivatives come out as 0
-    t = select(mu == V(0), V(0), at_most(abs(mu) * inverse, V(kFarTail)));
+  Tail<V> tail;
+};
+
+// Everything but the tail.
+template <class V>
+WG_INLINE Kink<V> locate_kink(V mu, V v) {
+  const V sigma = sqrt(v), inverse = V(1) / sigma;
+  return {sigma,
+          select(v > V(0), inverse, V(0)),  // so infinite derivatives come out as 0
+          select(mu == V(0), V(0), at_most(abs(mu) * inverse, V(kFarTail))),
+          {V(0), V(0)}};
+}
+
+// The base of an activation whose moments are algebra on a Kink, in `Phi::from_kink`. A CPU takes
+// the three steps in separate loops, each short enough for its iterations to overlap.
+template <class Phi>
+struct Kinked {
+  template <class V>
+  static WG_INLINE Moments<V> moments(V mu, V v, V parameter) {
+    Kink<V> at = locate_kink(mu, v);
+    at.tail = normal_tail(at.t);
+    return Phi::from_kink(mu, v, at, parameter);
   }
 };
 
 // phi(y) = k y + c relu(-s y), where s is the side of zero that mu is on, k the slope there and c
 // the jump in slope. The relu then only ever sees a tail.
 template <class V>
-WG_INLINE Moments<V> piecewise_linear(V mu, V v, V left_slope) {
-  const Distance<V> at(mu, v);
-  const auto [d, n] = normal_tail(at.t);
-  const V c = V(1) - left_slope;
+WG_INLINE Moments<V> piecewise_linear(V mu, V v, const Kink<V>& at, V left_slope) {
+  const V d = at.tail.density, n = at.tail.mass, c = V(1) - left_slope;
   const V k = select(mu > V(0), V(1), left_slope), cs = select(mu > V(0), c, -c);
   const V rho = at_least(d - at.t * n, V(0));  // E[relu] / sigma
   const V share = at_least(k * (k - V(2) * cs * n) + c * c * (n - rho * (at.t + rho)), V(0));
@@ -44,36 +60,46 @@ WG_INLINE Moments<V> piecewise_linear(V mu, V v, V left_slope) {
           share - at.t * cs * bend};
 }
 
-struct Relu {
+struct Relu : Kinked<Relu> {
   template <class V>
   static WG_INLINE V apply(V y, V) {
     return at_least(y, V(0));
   }
+  // piecewise_linear at slope 0, in half the operations.
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
-    return piecewise_linear(mu, v, V(0));
+  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
+    const V d = at.tail.density, n = at.tail.mass;
+    const auto right = mu > V(0);
+    const V on = select(right, V(1) - n, n), off = select(right, n, V(1) - n);
+    const V rho = at_least(d - at.t * n, V(0)), mean = at_least(mu, V(0)) + at.sigma * rho;
+    return {mean,
+            v * at_least(on - rho * (at.t + rho), V(0)),
+            on,
+            V(0.5) * d * at.inverse_sigma,
+            (mean + mean) * off,
+            on - d * (rho + select(right, at.t, V(0)))};
   }
 };
 
-struct LeakyRelu {
+struct LeakyRelu : Kinked<LeakyRelu> {
   template <class V>
   static WG_INLINE V apply(V y, V slope) {
     return select(y > V(0), y, slope * y);
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V slope) {
-    return piecewise_linear(mu, v, slope);
+  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V slope) {
+    return piecewise_linear(mu, v, at, slope);
   }
 };
 
-struct Abs {
+struct Abs : Kinked<Abs> {
   template <class V>
   static WG_INLINE V apply(V y, V) {
     return abs(y);
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
-    return piecewise_linear(mu, v, V(-1));
+  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
+    return piecewise_linear(mu, v, at, V(-1));
   }
 };
 
@@ -84,28 +110,34 @@ struct Sin {
   }
   template <class V>
   static WG_INLINE Moments<V> moments(V mu, V v, V) {
-    const auto [s, c] = sincos(mu);
-    const V drop = expm1(V(-0.5) * v), damp = V(1) + drop;
+    return from_wave(sincos(mu), decay(v));
+  }
+  template <class V>
+  static WG_INLINE V decay(V v) {
+    return expm1(V(-0.5) * v);
+  }
+  template <class V>
+  static WG_INLINE Moments<V> from_wave(const SinCos<V>& wave, V drop) {
+    const V damp = V(1) + drop;
     const V kept = damp * damp, lost = -drop * (V(1) + damp);  // e^-v and 1 - e^-v
-    const V mean = damp * s, mean_mu = damp * c;
+    const V mean = damp * wave.sin, mean_mu = damp * wave.cos;
     return {mean,
             lost * (V(0.5) * lost + mean_mu * mean_mu),
             mean_mu,
             V(-0.5) * mean,
             V(-2) * lost * mean * mean_mu,
-            kept * (lost + c * c * (kept - lost))};
+            kept * lost + mean_mu * mean_mu * (kept - lost)};
   }
 };
 
-struct Sign {
+struct Sign : Kinked<Sign> {
   template <class V>
   static WG_INLINE V apply(V y, V) {
     return select(y > V(0), V(1), select(y < V(0), V(-1), y));
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
-    const Distance<V> at(mu, v);
-    const auto [d, n] = normal_tail(at.t);
+  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
+    const V d = at.tail.density, n = at.tail.mass;
     const V side = apply(mu, mu), mean = side * (V(1) - V(2) * n);
     const V mean_mu = V(2) * d * at.inverse_sigma;
     const V mean_v = V(-0.5) * side * at.t * mean_mu * at.inverse_sigma;
@@ -254,19 +286,18 @@ WG_INLINE auto with_activation(int kind, F f) {
   }
 }
 
-// 0, or NaN where mu is NaN or v is NaN or negative.
+// NaN where mu is NaN, or v is NaN or negative.
 template <class V>
-WG_INLINE V nan_if_invalid(V mu, V v) {
-  return select((mu == mu) & (v >= V(0)), V(0), V(NAN));
+WG_INLINE Moments<V> checked(Moments<V> m, V mu, V v) {
+  const auto valid = (mu == mu) & (v >= V(0));
+  m.mean = nan_unless(valid, m.mean);
+  m.variance = nan_unless(valid, m.variance);
+  return m;
 }
 
 template <class Phi, class V>
 WG_INLINE Moments<V> activation_moments(V mu, V v, V parameter) {
-  Moments<V> m = Phi::moments(mu, v, parameter);
-  const V flag = nan_if_invalid(mu, v);
-  m.mean = m.mean + flag;
-  m.variance = m.variance + flag;
-  return m;
+  return checked(Phi::moments(mu, v, parameter), mu, v);
 }
 
 template <class V>

@@ -20,7 +20,7 @@ struct Margins {
   double* mean;
   double* factor;  // a zero on the diagonal marks a margin that the earlier ones determine
 
-  // False if the label is out of range, an entry is NaN, or a variance is negative.
+  // False if the label is out of range, an entry is not finite, or a variance is negative.
   template <class T>
   WG_INLINE bool prepare(const T* M, const T* Q, Index y) {
     const Index q = count + 1;
@@ -31,12 +31,12 @@ struct Margins {
     const auto covariance = [&](Index i, Index k) {
       return (entry(y, y) - entry(y, k)) + (entry(i, k) - entry(i, y));
     };
-    bool valid = M[y] == M[y] && entry(y, y) >= 0;
+    bool valid = entry(y, y) >= 0;
     for (Index i = 0; i < count; ++i) {  // an insertion sort, with its keys in `mean`
       const Index k = i + (i >= y);
       const double gap = double(M[y]) - double(M[k]), variance = covariance(k, k);
       const double rounding = (is_single<T> ? 1e-5 : 1e-13) * (entry(y, y) + entry(k, k));
-      valid = valid && gap == gap && entry(k, k) >= 0 && variance >= -rounding;
+      valid = valid && abs(gap) < INFINITY && entry(k, k) >= 0 && variance >= -rounding;
       const double key = variance > 0 ? gap / sqrt(variance) : gap > 0 ? INFINITY : -INFINITY;
       Index slot = i;
       for (; slot > 0 && mean[slot - 1] > key; --slot) {
@@ -48,9 +48,10 @@ struct Margins {
       mean[i] = double(M[y]) - double(M[rival[i]]);
       const double variance = covariance(rival[i], rival[i]);
       double rest = variance;
+      valid = valid && variance < INFINITY;
       for (Index k = 0; k < i; ++k) {
         double sum = covariance(rival[i], rival[k]);
-        valid = valid && sum == sum;
+        valid = valid && abs(sum) < INFINITY;
         for (Index j = 0; j < k; ++j) sum -= factor[lower(i, j)] * factor[lower(k, j)];
         const double pivot = factor[lower(k, k)];
         factor[lower(i, k)] = pivot > 0 ? sum / pivot : 0.0;

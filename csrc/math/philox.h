@@ -57,17 +57,28 @@ WG_INLINE SinCos<V> sincos_near_zero(V r) {
   return {r + r * r2 * sin_polynomial(r2), V(1) + r2 * cos_polynomial(r2)};
 }
 
-// Box-Muller. The angle is 2 pi (u - 1/2), reached by doubling a quarter of it twice.
+// Box-Muller makes two normals from two words: a radius times a cosine and a sine.
+template <class V, class U>
+WG_INLINE V normal_radius(U word) {
+  return sqrt(V(-2) * log(uniform<V>(word)));
+}
+
+// The angle is 2 pi (u - 1/2), reached by doubling a quarter of it twice.
+template <class V, class U>
+WG_INLINE SinCos<V> normal_direction(U word) {
+  const auto [s, c] = sincos_near_zero(V(kPi / 2) * (uniform<V>(word) - V(0.5)));
+  const V half_sin = V(2) * s * c, half_cos = (c - s) * (c + s);
+  return {V(2) * half_sin * half_cos, (half_cos - half_sin) * (half_cos + half_sin)};
+}
+
 template <class V, class U>
 WG_INLINE Four<V> standard_normals(const Four<U>& words) {
   Four<V> out;
   WG_UNROLL
   for (int i = 0; i < 4; i += 2) {
-    const V radius = sqrt(V(-2) * log(uniform<V>(words.at[i])));
-    const auto [s, c] = sincos_near_zero(V(kPi / 2) * (uniform<V>(words.at[i + 1]) - V(0.5)));
-    const V half_sin = V(2) * s * c, half_cos = (c - s) * (c + s);
-    out.at[i] = radius * (half_cos - half_sin) * (half_cos + half_sin);
-    out.at[i + 1] = radius * V(2) * half_sin * half_cos;
+    const V radius = normal_radius<V>(words.at[i]);
+    const SinCos<V> direction = normal_direction<V>(words.at[i + 1]);
+    out.at[i] = radius * direction.cos, out.at[i + 1] = radius * direction.sin;
   }
   return out;
 }

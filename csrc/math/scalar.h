@@ -49,6 +49,10 @@ WG_INLINE IfReal<T> select(bool mask, T a, T b) {
   return mask ? a : b;
 }
 template <class T>
+WG_INLINE IfReal<T> nan_unless(bool mask, T x) {
+  return mask ? x : T(NAN);
+}
+template <class T>
 WG_INLINE IfReal<T> abs(T x) {
   return std::fabs(x);
 }
@@ -93,11 +97,19 @@ WG_INLINE V square(V x) {
   return x * x;
 }
 
+// A polynomial, highest power first. A long one is two chains in x^2, which halves the wait.
 template <class V, class... Rest>
-WG_INLINE V horner(V x, double first, Rest... rest) {
-  V sum = V(first);
-  ((sum = sum * x + V(rest)), ...);
-  return sum;
+WG_INLINE V horner(V x, double first, double second, Rest... rest) {
+  if constexpr (sizeof...(rest) < 5) {
+    V sum = V(first) * x + V(second);
+    ((sum = sum * x + V(rest)), ...);
+    return sum;
+  } else {
+    const V x2 = x * x;
+    V odd = V(first), even = V(second), next = even;
+    ((next = odd * x2 + V(rest), odd = even, even = next), ...);
+    return odd * x + even;
+  }
 }
 
 // log(1 + x): the second term restores what rounding 1 + x lost.
