@@ -36,7 +36,8 @@ class Lead:
         self.name, self.dtype, self.device = name, widened(tensor.dtype), tensor.device
         if self.dtype not in (torch.float32, torch.float64):
             raise TypeError(
-                f"{name} has dtype {tensor.dtype}, but must be float32, float64, float16 or bfloat16"
+                f"{name} has dtype {tensor.dtype}, "
+                "but must be float32, float64, float16 or bfloat16"
             )
 
     def same_device(self, name: str, value: Tensor) -> None:

@@ -99,4 +99,4 @@ def kl_inverse(risk: Tensor | float, budget: Tensor | float) -> Tensor | float:
 def kl_interval(mean: float, budget: float) -> tuple[float, float]:
     """Every u with kl(mean || u) <= budget lies between these two."""
     lower = 1 - kl_inverse(min(1.0, math.nextafter(1 - mean, 2)), budget)
-    return lower, kl_inverse(mean, budget)
+    return max(0.0, math.nextafter(lower, -1)), kl_inverse(mean, budget)

@@ -1,6 +1,7 @@
 """Moments through a dense Gaussian layer. These are matrix products, left to the BLAS."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,16 +9,23 @@ from torch import Tensor
 from widegauss import arguments
 from widegauss.arguments import Operand
 
+Product = Callable[[Tensor, Tensor, bool], Tensor]
 
-def weighted_squares(squares: Tensor, std: Tensor) -> Tensor:
+
+def plain_product(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
+    """x @ weight^T, or x @ (weight^2)^T."""
+    return x @ (weight.square() if squared else weight).T
+
+
+def weighted_squares(squares: Tensor, std: Tensor, product: Product = plain_product) -> Tensor:
     """squares @ (std^2)^T, with no matrix product if `std` is a number, a row or a column.
 
     Where the units share the result, its last dimension is 1.
     """
-    variance = torch.atleast_2d(std.square())
-    if variance.shape[1] == 1:
-        return squares.sum(-1, keepdim=True) * variance[:, 0]
-    return squares @ variance.T
+    std = torch.atleast_2d(std)
+    if std.shape[1] == 1:
+        return squares.sum(-1, keepdim=True) * std[:, 0].square()
+    return product(squares, std, True)
 
 
 def preactivations(
@@ -26,10 +34,12 @@ def preactivations(
     std: Tensor,
     bias_mean: Tensor | None = None,
     bias_std: Tensor | None = None,
+    *,
+    product: Product = plain_product,
 ) -> tuple[Tensor, Tensor]:
     """mu and v of the layer's outputs for a known input. v broadcasts to mu."""
     with arguments.no_autocast(x):
-        mu, v = x @ mean.T, weighted_squares(x.square(), std)
+        mu, v = product(x, mean, False), weighted_squares(x.square(), std, product)
     return (mu if bias_mean is None else mu + bias_mean), (
         v if bias_std is None else v + bias_std.square()
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 from widegauss import arguments, linear, reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
 from widegauss.arguments import Lead, Operand, rows_of
+from widegauss.ops.dense import dense
 from widegauss.ops.registry import define_differentiable
 
 # Up to this many inputs, remaking the first layer tile by tile is faster than storing it.
@@ -154,6 +155,6 @@ def network_moments(
         hidden = [None if b is None else b.expand(mean0.shape[0]) for b in biases[:2]]
         M, Q = _network_moments(rows, mean0, _expanded(std0, mean0), mean1, std1, *hidden, *options)
     else:
-        mu, v = linear.preactivations(rows, mean0, std0, *biases[:2])
+        mu, v = linear.preactivations(rows, mean0, std0, *biases[:2], product=dense)
         M, Q = _output_moments(mu, _expanded(v, mu), mean1, std1, *options)
     return _batched(x, *linear.add_bias(M, Q, *biases[2:]))

@@ -6,13 +6,16 @@ An op takes its tensors first and then its options. `NAME_backward` takes the gr
 results, the same arguments, and `needs`, whose bit i asks for the gradient of tensor i.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from widegauss import native
+from widegauss.arguments import no_autocast
 
 LIBRARY = torch.library.Library("widegauss", "DEF")
 Function = Callable[..., Any]
@@ -90,7 +93,8 @@ def define(
     def run(*args: Any) -> Any:
         ops = native.kernels(args[0].device)
         if ops is None:
-            return _dense(twin(*args))
+            with no_autocast(args[0]):
+                return _dense(twin(*args))
         return kernel(ops, *args) if kernel else getattr(ops, name).default(*args)
 
     LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -101,7 +105,9 @@ def define(
     return op
 
 
-def _with_gradient(name: str, op: Function, tensors: int, gradients: Function) -> Function:
+def _with_gradient(
+    name: str, op: Function, tensors: int, gradients: Function, *, in_backward: bool = False
+) -> Function:
     """`op`, differentiated by gradients(by_results, args, needs), which lists the needed ones."""
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -119,6 +125,8 @@ def _with_gradient(name: str, op: Function, tensors: int, gradients: Function) -
         results = op(*args)
         return tuple(results) if isinstance(results, list) else results
 
+    # Function.apply asks for the signature at every call.
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
     torch.library.register_autograd(
         f"widegauss::{name}", backward, setup_context=setup_context, lib=LIBRARY
     )
@@ -129,7 +137,15 @@ def _with_gradient(name: str, op: Function, tensors: int, gradients: Function) -
     function: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
     def call(*args: Any) -> Any:
-        return op(*args) if torch.compiler.is_compiling() else function.apply(*args)
+        # An ordinary backward pass records nothing, and is quicker without the Function.
+        if not (torch.compiler.is_compiling() or (in_backward and not torch.is_grad_enabled())):
+            return function.apply(*args)
+        for tensor in args[:tensors]:
+            if tensor is not None and unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(
+                    f"widegauss.{name} has no forward mode (jvp); widegauss.reference has"
+                )
+        return op(*args)
 
     return call
 
@@ -176,6 +192,7 @@ def define_differentiable(
         ),
         results + len(tensors),
         lambda by, args, needs: _vjp(twin_backward, args, _wanted(needs), by),
+        in_backward=True,
     )
     return _with_gradient(
         name, forward, len(tensors), lambda by, args, needs: backward(*by, *args, needs)

@@ -5,6 +5,7 @@ The ops' `where` is (stream, first example, first unit, first draw).
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ class Stream(IntEnum):
 
 standard_normal = define(
     "standard_normal",
-    "(Tensor seed, SymInt[] where, SymInt rows, SymInt count, SymInt units, ScalarType dtype) -> Tensor",
+    "(Tensor seed, SymInt[] where, SymInt rows, SymInt count, SymInt units, ScalarType dtype)"
+    " -> Tensor",
     fake=lambda seed, where, rows, count, units, dtype: seed.new_empty(
         rows, count, units, dtype=dtype
     ),
@@ -44,14 +46,20 @@ def _fake_conditional(
     return mean.new_empty(shape), mean.new_empty(shape)
 
 
+def _twin_conditional(*args: Any) -> tuple[Tensor, Tensor]:
+    mean, var, weight_mean, weight_std, seed, where, count, kind, parameter = args
+    phi = Activation(ACTIVATIONS[kind], parameter)
+    return reference.conditional_moments(
+        mean, var, weight_mean, weight_std, seed, where, count, phi
+    )
+
+
 conditional_moments = define(
     "conditional_moments",
     "(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std, Tensor seed, SymInt[] where,"
     " SymInt count, int kind, float parameter) -> (Tensor, Tensor)",
     fake=_fake_conditional,
-    twin=lambda *args: reference.conditional_moments(
-        *args[:7], Activation(ACTIVATIONS[args[7]], args[8])
-    ),  # type: ignore[call-arg]
+    twin=_twin_conditional,
 )
 
 

@@ -97,7 +97,7 @@ def _gelu(mu: Tensor, v: Tensor, _: float) -> tuple[Tensor, Tensor]:
     )
     variance = torch.where(v <= 0.25, series, second - mean.square())
     variance = torch.where(mu > 0, variance + v * (1 - 2 * slope), variance)
-    return torch.where(mu > 0, mu + mean, mean), variance.clamp(min=0)
+    return torch.where(mu > 0, mu + mean, mean), torch.where(variance < 0, 0.0, variance)
 
 
 _MOMENTS: dict[str, Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]] = {

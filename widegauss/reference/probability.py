@@ -67,7 +67,8 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) 
     mean, rest = margins(M.double(), Q.double(), target)
     variance, own = rest.diagonal(dim1=1, dim2=2), Q.diagonal(dim1=1, dim2=2)
     rounding = (1e-5 if single else 1e-13) * 2 * own.amax(1, keepdim=True)
-    valid = labelled & (own >= 0).all(1) & ((variance >= -rounding) & ~mean.isnan()).all(1)
+    valid = labelled & (own >= 0).all(1) & (variance >= -rounding).all(1)
+    valid = valid & M.isfinite().all(1) & Q.isfinite().flatten(1).all(1)
     points = 1 if classes == 2 else points
     log_u = _coordinates(seed, rows, points, classes - 2).log()
     flag = torch.where(valid, 1.0, math.nan)[:, None]

@@ -1,0 +1,136 @@
+"""Seeded inputs for the op tests, and one small call of every op."""
+
+import pytest
+import torch
+
+import widegauss as wg
+from widegauss.activations import ACTIVATIONS
+
+DTYPES = [torch.float32, torch.float64]
+# Of a sum over the units, relative to the largest entry of the result.
+ROUNDING = {torch.float32: 2e-5, torch.float64: 1e-12}
+
+
+class Random:
+    """The same numbers on every device and in both precisions."""
+
+    def __init__(self, device, dtype=torch.float64, seed=0):
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def positive(self, *shape):
+        return (0.2 + torch.rand(shape, generator=self.generator)).to(self.device, self.dtype)
+
+    def layer(self, outputs, inputs):
+        scale = max(inputs, 1) ** -0.5
+        return [self.normal(outputs, inputs) * scale, self.positive(outputs, inputs) * scale]
+
+    def output(self, rows, units, outputs):
+        return [self.normal(rows, units), self.positive(rows, units), *self.layer(outputs, units)]
+
+    def network(self, rows, inputs, units, outputs):
+        return [self.normal(rows, inputs), *self.layer(units, inputs), *self.layer(outputs, units)]
+
+    def gaussians(self, rows, classes):
+        root = self.normal(rows, classes, classes + 2) / (classes + 2) ** 0.5
+        return [self.normal(rows, classes), root @ root.mT]
+
+    def labels(self, rows, classes):
+        return torch.randint(classes, (rows,), generator=self.generator).to(self.device)
+
+
+def _labels(M):
+    return torch.arange(M.shape[0], device=M.device) % M.shape[1]
+
+
+# name: (the inputs for a number of rows, the call on `wg` or `wg.reference`)
+CASES = {
+    "activation_moments": (
+        lambda r, rows: [r.normal(rows, 7), r.positive(rows, 7)],
+        lambda ops, *t: ops.activation_moments(*t),
+    ),
+    "output_moments": (
+        lambda r, rows: r.output(rows, 9, 3),
+        lambda ops, *t: ops.output_moments(*t),
+    ),
+    "network_moments": (
+        lambda r, rows: r.network(rows, 4, 9, 3),
+        lambda ops, *t: ops.network_moments(*t),
+    ),
+    "network_moments_many_inputs": (
+        lambda r, rows: r.network(rows, 300, 2, 2),
+        lambda ops, *t: ops.network_moments(*t),
+    ),
+    "linear_moments": (
+        lambda r, rows: r.output(rows, 9, 3),
+        lambda ops, *t: ops.linear_moments(*t),
+    ),
+    "error_probability": (
+        lambda r, rows: r.gaussians(rows, 4),
+        lambda ops, M, Q: (ops.error_probability(M, Q, _labels(M), points=16, seed=3),),
+    ),
+    "log_correct_probability": (
+        lambda r, rows: r.gaussians(rows, 4),
+        lambda ops, M, Q: (ops.log_correct_probability(M, Q, _labels(M), points=16, seed=3),),
+    ),
+    "gaussian_kl": (
+        lambda r, rows: [r.normal(rows, 7), r.positive(rows, 7), r.normal(rows, 7), r.positive(7)],
+        lambda ops, *t: (ops.gaussian_kl(*t),),
+    ),
+    "kl_inverse": (
+        lambda r, rows: [r.positive(rows, 2) / 2, r.positive(rows, 2) / 4],
+        lambda ops, *t: (ops.kl_inverse(*t),),
+    ),
+}
+
+
+def case(name, device, dtype=torch.float64, rows=5, seed=0, ops=wg):
+    """A function that returns a tuple of tensors, and its inputs."""
+    make, call = CASES[name]
+    return (lambda *tensors: call(ops, *tensors)), make(Random(device, dtype, seed), rows)
+
+
+def scalar(results):
+    """A number that weighs every entry differently, so that Q's gradient is not symmetric."""
+    total = 0
+    for result in results:
+        index = torch.arange(result.numel(), device=result.device, dtype=torch.float64)
+        total = total + (result * torch.cos(index * 1.7).reshape(result.shape)).sum()
+    return total
+
+
+def leaves(tensors):
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def values_and_gradients(function, tensors):
+    tensors = leaves(tensors)
+    results = function(*tensors)
+    return [*(r.detach() for r in results), *torch.autograd.grad(scalar(results), tensors)]
+
+
+def doubled(tensors):
+    return [tensor.double() for tensor in tensors]
+
+
+def assert_near(actual, expected, tolerance=None):
+    """Each tensor is within `tolerance` of its counterpart, relative to its largest entry."""
+    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape, f"tensor {i}"
+        if ours.numel():
+            error, size = (ours.double() - theirs).abs().max().item(), theirs.abs().max().item()
+            assert error <= (tolerance or ROUNDING[ours.dtype]) * size, f"tensor {i}"
+
+
+def assert_same(actual, expected):
+    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), f"tensor {i}"
+
+
+both = pytest.mark.parametrize("ops", [wg, wg.reference], ids=["kernel", "reference"])
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["float32", "float64"])
+every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+every_case = pytest.mark.parametrize("name", CASES)

@@ -1,0 +1,109 @@
+"""Registration with torch, and the choice of back end."""
+
+import pytest
+import torch
+from op_cases import (
+    CASES,
+    Random,
+    assert_near,
+    case,
+    every_case,
+    every_dtype,
+    leaves,
+    values_and_gradients,
+)
+from torch.profiler import ProfilerActivity, profile
+
+import widegauss as wg
+from widegauss.ops.sampling import Draws, conditional_moments
+
+REGISTERED = [name for name in CASES if hasattr(torch.ops.widegauss, name)]
+
+
+def native_calls(work, device):
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        work()
+    prefix = f"widegauss_{device.type}::"
+    return {e.name.removeprefix(prefix) for e in trace.events() if e.name.startswith(prefix)}
+
+
+def raw_arguments(name, device):
+    random, seed = Random(device, torch.float32), torch.tensor(1, device=device)
+    classification = [*leaves(random.gaussians(3, 4)), random.labels(3, 4), seed, 8]
+    mean, var, *layer = leaves(random.output(3, 5, 2))
+    return {
+        "activation_moments": [mean.T, var.T, 0, 0.0, True],
+        "output_moments": [mean, var, *layer, 3, 0.0, False],
+        "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
+        "dense": [mean, layer[1], True],
+        "error_probability": classification,
+        "log_correct_probability": classification,
+        "gaussian_kl": [mean, var, *leaves([random.normal(), random.positive()])],
+        "standard_normal": [seed, [1, 0, 0, 0], 2, 3, 4, torch.float32],
+        "conditional_moments": [*random.output(3, 5, 2), seed, [2, 0, 0, 0], 3, 0, 0.0],
+    }[name]
+
+
+@pytest.mark.parametrize("name", [*REGISTERED, "dense", "standard_normal", "conditional_moments"])
+def test_opcheck(name, device):
+    if name == "network_moments" and device.type != "cpu":
+        pytest.skip("on a GPU the first layer is the BLAS's")
+    arguments = [
+        a.detach().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a
+        for a in raw_arguments(name, device)
+    ]
+    torch.library.opcheck(getattr(torch.ops.widegauss, name).default, tuple(arguments))
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_the_compiled_kernels_run(name, device):
+    assert wg.backend_info(device)["backend"] == "native"
+    kernel = name.replace("log_correct", "error")
+    if name == "network_moments" and device.type != "cpu":
+        kernel = "output_moments"
+    calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
+    assert calls == {kernel, f"{kernel}_backward"}
+
+
+def test_the_compiled_samplers_run(device):
+    def draw():
+        draws = Draws(torch.tensor(0, device=device), 4)
+        draws.normals(1, 2, 3, torch.float32)
+        conditional_moments(*Random(device).output(2, 3, 2), draws.seed, draws.where(2), 4, 0, 0.0)
+
+    assert native_calls(draw, device) == {"standard_normal", "conditional_moments"}
+
+
+@every_case
+@every_dtype
+def test_the_reference_back_end_serves_the_same_ops(name, dtype, device, monkeypatch):
+    function, inputs = case(name, device, dtype)
+    expected, results = values_and_gradients(function, inputs), []
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
+    assert not native_calls(lambda: results.extend(values_and_gradients(function, inputs)), device)
+    assert_near(results, expected)
+
+
+def test_the_reference_back_end_draws_the_same(device, monkeypatch):
+    tensors, draws = Random(device).output(2, 30, 2), Draws(torch.tensor(3, device=device), 5)
+
+    def draw():
+        moments = conditional_moments(*tensors, draws.seed, draws.where(2), 5, 1, 0.2)
+        return [*moments, draws.normals(1, 2, 3, torch.float64)]
+
+    expected = draw()
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
+    assert_near(draw(), expected)
+
+
+def test_an_unknown_back_end(device, monkeypatch):
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", "fast")
+    with pytest.raises(ValueError, match=r"WIDEGAUSS_BACKEND is 'fast'.*auto"):
+        wg.activation_moments(torch.ones(1, device=device), 1.0)
+
+
+@every_case
+def test_meta_tensors_give_the_shapes(name, device):
+    function, inputs = case(name, device)
+    shapes = [result.shape for result in function(*inputs)]
+    assert [result.shape for result in function(*[t.to("meta") for t in inputs])] == shapes

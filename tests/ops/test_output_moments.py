@@ -1,0 +1,237 @@
+"""output_moments, network_moments and linear_moments."""
+
+import functools
+import math
+
+import pytest
+import torch
+from op_cases import (
+    ROUNDING,
+    Random,
+    assert_near,
+    both,
+    doubled,
+    every_activation,
+    every_dtype,
+    leaves,
+    scalar,
+    values_and_gradients,
+)
+
+import widegauss as wg
+from widegauss.activations import resolve
+from widegauss.ops.moments import FUSED_INPUTS
+
+BIASES = ("bias_mean0", "bias_std0", "bias_mean1", "bias_std1")
+every_covariance = pytest.mark.parametrize("covariance", ["full", "diagonal"])
+both_first_layers = pytest.mark.parametrize("inputs", [5, FUSED_INPUTS + 1])
+
+
+def with_biases(ops, **options):
+    return lambda *t: ops.network_moments(
+        *t[:5], **dict(zip(BIASES, t[5:], strict=True)), **options
+    )
+
+
+def biases(random, units, outputs):
+    return [f(size) for size in (units, outputs) for f in (random.normal, random.positive)]
+
+
+def assert_matches_reference(name, inputs, **options):
+    ours, theirs = (functools.partial(getattr(ops, name), **options) for ops in (wg, wg.reference))
+    assert_near(values_and_gradients(ours, inputs), values_and_gradients(theirs, doubled(inputs)))
+
+
+def assert_within_sampling_error(samples, expected):
+    error = samples.std(0) / len(samples) ** 0.5
+    assert ((samples.mean(0) - expected).abs() < 4.5 * error).all()
+    assert error.max() < 0.02 * expected.abs().max()
+
+
+@every_activation
+def test_moments_are_those_of_whole_sampled_networks(activation, device):
+    random, draws = Random(device), 60_000
+    tensors = random.network(2, 3, 4, 3) + biases(random, 4, 3)
+    x, (w0, w1, b0, b1) = (
+        tensors[0],
+        (
+            mean + std * random.normal(draws, *mean.shape)
+            for mean, std in zip(tensors[1::2], tensors[2::2], strict=True)
+        ),
+    )
+    outputs = resolve(activation)(x @ w0.mT + b0[:, None]) @ w1.mT + b1[:, None]
+    centred = outputs - outputs.mean(0)
+    M, Q = with_biases(wg, activation=activation)(*tensors)
+    assert_within_sampling_error(outputs, M)
+    assert_within_sampling_error(centred[..., None] * centred[..., None, :], Q)
+
+
+@pytest.mark.parametrize("std_shape", [(3, 4), (3, 1), (4,), ()])
+def test_linear_moments_are_those_of_a_sampled_layer(std_shape, device):
+    random, draws = Random(device), 60_000
+    mean, var, weight, _ = random.output(2, 4, 3)
+    std, bias, bias_std = random.positive(*std_shape), random.normal(3), random.positive(3)
+    y = mean + var.sqrt() * random.normal(draws, 2, 4)
+    outputs = y @ (weight + std * random.normal(draws, 3, 4)).mT
+    outputs += bias + bias_std * random.normal(draws, 1, 3)
+    first, variance = wg.linear_moments(mean, var, weight, std, bias_mean=bias, bias_std=bias_std)
+    assert_within_sampling_error(outputs, first)
+    assert_within_sampling_error((outputs - outputs.mean(0)).square(), variance)
+
+
+@every_dtype
+@every_covariance
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (1, 1031, 2), (151, 129, 2), (3, 15, 3), (13, 17, 4), (50, 1200, 10), (7, 513, 5),
+     (25, 257, 7), (5, 64, 13), (14, 300, 33), (9, 70, 100), (2, 33, 128), (13, 151, 130)],
+    ids=str,
+)  # fmt: skip
+def test_output_moments_at_awkward_sizes(sizes, covariance, dtype, device):
+    inputs = Random(device, dtype).output(*sizes)
+    assert_matches_reference("output_moments", inputs, covariance=covariance)
+
+
+def test_every_number_of_outputs(device):
+    for outputs in range(1, 131):
+        mean, var, weight, std = Random(device, torch.float32, outputs).output(5, 19, outputs)
+        first, variance = doubled(wg.activation_moments(mean, var, central=True))
+        a, b = weight.double(), std.double()
+        Q = torch.einsum("ij,bj,kj->bik", a, variance, a)
+        Q += torch.diag_embed((variance + first**2) @ (b * b).T)
+        assert_near(wg.output_moments(mean, var, weight, std), [first @ a.T, Q])
+
+
+@every_dtype
+@every_covariance
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1, 1), (1, 16, 1031, 2), (151, 3, 129, 2), (50, 17, 600, 10), (13, 7, 40, 130),
+     (9, FUSED_INPUTS, 33, 3), (9, FUSED_INPUTS + 1, 33, 3), (26, 784, 70, 10)],
+    ids=str,
+)  # fmt: skip
+def test_network_moments_at_awkward_sizes(sizes, covariance, dtype, device):
+    random = Random(device, dtype)
+    inputs = random.network(*sizes) + biases(random, *sizes[2:])
+    assert_near(
+        values_and_gradients(with_biases(wg, covariance=covariance), inputs),
+        values_and_gradients(with_biases(wg.reference, covariance=covariance), doubled(inputs)),
+    )
+
+
+@every_dtype
+@every_activation
+def test_every_activation(activation, dtype, device):
+    random = Random(device, dtype)
+    assert_matches_reference("output_moments", random.output(14, 77, 3), activation=activation)
+    assert_matches_reference("network_moments", random.network(14, 5, 77, 3), activation=activation)
+
+
+@every_activation
+@every_covariance
+def test_gradcheck(activation, covariance, device):
+    random, options = Random(device), {"activation": activation, "covariance": covariance}
+    output = functools.partial(wg.output_moments, **options)
+    assert torch.autograd.gradcheck(output, leaves(random.output(2, 3, 3)))
+    inputs = random.network(2, 2, 3, 2) + biases(random, 3, 2)
+    assert torch.autograd.gradcheck(with_biases(wg, **options), leaves(inputs))
+
+
+@both_first_layers
+@pytest.mark.parametrize("outputs", [2, 10])
+@pytest.mark.parametrize("shape", ["number", "row", "column"])
+def test_a_std_may_broadcast(shape, inputs, outputs, device):
+    random = Random(device)
+    tensors = random.network(14, inputs, 37, outputs)
+    for i in (2, 4):
+        tensors[i] = {
+            "number": tensors[i][0, 0],
+            "row": tensors[i][0],
+            "column": tensors[i][:, :1],
+        }[shape]
+
+    def spelled_out(x, mean0, std0, mean1, std1):
+        full = [std.expand_as(mean).contiguous() for mean, std in ((mean0, std0), (mean1, std1))]
+        return wg.reference.network_moments(x, mean0, full[0], mean1, full[1])
+
+    expected = values_and_gradients(spelled_out, tensors)
+    assert_near(values_and_gradients(wg.network_moments, tensors), expected)
+
+
+@both_first_layers
+@pytest.mark.parametrize("shared_std", [False, True])
+def test_each_gradient_can_be_asked_for_alone(inputs, shared_std, device):
+    random = Random(device)
+    tensors = random.network(14, inputs, 37, 3) + biases(random, 37, 3)
+    if shared_std:
+        tensors[2], tensors[4] = tensors[2][0, 0], tensors[4][0, 0]
+    expected = values_and_gradients(with_biases(wg.reference), tensors)[2:]
+    for i, gradient in enumerate(expected):
+        some = [t.detach().requires_grad_(k == i) for k, t in enumerate(tensors)]
+        assert_near(torch.autograd.grad(scalar(with_biases(wg)(*some)), some[i]), [gradient])
+
+
+@both_first_layers
+@pytest.mark.parametrize("bias", BIASES)
+def test_a_bias_can_come_alone_and_as_a_number(bias, inputs, device):
+    tensors = Random(device).network(3, inputs, 9, 2)
+    assert_matches_reference("network_moments", tensors, **{bias: 0.7})
+
+
+@both
+@every_dtype
+@every_activation
+def test_covariance_is_symmetric_and_positive_semi_definite(ops, activation, dtype, device):
+    for seed, (scale, noise) in enumerate([(1, 1), (1e3, 1e-6), (30, 1e-2), (1e-3, 1e4), (5, 0)]):
+        mean, var, weight, _ = Random(device, dtype, seed).output(6, (4, 300)[seed % 2], 7)
+        _, Q = ops.output_moments(scale * mean, noise * var, weight, 0.0, activation=activation)
+        assert torch.equal(Q, Q.mT)
+        eigenvalues = torch.linalg.eigvalsh(Q.double().cpu())
+        floor = ROUNDING[dtype] / 20 * eigenvalues[:, -1] + 1e-30
+        assert (eigenvalues[:, 0] >= -floor).all()
+
+
+def test_float32_sums_hold_at_great_width(device):
+    inputs = [t.abs() for t in Random(device, torch.float32).output(2, 2**19, 2)]
+    assert_near(wg.output_moments(*inputs), wg.reference.output_moments(*doubled(inputs)), 1e-5)
+
+
+@both
+@both_first_layers
+@pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 2)], ids=str)
+def test_leading_dimensions(ops, batch, inputs, device):
+    x, *weights = Random(device).network(math.prod(batch), inputs, 9, 3)
+    M, Q, by_x, *by_weights = values_and_gradients(
+        ops.network_moments, [x.reshape(*batch, inputs), *weights]
+    )
+    assert M.shape == (*batch, 3) and Q.shape == (*batch, 3, 3)
+    flat = values_and_gradients(wg.reference.network_moments, [x, *weights])
+    assert_near([M.reshape(-1, 3), Q.reshape(-1, 3, 3), by_x.reshape(x.shape), *by_weights], flat)
+
+
+@both
+def test_no_units_or_no_inputs(ops, device):
+    M, Q, *_ = values_and_gradients(ops.output_moments, Random(device).output(3, 0, 2))
+    assert M.shape == (3, 2) and not M.any() and not Q.any()
+    M, Q, *_ = values_and_gradients(ops.network_moments, Random(device).network(3, 0, 5, 2))
+    assert M.shape == (3, 2) and not M.any() and not Q.any()
+
+
+@both_first_layers
+@every_activation
+def test_a_blank_image(activation, inputs, device):
+    tensors = Random(device, torch.float32).network(3, inputs, 20, 3)
+    tensors[0][1] = 0
+    M, Q = wg.network_moments(*tensors, activation=activation)
+    assert not M[1].any() and not Q[1].any()
+    assert_matches_reference("network_moments", tensors, activation=activation)
+
+
+@both
+@pytest.mark.parametrize(("which", "value"), [(0, math.nan), (1, math.nan), (1, -1.0)])
+def test_bad_values_spoil_their_own_row_only(ops, which, value, device):
+    inputs = Random(device, torch.float32).output(9, 40, 3)
+    inputs[which][5, 38] = value
+    for result in ops.output_moments(*inputs):
+        assert result[5].isnan().all() and result.isnan().sum() == result[5].numel()
+    assert ops.linear_moments(*inputs)[1].isnan().any(1).nonzero().tolist() == [[5]]
