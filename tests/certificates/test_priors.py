@@ -1,0 +1,136 @@
+import pytest
+import torch
+from tasks import blobs, small_cnn, trained
+
+import widegauss as wg
+
+QUICK = {"epochs": 3, "lr": 0.05, "batch_size": 50, "progress": False}
+
+
+def rows(examples):
+    return examples.fetch(torch.arange(len(examples)))
+
+
+def quick(net, *examples):
+    return wg.certify(net, *examples, passes=4, seed=0)
+
+
+@pytest.fixture(scope="module")
+def learned():
+    x, y = blobs()
+    net = wg.WideNet(6, 32, 3, prior_std=0.2)
+    return (
+        net,
+        x * 100 + 7,
+        y,
+        wg.learn_prior(net, x * 100 + 7, y, share=0.4, standardize=True, **QUICK),
+    )
+
+
+def test_the_prior_and_its_scaler_owe_nothing_to_the_held_out_rows(learned):
+    net, x, y, held_out = learned
+    held = (x[:, None] == rows(held_out)[0]).all(2).any(1)
+    twin = wg.WideNet(6, 32, 3, prior_std=0.2)
+    wg.learn_prior(
+        twin,
+        torch.where(held[:, None], -x, x),
+        torch.where(held, 0, y),
+        share=0.4,
+        standardize=True,
+        **QUICK,
+    )
+    assert held.sum() == 180 and net.kl() == 0
+    torch.testing.assert_close(
+        (twin.weights(), twin.scaler.shift), (net.weights(), x[~held].mean(0))
+    )
+    assert wg.evaluate(net, held_out, passes=4, seed=0) < 0.2
+
+
+def test_the_model_remembers_its_rows_in_any_order_and_through_saving(learned, tmp_path):
+    net, x, y, held_out = learned
+    wg.save(net, tmp_path / "net")
+    twin = wg.WideNet(6, 32, 3)
+    twin.load_state_dict(net.state_dict())
+    order = torch.randperm(300)
+    for model in (net, wg.load(tmp_path / "net"), twin):
+        whole, part = quick(model, x, y), quick(model, held_out)
+        assert (whole.examples, whole.excluded, part.examples, part.excluded) == (180, 120, 180, 0)
+        assert whole.errors == part.errors
+        assert quick(model, x[order].double().numpy(), y[order]).examples == 180
+
+
+def test_any_other_overlap_is_refused(learned):
+    net, x, y, _ = learned
+    fresh = blobs(50, seed=1)
+    for examples in (
+        (x[:-1], y[:-1]),
+        (x, (y + 1) % 3),
+        (torch.cat([x, fresh[0]]), torch.cat([y, fresh[1]])),
+    ):
+        with pytest.raises(ValueError, match="overlap"):
+            quick(net, *examples)
+    assert quick(net, *fresh).examples == 50
+
+
+def test_independent_duplicates_still_count():
+    """One common input with a noisy label, and rare easy ones. Dropping by content hides the noise."""
+    x, y = blobs(400)
+    x[:360] = x[0]
+    net = wg.WideNet(6, 16, 3)
+    held_out = wg.learn_prior(net, x, y, **QUICK)
+    for examples in ((x, y), (held_out,)):
+        cert = quick(net, *examples)
+        assert cert.examples == 200 and cert.bound > 0.6
+    held_x, held_y = rows(held_out)
+    rare = (held_x != x[0]).any(1)
+    with pytest.raises(ValueError, match="dropping rows by content"):
+        quick(net, held_x[rare], held_y[rare])
+
+    seen, rest = (x[:200], y[:200]), (x[200:], y[200:])
+    with pytest.raises(ValueError, match="held_out"):
+        quick(wg.stochastic(small_cnn(), seen=seen), *rest)
+    told = wg.stochastic(small_cnn(), seen=seen, held_out=rest)
+    assert quick(told, *rest).examples == quick(told, x, y).examples == 200
+
+
+def test_weights_that_saw_everything_certify_nothing():
+    x, y = blobs()
+    with pytest.raises(ValueError, match="saw every one"):
+        quick(wg.stochastic(small_cnn(), seen=(x, y)), x, y)
+
+
+def test_a_trained_network_cannot_become_a_prior(learned):
+    net, x, y = trained(epochs=1)
+    with pytest.raises(ValueError, match="has been trained"):
+        wg.learn_prior(net, x, y)
+    with pytest.raises(ValueError, match="already been learned"):
+        wg.learn_prior(learned[0], x, y)
+
+
+def test_one_call_learns_trains_and_certifies():
+    x, y = blobs(600)
+    net = wg.stochastic(small_cnn(), seen=None)
+    result = wg.learn_and_certify(
+        net, x, y, prior=QUICK, posterior={"epochs": 1, "progress": False}, passes=8
+    )
+    assert result.certificate.examples == 300 and result.certificate.kl > 0
+    assert wg.evaluate(net, *blobs(500, seed=1), passes=2) < result.certificate.bound < 0.4
+
+
+def test_a_search_keeps_the_best_and_pays_for_all(tmp_path):
+    x, y = blobs()
+    candidates = [{"prior_std": 1e-3}, {"prior_std": 0.5}, {"prior_std": 1e-2}]
+    result = wg.search_priors(
+        lambda **prior: wg.WideNet(6, 16, 3, **prior),
+        candidates,
+        x,
+        y,
+        posterior=QUICK,
+        prior_choices=5,
+        passes=4,
+    )
+    assert (
+        result.net.settings()["prior_std"] == [0.5, 0.5] and result.certificate.prior_choices == 15
+    )
+    wg.save(result.net, tmp_path / "net")
+    assert quick(wg.load(tmp_path / "net"), x, y).prior_choices == 15

@@ -1,0 +1,72 @@
+"""Run under torchrun: does each job on all the processes, and saves what the first one found."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from tasks import blobs, small_cnn
+from torch.nn.parallel import DistributedDataParallel
+
+import widegauss as wg
+from widegauss.distributed import ShardedWideNet
+
+X, Y = blobs(101)  # neither this nor the width divides evenly
+SHAPE, OPTIONS = (6, 37, 3), {"bias": True, "learn_std": True, "activation": "gelu", "seed": 3}
+
+
+def train_and_certify(net, path, risk="gaussian", methods=("monte_carlo", "berry_esseen")):
+    history = wg.fit(net, X, Y, epochs=3, lr=0.05, batch_size=25, risk=risk, progress=False)
+    certs = [asdict(wg.certify(net, X, Y, method=method, passes=50, seed=1)) for method in methods]
+    if not isinstance(net, DistributedDataParallel) or dist.get_rank() == 0:
+        wg.save(net, path)
+    return {"history": history, "certs": certs}
+
+
+def own_loop(net):
+    """One step of a user's loop, in which each process takes its rows. Returns a gradient."""
+    rows = slice(dist.get_rank(), 96, dist.get_world_size()) if dist.is_initialized() else slice(96)
+    risk = wg.error_probability(*net(X[rows].double()), Y[rows] % 2).mean()
+    hidden = next(net.parameters())
+    hidden.data += 0.1
+    wg.Objective("mcallester", examples=96)(risk, wg.kl(net)).backward()
+    return hidden.grad
+
+
+def jobs(folder, wide, replicate):
+    sharded = wide(*SHAPE, **OPTIONS).double()
+    deep = replicate(wg.stochastic(small_cnn(), seen=None, prior_std=0.3).double())
+    return {
+        "sharded": train_and_certify(sharded, folder / "sharded"),
+        "surrogate": train_and_certify(
+            wide(*SHAPE, **OPTIONS).double(), folder / "surrogate", "surrogate"
+        ),
+        "replicated": train_and_certify(
+            replicate(wg.WideNet(*SHAPE, **OPTIONS).double()), folder / "replicated"
+        ),
+        "deep": train_and_certify(deep, folder / "deep", methods=("monte_carlo",)),
+        "gradient": own_loop(replicate(wg.WideNet(6, 9, 2).double())),
+        "samples": sharded.sample(X, seed=2),
+    }
+
+
+def main(folder, earlier):
+    dist.init_process_group("gloo")
+    found = jobs(folder, ShardedWideNet, DistributedDataParallel)
+    loaded = ShardedWideNet.load(earlier)
+    found["units"] = loaded.shards.gather(len(loaded.head.hidden.weight.mean))
+    found["loaded"] = [t.detach() for t in (*loaded(X.double()), loaded.kl())]
+    found["fresh"] = loaded.shards.gather(asdict(wg.certify(loaded, X, Y, mc_error=0.02)))
+    try:
+        wg.certify(wg.WideNet(*SHAPE), X + dist.get_rank(), Y, group=dist.group.WORLD)
+    except ValueError as error:
+        found["refusal"] = str(error)
+    if dist.get_rank() == 0:
+        torch.save(found, folder / "found")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,107 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+from widegauss.data import load_data
+
+IMAGES, LABELS = np.arange(60, dtype=np.uint8).reshape(5, 3, 4), np.arange(5, dtype=np.uint8)
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write(folder, split="train", mark="-", suffix=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in ((f"images{mark}idx3", IMAGES), (f"labels{mark}idx1", LABELS)):
+        content = gzip.compress(idx(array)) if suffix else idx(array)
+        (folder / f"{split}-{name}-ubyte{suffix}").write_bytes(content)
+
+
+@pytest.mark.parametrize("inside", [".", "MNIST/raw", "raw"])
+@pytest.mark.parametrize("mark", ["-", "."])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx_layouts(tmp_path, inside, mark, suffix):
+    write(tmp_path / inside, "train", mark, suffix)
+    assert load_data("custom", tmp_path).test is None
+    write(tmp_path / inside, "t10k", mark, suffix)
+    data = load_data("mnist", tmp_path)
+    for x, y in (data.train, data.test):
+        assert x.tolist() == IMAGES.tolist() and y.tolist() == LABELS.tolist()
+    assert data.binary([1, 4]).test[1].tolist() == [0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (idx(IMAGES)[:-1], "cut off: its header claims 60 bytes"),
+        (idx(IMAGES)[:6], "cut off inside its header"),
+        (idx(IMAGES) + b"x", "too long"),
+        (struct.pack(">HBB3I", 0, 8, 3, 2**32 - 1, 2**32 - 1, 28), "header claims"),
+        (gzip.compress(idx(IMAGES))[:-12], "cut off or damaged"),
+        (b"<html>", "not an IDX file"),
+        (idx(IMAGES[:4]), "x has 4 examples"),
+    ],
+)
+def test_bad_idx(tmp_path, content, cause):
+    write(tmp_path)
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        load_data("mnist", tmp_path)
+
+
+def test_missing_and_ambiguous_files(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no train-images"):
+        load_data("mnist", tmp_path)
+    write(tmp_path / "MNIST/raw")
+    write(tmp_path / "FashionMNIST/raw")
+    with pytest.raises(ValueError, match="several data sets"):
+        load_data("custom", tmp_path)
+    (tmp_path / "MNIST/raw/train-labels-idx1-ubyte").unlink()
+    assert len(load_data("fashion-mnist", tmp_path).train[0]) == 5
+    with pytest.raises(FileNotFoundError, match="lacks the train-labels"):
+        load_data("mnist", tmp_path)
+
+
+def test_npz(tmp_path):
+    path = tmp_path / "data.npz"
+    np.savez(path, x=IMAGES, y=LABELS, x_test=IMAGES[:2], y_test=LABELS[:2])
+    assert load_data("custom", path).test[0].tolist() == IMAGES[:2].tolist()
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ValueError, match="cut off"):
+        load_data("custom", path)
+    for arrays, cause in (
+        ({"X": IMAGES}, "no array 'x'"),
+        ({"x": IMAGES * np.nan}, "NaN"),
+        ({"x": IMAGES.astype(object)}, "allow_pickle"),
+    ):
+        np.savez(path, y=LABELS, **arrays)
+        with pytest.raises(ValueError, match=cause):
+            load_data("custom", path)
+
+
+def test_downloads_go_through_torchvision(tmp_path, monkeypatch):
+    def fail(root, download):
+        raise RuntimeError("no route")
+
+    monkeypatch.setenv("WIDEGAUSS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torchvision.datasets, "MNIST", fail)
+    with pytest.raises(OSError, match=r"no route.*--data"):
+        load_data("mnist")
+    monkeypatch.setattr(
+        torchvision.datasets, "MNIST", lambda root, download: write(root / "MNIST/raw")
+    )
+    assert load_data("mnist").train[1].tolist() == LABELS.tolist()
+
+
+def test_the_real_mnist(mnist_folder):
+    data = load_data("mnist", mnist_folder)
+    assert data.train[0].shape == (60_000, 28, 28) and len(data.test[1]) == 10_000
+    assert data.train[1][:5].tolist() == [5, 0, 4, 1, 9]
+    assert data.train[0].sum(dtype=torch.int64) / data.train[0].numel() / 255 == pytest.approx(
+        0.1307, abs=1e-4
+    )
