@@ -27,7 +27,7 @@ Index blocks(const Hidden<T>& in) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     activation_moments_kernel(Grid grid, Hidden<T> in, bool central, Pair<T> out) {
   const Place<T> at(grid, in);
   if (at.count == 0) return;
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     activation_moments_backward_kernel(Grid grid, Hidden<T> in, bool central, View<T> by_first,
                                        View<T> by_second, StoredGradient by_hidden) {
   const Place<T> at(grid, in);

@@ -12,6 +12,9 @@ namespace wg::cuda {
 
 inline constexpr int kWarp = 32;
 
+// A kernel with `__launch_bounds__(threads, 1)` may take all the registers that it needs. Without
+// the 1, ptxas spills a few to fit another block on the multiprocessor.
+
 // A kernel's first parameter. More blocks than one grid holds go out as several launches.
 struct Grid {
   Index first, blocks;

@@ -31,6 +31,7 @@ struct Ordinary {
   friend WG_DEVICE bool operator>=(V a, V b) { return a.x >= b.x; }
   friend WG_DEVICE bool operator==(V a, V b) { return a.x == b.x; }
   friend WG_DEVICE V select(bool mask, V a, V b) { return V(mask ? a.x : b.x); }
+  friend WG_DEVICE V nan_unless(bool mask, V a) { return V(mask ? a.x : NAN); }
   friend WG_DEVICE V abs(V a) { return V(std::fabs(a.x)); }
   friend WG_DEVICE V exp(V a) { return V(std::exp(a.x)); }
 

@@ -60,7 +60,7 @@ struct Problem {
 };
 
 template <class T, int Outputs>
-__global__ void __launch_bounds__(kThreads) conditional_moments_kernel(Grid grid, Problem<T> p) {
+__global__ void __launch_bounds__(kThreads, 1) conditional_moments_kernel(Grid grid, Problem<T> p) {
   constexpr int N = kPack<T>;
   auto& tile = shared<WeightTile<T, Outputs>>();
   const Index rest = grid.block() / p.item_blocks, slice = rest % p.slices.count;

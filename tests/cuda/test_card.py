@@ -1,5 +1,7 @@
 """What only a card can show. The ops' values on a card are also tested in tests/ops."""
 
+import warnings
+
 import pytest
 import torch
 from kernel_cases import CASES, TOLERANCES, every_case, layer
@@ -56,6 +58,25 @@ def test_a_step_never_waits_for_the_card():
         step(*tensors)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_fit_waits_no_more_often_for_more_steps(classes):
+    x, _, y = Inputs(torch.float32).classification(240, classes)
+
+    def waits(batch_size):
+        net = wg.WideNet(classes, 300, classes, seed=0).cuda()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                wg.fit(net, x.cuda(), y.cuda(), epochs=2, batch_size=batch_size, progress=False)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    waits(120)  # loads the kernels
+    assert 0 < waits(120) == waits(10)
 
 
 def test_kernels_run_on_the_current_stream():

@@ -25,7 +25,12 @@ def program(tmp_path_factory):
 
     def get(sanitizer):
         if sanitizer not in built:
-            built[sanitizer] = build_emulator(sanitizer, tmp_path_factory.mktemp(sanitizer))
+            try:
+                built[sanitizer] = build_emulator(sanitizer, tmp_path_factory.mktemp(sanitizer))
+            except BuildError as error:  # or each test would compile again
+                built[sanitizer] = error
+        if isinstance(built[sanitizer], BuildError):
+            raise built[sanitizer]
         return built[sanitizer]
 
     return get
