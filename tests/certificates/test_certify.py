@@ -12,7 +12,9 @@ from widegauss.certificates.certificate import pac_bayes_bound
 
 
 def root(p, budget):
-    kl = lambda u: p * mpmath.log(p / u) + (1 - p) * mpmath.log((1 - p) / (1 - u)) - budget  # noqa: E731
+    def kl(u):
+        return p * mpmath.log(p / u) + (1 - p) * mpmath.log((1 - p) / (1 - u)) - budget
+
     with mpmath.workdps(40):
         p = mpmath.mpf(p)
         return mpmath.findroot(kl, (p, 1 - mpmath.mpf(10) ** -30), solver="bisect", maxsteps=200)

@@ -73,7 +73,7 @@ def test_any_other_overlap_is_refused(learned):
 
 
 def test_independent_duplicates_still_count():
-    """One common input with a noisy label, and rare easy ones. Dropping by content hides the noise."""
+    """One common input has a noisy label. Dropping rows by content would hide the noise."""
     x, y = blobs(400)
     x[:360] = x[0]
     net = wg.WideNet(6, 16, 3)

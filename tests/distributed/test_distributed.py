@@ -1,17 +1,11 @@
 """Two and three real processes on gloo give one process's results."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import worker
+from processes import torchrun
 
 import widegauss as wg
-
-TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -19,32 +13,9 @@ def runs(tmp_path_factory):
     """By number of processes: the folder, and the results. Each loads the model of one fewer."""
     folder = tmp_path_factory.mktemp("alone")
     found = {1: (folder, worker.jobs(folder, wg.WideNet, lambda net: net))}
-    paths = os.pathsep.join(map(str, (TESTS, TESTS.parent)))
     for size in (2, 3):
         earlier, folder = folder / "sharded", tmp_path_factory.mktemp("together")
-        store = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *store,
-                f"--nproc-per-node={size}",
-                worker.__file__,
-                folder,
-                earlier,
-            ],
-            env={
-                **os.environ,
-                "PYTHONPATH": paths,
-                "OMP_NUM_THREADS": "1",
-                "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-            },
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, done.stderr[-4000:]
+        torchrun(size, worker.__file__, folder, earlier)
         found[size] = folder, torch.load(folder / "found")
     return found
 

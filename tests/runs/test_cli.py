@@ -13,14 +13,25 @@ from tasks import blobs
 from widegauss import cli, files
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
-RECIPE = "prior_bits = 2\n[model]\nwidth = 16\nclasses = 3\n[fit]\nepochs = 3\nlr = 0.1\nbatch_size = 100\n[certify]\npasses = 20\n"
+RECIPE = """\
+prior_bits = 2
+[model]
+width = 16
+classes = 3
+[fit]
+epochs = 3
+lr = 0.1
+batch_size = 100
+[certify]
+passes = 20
+"""
 TRAIN = ("train", "small.toml", "--data", "data.npz")
 RUN_FILES = {"model.safetensors", "certificate.json", "recipe.toml", "history.json", "history.png"}
 
 
 @pytest.fixture
 def widegauss(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with a recipe and data. Returns its status or error, and its output."""
+    """Runs a command beside a recipe and data. Returns its status or error, and its output."""
     monkeypatch.chdir(tmp_path)
     Path("small.toml").write_text(RECIPE)
     (x, y), (x_test, y_test) = blobs(), blobs(50, seed=1)

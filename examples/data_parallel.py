@@ -1,0 +1,20 @@
+"""Examples split over several processes: torchrun --nproc-per-node 2 examples/data_parallel.py."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import widegauss as wg
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)  # every process holds the same data, and takes its share of each batch
+x = torch.randn(2001, 8)
+y = (x[:, 0] > 0).long()
+
+net = DistributedDataParallel(wg.WideNet(8, 256, 2))
+wg.fit(net, x, y, epochs=5)
+cert = wg.certify(net, x, y)
+if dist.get_rank() == 0:
+    print(cert)
+    wg.save(net, "replicated.safetensors")
+dist.destroy_process_group()
