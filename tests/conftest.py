@@ -14,6 +14,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_ignore_collect(collection_path):
+    # pytest passes over any folder named "build" unless told otherwise.
+    return False if collection_path == Path(__file__).parent / "build" else None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--toolchain"):
         return
