@@ -182,6 +182,21 @@ def test_a_lead_that_rounding_could_explain_is_an_error():
     assert quick(net.double(), *examples).empirical_risk == 0
 
 
+@pytest.mark.parametrize(
+    ("method", "dtype", "scale"),
+    [
+        ("monte_carlo", torch.float32, 1e-25),
+        ("monte_carlo", torch.float64, 1e-170),
+        ("berry_esseen", torch.float64, 1e-170),
+    ],
+)
+@pytest.mark.parametrize("activation", ["relu", "sign"])
+def test_noise_that_underflows_does_not_leave_the_mean_network(activation, method, dtype, scale):
+    """These networks err alike at any scale of input, but in `dtype` the variances would be 0."""
+    net, x, y = trained(activation=activation)
+    assert quick(net.to(dtype), x.to(dtype) * scale, y, method=method).empirical_upper == 1
+
+
 @pytest.mark.parametrize("method", ["monte_carlo", "berry_esseen"])
 def test_nan_is_never_a_right_answer(method):
     net, x, y = trained(epochs=1)

@@ -50,8 +50,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def test_train_then_verify(widegauss):
-    status, output = widegauss(*TRAIN)
+def test_train_then_verify(widegauss, device):
+    status, output = widegauss(*TRAIN, "--device", device.type)
     assert status == 0 and "With confidence 96.5%" in output and "test error is 0." in output
     assert contents("runs/small").keys() == RUN_FILES and os.listdir("runs") == ["small"]
     record = json.loads(Path("runs/small/certificate.json").read_text())

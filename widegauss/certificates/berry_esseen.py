@@ -121,7 +121,8 @@ def example_bounds(net: Network, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         .sum(2)
         .clamp(max=1)
     )
-    return risks[0], risks[1]
+    unresolved = net.shards.sum(net.head.noise_underflows(x, x.dtype).double()) > 0
+    return risks[0], risks[1].masked_fill(unresolved, 1.0)
 
 
 def mean_bounds(

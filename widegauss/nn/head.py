@@ -1,5 +1,6 @@
 """The top of a network, whose weights are integrated and not drawn."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -113,10 +114,12 @@ class GaussianHead(nn.Module):
         if self.hidden is None:
             mu, v = self.output.preactivations(self.check_input(x).to(widened(x.dtype)))
             return mu, torch.diag_embed(v)
-        bias_mean, bias_std = self.hidden.bias_moments()
+        first, (bias_mean, bias_std) = self.hidden.weight, self.hidden.bias_moments()
+        # Scaling the batch is cheaper than scaling the weights, and their gradient.
         M, Q = ops.network_moments(
-            self.check_input(x),
-            *self.hidden.weight.moments(),
+            self.check_input(x).to(widened(x.dtype)) * first.scale,
+            first.mean,
+            first.std,
             *self.output.weight.moments(),
             activation=self.activation,
             bias_mean0=bias_mean,
@@ -145,6 +148,15 @@ class GaussianHead(nn.Module):
             mean, variance = self._with_bias(total(mean), total(variance.expand_as(mean)))
         return mean + _root(variance) * torch.randn_like(mean)
 
+    def noise_underflows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rows so small that their variances vanish in `dtype`, though their means do not."""
+        first = self.output if self.hidden is None else self.hidden
+        size = x.abs().amax(-1)
+        spread = size * first.weight.moments()[1].min()
+        if first.bias is not None:
+            spread = spread + first.bias.moments()[1].min()
+        return (size > 0) & (spread < 1e5 * math.sqrt(torch.finfo(dtype).tiny))
+
     def sampler(self, x: Tensor, total: Total = alone) -> Callable[[Draws], tuple[Tensor, Tensor]]:
         """A function that draws the real outputs [rows, draws, q] for the rows of `x`.
 
@@ -169,7 +181,8 @@ class GaussianHead(nn.Module):
         slack = total((size.to(dtype) * weight_mean.abs().amax(0)).sum(1))
         if self.output.bias is not None:
             slack = slack + self.output.bias.moments()[0].abs().max()
-        slack = slack * (16 * torch.finfo(dtype).eps)
+        slack = slack * (16 * torch.finfo(dtype).eps) + 1e4 * math.sqrt(torch.finfo(dtype).tiny)
+        slack = slack.masked_fill(total(self.noise_underflows(x, dtype).to(dtype)) > 0, math.inf)
 
         def draw(draws: Draws) -> tuple[Tensor, Tensor]:
             if self.hidden is None:
