@@ -32,7 +32,10 @@ def test_prior_depends_on_the_seed_alone(monkeypatch):
 def test_is_network_moments_of_its_weights(options, device):
     net, x, _ = trained(device=device, **options)
     x = x.to(device)
-    torch.testing.assert_close(net(x), wg.network_moments(x, *net.weights(), **net.biases()))
+    torch.testing.assert_close(
+        net(x), wg.network_moments(x, *net.weights(), **net.biases()), rtol=0, atol=0
+    )
+    torch.testing.assert_close(net(net.prepare(x), prepared=True), net(x))
 
 
 def test_kl_sums_every_weight():

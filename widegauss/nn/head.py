@@ -110,16 +110,19 @@ class GaussianHead(nn.Module):
     def _with_bias(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         return linear.add_bias(mean, variance, *self.output.bias_moments())
 
-    def forward(self, x: Tensor, total: Total = alone) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, total: Total = alone, *, scale_input: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`scale_input` divides `x` by sqrt(fan_in) in place of the weights, which rounds
+        differently and spares a training step two passes over them."""
         if self.hidden is None:
             mu, v = self.output.preactivations(self.check_input(x).to(widened(x.dtype)))
             return mu, torch.diag_embed(v)
         first, (bias_mean, bias_std) = self.hidden.weight, self.hidden.bias_moments()
-        # Scaling the batch is cheaper than scaling the weights, and their gradient.
+        x = self.check_input(x)
+        below = (x * first.scale, first.mean, first.std) if scale_input else (x, *first.moments())
         M, Q = ops.network_moments(
-            self.check_input(x).to(widened(x.dtype)) * first.scale,
-            first.mean,
-            first.std,
+            *below,
             *self.output.weight.moments(),
             activation=self.activation,
             bias_mean0=bias_mean,

@@ -141,7 +141,9 @@ class Network(nn.Module):
         x = x if prepared else self.prepare(x)
         if (body := self.sampled_body) is not None:
             x = body(x)
-        return self.head.rsample(x, self.shards.sum) if sampled else self.head(x, self.shards.sum)
+        if sampled:
+            return self.head.rsample(x, self.shards.sum)
+        return self.head(x, self.shards.sum, scale_input=prepared)
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:
         """KL(posterior || prior), summed over every weight."""
