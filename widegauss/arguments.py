@@ -12,7 +12,7 @@ from widegauss import checks
 
 Operand = Tensor | float
 Seed = int | Tensor | None
-DEFAULT_POINTS = 64
+DEFAULT_POINTS = 32  # with ten classes, a smaller error than that of 10,000 random draws
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -57,7 +57,7 @@ class Lead:
             raise TypeError(
                 f"{name} has dtype {value.dtype}, but {self.name} calls for {self.dtype}"
             )
-        return value.to(self.dtype) if widen else value
+        return value.to(self.dtype) if widen and value.dtype != self.dtype else value
 
     def fitting(
         self, name: str, value: Operand, owner: str, shape: Sequence[int], *, widen: bool = True

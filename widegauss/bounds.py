@@ -3,59 +3,75 @@
 import math
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from widegauss import checks
 from widegauss.arguments import widened
+from widegauss.dispatch import register, with_gradient
 
 _TINY = 1e-300
 _NEWTON_STEPS = 7
 
 
-def _upper_root(p: Tensor, budget: Tensor) -> Tensor:
-    """Solves kl(p || u) = budget for w = log((1 - p) / (1 - u)), in float64.
+def _upper_root(xp: Any, risk: Any, budget: Any) -> Any:
+    """Solves kl(p || u) = budget for w = log((1 - p) / (1 - u)) in float64; `xp` is torch or NumPy.
 
     The divergence is convex in w, so Newton's method from above stays above the root. Rounding
-    moves u by a few units in the last place, which the last line more than covers. There is no
+    moves u by a few units in the last place, which the factor on it more than covers. There is no
     branch on a value, so a GPU never waits for the host.
     """
-    p, budget = p.clamp(_TINY, 1 - 2**-53), budget.clamp(max=1e3)
-    rest = 1 - p
+    p, b = risk.clip(_TINY, 1 - 2**-53), budget.clip(max=1e3)
+    rest, zero = 1 - p, xp.zeros_like(p)
     # kl >= (u - p)^2 / 2u and kl >= (u - p)^2 / 2(1 - p); the last bound is tight as u nears 1.
-    gap = torch.minimum(
-        budget + budget.sqrt() * (budget + 2 * p).sqrt(), (2 * rest * budget).sqrt()
-    )
-    w = torch.minimum(-torch.log1p(-(gap / rest).clamp(max=1)), (budget - p * p.log()) / rest)
+    gap = xp.minimum(b + xp.sqrt(b) * xp.sqrt(b + 2 * p), xp.sqrt(2 * rest * b))
+    w = xp.minimum(-xp.log1p(-(gap / rest).clip(max=1)), (b - p * xp.log(p)) / rest)
     for _ in range(_NEWTON_STEPS):
-        drop = rest * torch.expm1(-w)  # p - u
-        excess = rest * w - p * torch.log1p(-drop / p) - budget
-        w = (w - (excess * (1 - p / drop)).nan_to_num(0.0).clamp(min=0)).clamp(min=0)
-    return ((p - rest * torch.expm1(-w)) * (1 + 2**-48)).clamp(max=1)
+        drop = rest * xp.expm1(-w)  # p - u
+        excess = rest * w - p * xp.log1p(-drop / p) - b
+        w = xp.maximum(w - xp.fmax(excess * (1 - p / drop), zero), zero)  # fmax drops a NaN
+    upper = xp.where(budget == 0, risk, ((p - rest * xp.expm1(-w)) * (1 + 2**-48)).clip(max=1))
+    return xp.where((risk >= 0) & (risk <= 1) & (budget >= 0), upper, math.nan)
 
 
-class _KlInverse(torch.autograd.Function):
-    generate_vmap_rule = True
+def _on_cpu(risk: Tensor, budget: Tensor) -> Tensor:
+    """A training step solves for one number, where NumPy's overhead is a fraction of torch's."""
+    with np.errstate(all="ignore"):
+        upper = _upper_root(np, risk.numpy(force=True)[()], budget.numpy(force=True)[()])
+    return torch.from_numpy(upper)
 
-    @staticmethod
-    def forward(risk: Tensor, budget: Tensor) -> Tensor:
-        upper = torch.where(budget == 0, risk, _upper_root(risk, budget))
-        return torch.where((risk >= 0) & (risk <= 1) & (budget >= 0), upper, math.nan)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
+def _gradients(by_upper: Tensor, risk: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """Implicit differentiation. An infinite derivative by the budget is 0."""
+    edge = (upper <= risk) | (upper == 1)
+    p, u = torch.where(edge, 0.25, risk.clamp(min=_TINY)), torch.where(edge, 0.5, upper)
+    gap, rest = u - p, 1 - u
+    by_budget = u * rest / gap
+    by_risk = by_budget * (torch.log1p(gap / p) + torch.log1p(gap / rest))
+    by_risk = torch.where(edge, (upper < 1).to(upper.dtype), by_risk)
+    return by_upper * by_risk, by_upper * torch.where(edge, 0.0, by_budget)
 
-    @staticmethod
-    def backward(ctx: Any, by_upper: Tensor) -> tuple[Tensor, Tensor]:
-        """Implicit differentiation. An infinite derivative by the budget is 0."""
-        risk, upper = ctx.saved_tensors
-        edge = (upper <= risk) | (upper == 1)
-        p, u = torch.where(edge, 0.25, risk.clamp(min=_TINY)), torch.where(edge, 0.5, upper)
-        by_budget = u * (1 - u) / (u - p)
-        by_risk = by_budget * (torch.log1p((u - p) / p) + torch.log1p((u - p) / (1 - u)))
-        by_risk = torch.where(edge, (upper < 1).to(upper.dtype), by_risk)
-        return by_upper * by_risk, by_upper * torch.where(edge, 0.0, by_budget)
+
+def _solve(risk: Tensor, budget: Tensor) -> Tensor:
+    return _on_cpu(risk, budget) if risk.is_cpu else _upper_root(torch, risk, budget)
+
+
+# As an op, its hundred small steps are one node to torch.compile and torch.export.
+_kl_inverse = with_gradient(
+    "kl_inverse",
+    register(
+        "kl_inverse",
+        "(Tensor risk, Tensor budget) -> Tensor",
+        lambda *pair: _solve(*pair).contiguous(),
+        fake=lambda risk, _: risk.new_empty(risk.shape),
+    ),
+    2,
+    lambda by, args, needs: [
+        gradient for i, gradient in enumerate(_gradients(by[0], args[0], args[2])) if needs >> i & 1
+    ],
+    keep_result=True,
+)
 
 
 @overload
@@ -88,7 +104,7 @@ def kl_inverse(risk: Tensor | float, budget: Tensor | float) -> Tensor | float:
         else tensors[0].new_full((), value, dtype=torch.float64)
         for value in (risk, budget)
     ]
-    upper: Tensor = _KlInverse.apply(*torch.broadcast_tensors(*exact))
+    upper: Tensor = _kl_inverse(*torch.broadcast_tensors(*exact))
     if dtype == torch.float64:
         return upper
     near = upper.detach().to(dtype)

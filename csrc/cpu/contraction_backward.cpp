@@ -10,7 +10,7 @@ namespace {
 // pairs if they are tabled. This gives each row of the batch the gradients of those sums.
 template <class T>
 std::vector<T> gradients_of_terms(const OutputGradient<T>& by_out, Pairs pairs, Range rows,
-                                  Index terms) {
+                                  Index noises, Index terms) {
   const Index q = pairs.outputs;
   const T on_diagonal = pairs.diagonal ? 1 : 0.5;  // that of G + G^T is twice G's
   std::vector<T> packed((rows.end - rows.begin) * terms);
@@ -18,11 +18,11 @@ std::vector<T> gradients_of_terms(const OutputGradient<T>& by_out, Pairs pairs, 
     T* to = packed.data() + (row - rows.begin) * terms;
     for (Index i = 0; i < q; ++i) {
       to[i] = by_out.M[row * q + i];
-      to[q + i] = on_diagonal * by_out.Q[pairs.at(row, i, i)];
+      to[q + std::min(i, noises - 1)] += on_diagonal * by_out.Q[pairs.at(row, i, i)];
     }
-    if (terms == 2 * q) continue;
+    if (!pairs.tabled) continue;
     pairs.each([&](Index number, Index i, Index k) {
-      to[2 * q + number] = i == k ? to[q + i] : by_out.Q[pairs.at(row, i, k)];
+      to[q + noises + number] = (i == k ? on_diagonal : 1) * by_out.Q[pairs.at(row, i, k)];
     });
   }
   return packed;
@@ -97,7 +97,10 @@ class BackwardTask {
   const Range rows_;
   const Index q_ = weights_.outputs;
   const Pairs pairs_{q_, by_out_.diagonal, rows_};
-  const Index tabled_ = pairs_.tabled ? pairs_.size() : 0, terms_ = 2 * q_ + tabled_;
+  const bool two_outputs_ = q_ == 2 && !pairs_.diagonal;
+  const Index noises_ = by_weights_.second || two_outputs_ ? q_ : noise_rows(weights_);
+  const Index tabled_ = pairs_.tabled ? pairs_.size() : 0;
+  const Index first_pair_ = q_ + noises_, terms_ = first_pair_ + tabled_;
   Tile<T> table_{terms_, shape_.span}, by_table_{terms_, shape_.span};
   MomentTile<T> moments_{kMomentRows, shape_}, by_{3, shape_};
 
@@ -106,15 +109,15 @@ class BackwardTask {
   void load_table(Index unit, Index count) {
     const Index width = padded<T>(count);
     gather(weights_.mean, 0, q_, unit, count, table_);
-    gather(weights_.std, 0, q_, unit, count, from(table_, q_));
-    for (Index i = q_; i < 2 * q_; ++i) multiply(table_[i], table_[i], width, table_[i]);
-    if (tabled_) pairs_.tabulate<T>(table_, width, from(table_, 2 * q_));
+    gather(weights_.std, 0, noises_, unit, count, from(table_, q_));
+    for (Index i = q_; i < first_pair_; ++i) multiply(table_[i], table_[i], width, table_[i]);
+    if (tabled_) pairs_.tabulate<T>(table_, width, from(table_, first_pair_));
     by_table_.clear(terms_);
   }
 
   void pull_back_rows(const T* by_terms, Index row, Index n, Index width, Block<T> by_mu,
                       Block<T> by_v) {
-    if (q_ == 2 && !pairs_.diagonal) {
+    if (two_outputs_) {
       return pull_back_two_outputs<T>(by_terms, n, moments_, table_, by_table_, width, by_mu, by_v);
     }
     const auto through = [&](MomentRow moment, Index first, Index count, bool wanted) {
@@ -124,8 +127,8 @@ class BackwardTask {
       set_product<T>(g, n, count, from(table_, first), width, by_[moment]);
     };
     through(kMean, 0, q_, by_weights_.first);
-    through(kSecond, q_, q_, by_weights_.second);
-    through(kVariance, 2 * q_, tabled_, by_weights_.first);
+    through(kSecond, q_, noises_, by_weights_.second);
+    through(kVariance, first_pair_, tabled_, by_weights_.first);
     for (Index i = 0; !tabled_ && i < q_; ++i) {
       combine(View<T>{by_out_.Q + pairs_.at(row, i, 0), q_ * q_, 1}, n, q_, Block<const T>(table_),
               width,
@@ -141,8 +144,8 @@ class BackwardTask {
     const Index width = padded<T>(count);
     if (by_weights_.first && tabled_) {
       pairs_.each([&](Index number, Index i, Index k) {
-        multiply_add(by_table_[2 * q_ + number], table_[k], width, by_table_[i]);
-        multiply_add(by_table_[2 * q_ + number], table_[i], width, by_table_[k]);
+        multiply_add(by_table_[first_pair_ + number], table_[k], width, by_table_[i]);
+        multiply_add(by_table_[first_pair_ + number], table_[i], width, by_table_[k]);
       });
     }
     if (by_weights_.second) gather(weights_.std, 0, q_, unit, count, table_);
@@ -163,7 +166,7 @@ class BackwardTask {
   void run(Source<T>& source, Activation activation, const Grid& grid, Index task) {
     const Range rows = rows_, units = grid.units_of(task);
     const auto evaluate = activation_rows<T>(activation.kind).moments_and_derivatives;
-    const std::vector<T> by_terms = gradients_of_terms(by_out_, pairs_, rows, terms_);
+    const std::vector<T> by_terms = gradients_of_terms(by_out_, pairs_, rows, noises_, terms_);
     for (Index unit = units.begin; unit < units.end; unit += shape_.span) {
       const Index count = std::min(shape_.span, units.end - unit), width = padded<T>(count);
       load_table(unit, count);
@@ -188,7 +191,11 @@ template <class T>
 void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activation activation,
                        const Weights<T>& weights, const OutputGradient<T>& by_out,
                        Pair<T> by_weights) {
-  const TileShape shape{12, 1024 / sizeof(T)};
+  // The table's gradient is loaded and stored once a tile, so a long table wants more rows.
+  const bool long_table =
+      weights.outputs > 4 && Pairs(weights.outputs, by_out.diagonal, grid.rows_of(0)).tabled;
+  const TileShape shape =
+      long_table ? TileShape{24, 768 / sizeof(T)} : TileShape{12, 1024 / sizeof(T)};
   Partials<T> by_mean(by_weights.first, weights.outputs * grid.units, grid.row_parts);
   Partials<T> by_std(by_weights.second, weights.outputs * grid.units, grid.row_parts);
   parallel(grid.tasks(), [&](Index task) {

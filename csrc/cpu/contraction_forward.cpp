@@ -8,7 +8,7 @@ namespace {
 template <class T>
 void contract_task(Source<T>& source, TileShape shape, Activation activation,
                    const Weights<T>& weights, Pairs pairs, Range rows, Range units, T* M, T* Q) {
-  const Index q = weights.outputs, terms = 2 * q + pairs.size();
+  const Index q = weights.outputs, noises = noise_rows(weights), terms = q + noises + pairs.size();
   const bool tabled = pairs.tabled;
   const auto evaluate = activation_rows<T>(activation.kind).moments;
   WeightTile<T> w(q, shape.span);
@@ -30,7 +30,7 @@ void contract_task(Source<T>& source, TileShape shape, Activation activation,
         to += columns * kDotRows;
       };
       add(moments[kMean], w.mean, q);
-      add(moments[kSecond], w.variance, q);
+      add(moments[kSecond], w.variance, noises);
       if (tabled) add(moments[kVariance], table, pairs.size());
       const Block<T> scaled = moments[kSecond];  // free by now, and in the cache
       for (Index i = 0; !tabled && i < q; ++i) {
@@ -44,8 +44,9 @@ void contract_task(Source<T>& source, TileShape shape, Activation activation,
     const T* from = sums.data() + (row - rows.begin - within) * terms + within;
     for (Index i = 0; i < q; ++i) M[row * q + i] = from[i * kDotRows];
     pairs.each([&](Index number, Index i, Index k) {
-      const T noise = i == k ? from[(q + i) * kDotRows] : T(0);
-      Q[pairs.at(row, i, k)] = Q[pairs.at(row, k, i)] = from[(2 * q + number) * kDotRows] + noise;
+      const T noise = i == k ? from[(q + std::min(i, noises - 1)) * kDotRows] : T(0);
+      Q[pairs.at(row, i, k)] = Q[pairs.at(row, k, i)] =
+          from[(q + noises + number) * kDotRows] + noise;
     });
   }
 }

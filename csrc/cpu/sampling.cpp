@@ -62,7 +62,7 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
   using V = Wide<T>;
   const Index q = weights.outputs, groups = ceil_div(draws.count, 4);
   if (groups == 0) return;
-  const Index variances = weights.std.row_stride == 0 ? 1 : q;  // one, if the outputs share a std
+  const Index variances = noise_rows(weights);
   const Index tasks = useful_threads(threads, in.rows * groups * in.units, kGrain);
   const auto sample = activation_rows<T>(in.activation.kind).sample;
   const auto start = [&](Index item) {

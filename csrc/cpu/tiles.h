@@ -124,6 +124,12 @@ WG_INLINE void multiply_add(const T* a, const T* b, Index count, T* to) {
     (V::load(to + j) + V::load(a + j) * V::load(b + j)).store(to + j);
 }
 
+// Outputs that share their standard deviations share the noise of their weights too.
+template <class T>
+Index noise_rows(const Weights<T>& weights) {
+  return weights.std.row_stride == 0 ? 1 : weights.outputs;
+}
+
 // The means and variances of a layer's weights, for one tile of hidden units.
 template <class T>
 struct WeightTile {

@@ -44,21 +44,22 @@ struct Margins {
       }
       mean[slot] = key, rival[slot] = k;
     }
-    for (Index i = 0; i < count; ++i) {
-      mean[i] = double(M[y]) - double(M[rival[i]]);
-      const double variance = covariance(rival[i], rival[i]);
-      double rest = variance;
+    for (Index k = 0; k < count; ++k) {  // by columns, whose entries do not wait for each other
+      mean[k] = double(M[y]) - double(M[rival[k]]);
+      const double variance = covariance(rival[k], rival[k]);
       valid = valid && variance < INFINITY;
-      for (Index k = 0; k < i; ++k) {
+      double rest = variance;
+      for (Index j = 0; j < k; ++j) rest -= square(factor[lower(k, j)]);
+      const double negligible = (is_single<T> ? 1e-7 : 1e-14) * abs(variance);
+      const double pivot = rest > negligible ? sqrt(rest) : 0.0;
+      const double inverse = pivot > 0 ? 1 / pivot : 0.0;
+      factor[lower(k, k)] = pivot;
+      for (Index i = k + 1; i < count; ++i) {
         double sum = covariance(rival[i], rival[k]);
         valid = valid && abs(sum) < INFINITY;
         for (Index j = 0; j < k; ++j) sum -= factor[lower(i, j)] * factor[lower(k, j)];
-        const double pivot = factor[lower(k, k)];
-        factor[lower(i, k)] = pivot > 0 ? sum / pivot : 0.0;
-        rest -= square(factor[lower(i, k)]);
+        factor[lower(i, k)] = sum * inverse;
       }
-      const double negligible = (is_single<T> ? 1e-7 : 1e-14) * abs(variance);
-      factor[lower(i, i)] = rest > negligible ? sqrt(rest) : 0.0;
     }
     return valid;
   }
@@ -68,11 +69,11 @@ struct Margins {
   WG_INLINE void pull_back(const double* by_mean, double* by_factor, Index y, T* by_M,
                            T* by_Q) const {
     const Index q = count + 1;
-    for (Index i = count - 1; i >= 0; --i) {  // the factorisation, in reverse
-      for (Index k = i; k >= 0; --k) {
-        const double pivot = factor[lower(k, k)];
-        double& by_sum = by_factor[lower(i, k)];
-        by_sum = pivot > 0 ? by_sum / (k == i ? 2 * pivot : pivot) : 0.0;
+    for (Index k = count - 1; k >= 0; --k) {  // the factorisation, in reverse
+      const double pivot = factor[lower(k, k)], inverse = pivot > 0 ? 1 / pivot : 0.0;
+      for (Index i = count - 1; i >= k; --i) {
+        const double by_sum = by_factor[lower(i, k)] * (k == i ? 0.5 * inverse : inverse);
+        by_factor[lower(i, k)] = by_sum;
         if (k < i) by_factor[lower(k, k)] -= by_sum * factor[lower(i, k)];
         for (Index j = 0; j < k; ++j) {
           by_factor[lower(i, j)] -= by_sum * factor[lower(k, j)];

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from op_cases import (
-    CASES,
     Random,
     assert_near,
     case,
@@ -17,7 +16,14 @@ from torch.profiler import ProfilerActivity, profile
 import widegauss as wg
 from widegauss.ops.sampling import Draws, conditional_moments
 
-REGISTERED = [name for name in CASES if hasattr(torch.ops.widegauss, name)]
+COMPILED = [
+    "activation_moments",
+    "output_moments",
+    "network_moments",
+    "error_probability",
+    "log_correct_probability",
+    "gaussian_kl",
+]
 
 
 def native_calls(work, device):
@@ -35,6 +41,7 @@ def raw_arguments(name, device):
         "activation_moments": [mean.T, var.T, 0, 0.0, True],
         "output_moments": [mean, var, *layer, 3, 0.0, False],
         "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
+        "kl_inverse": [var.T.double() / 2, var.T.double()],
         "dense": [mean, layer[1], True],
         "error_probability": classification,
         "log_correct_probability": classification,
@@ -44,7 +51,9 @@ def raw_arguments(name, device):
     }[name]
 
 
-@pytest.mark.parametrize("name", [*REGISTERED, "dense", "standard_normal", "conditional_moments"])
+@pytest.mark.parametrize(
+    "name", [*COMPILED, "kl_inverse", "dense", "standard_normal", "conditional_moments"]
+)
 def test_opcheck(name, device):
     if name == "network_moments" and device.type != "cpu":
         pytest.skip("on a GPU the first layer is the BLAS's")
@@ -55,7 +64,7 @@ def test_opcheck(name, device):
     torch.library.opcheck(getattr(torch.ops.widegauss, name).default, tuple(arguments))
 
 
-@pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.parametrize("name", COMPILED)
 def test_the_compiled_kernels_run(name, device):
     assert wg.backend_info(device)["backend"] == "native"
     kernel = name.replace("log_correct", "error")

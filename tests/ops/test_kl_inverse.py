@@ -9,7 +9,7 @@ import torch
 from op_cases import every_dtype, leaves
 
 import widegauss as wg
-from widegauss.bounds import kl_interval
+from widegauss.bounds import _upper_root, kl_interval
 
 # Gaussian risk, penalty and Gaussian bound, from the paper's two tables.
 PAPER = [
@@ -59,6 +59,14 @@ def test_never_below_the_root_and_tight(dtype, device):
         assert u == 1 or divergence(p, u) >= b, (p, b)
         less = u * (1 - slack) - floor
         assert less <= p or divergence(p, less) < b, (p, b)
+
+
+def test_the_form_that_a_gpu_runs_is_never_below_the_root(device):
+    risk, budget = pairs().to(device)
+    upper = _upper_root(torch, risk, budget)
+    torch.testing.assert_close(upper, wg.kl_inverse(risk, budget), rtol=1e-14, atol=0)
+    for p, b, u in zip(risk.tolist(), budget.tolist(), upper.tolist(), strict=True):
+        assert u == 1 or divergence(p, u) >= b, (p, b)
 
 
 def test_floats_are_never_below_the_root_and_tight():

@@ -160,9 +160,10 @@ def test_a_std_may_broadcast(shape, inputs, outputs, device):
 
 @both_first_layers
 @pytest.mark.parametrize("shared_std", [False, True])
-def test_each_gradient_can_be_asked_for_alone(inputs, shared_std, device):
+@pytest.mark.parametrize("outputs", [2, 5, 13])
+def test_each_gradient_can_be_asked_for_alone(inputs, shared_std, outputs, device):
     random = Random(device)
-    tensors = random.network(14, inputs, 37, 3) + biases(random, 37, 3)
+    tensors = random.network(27, inputs, 37, outputs) + biases(random, 37, outputs)
     if shared_std:
         tensors[2], tensors[4] = tensors[2][0, 0], tensors[4][0, 0]
     expected = values_and_gradients(with_biases(wg.reference), tensors)[2:]

@@ -113,7 +113,8 @@ def output_moments(
     mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
         mean, var, weight_mean, weight_std, bias_mean, bias_std, widen=False
     )
-    if not mean.is_cuda or mean.dtype != var.dtype:  # only a GPU reads 16 bits in place
+    # Only a GPU reads 16 bits in place.
+    if mean.dtype != var.dtype or (mean.dtype != weight_mean.dtype and not mean.is_cuda):
         mean, var = mean.to(weight_mean.dtype), var.to(weight_mean.dtype)
     M, Q = _output_moments(
         rows_of(mean),

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from widegauss import arguments, reference
 from widegauss.arguments import DEFAULT_POINTS, Seed
+from widegauss.dispatch import Function
 from widegauss.lattice import lattice_steps
-from widegauss.ops.registry import Function, define_differentiable
+from widegauss.ops.registry import define_differentiable
 
 
 @functools.cache  # never evicted: a captured CUDA graph holds the address
