@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "arguments.h"
-#include "cpu/pages.h"
+#include "bindings/pages.h"
 
 namespace wg::bindings {
 
@@ -66,7 +66,7 @@ View<T> view(const std::optional<Tensor>& t) {
 
 inline Tensor allocate(at::IntArrayRef shape, const Tensor& like) {
   Tensor out = at::empty(shape, like.options());
-  if (out.is_cpu()) cpu::prefer_huge_pages(out.mutable_data_ptr(), out.nbytes());
+  if (out.is_cpu()) prepare_pages(out.mutable_data_ptr(), out.nbytes());
   return out;
 }
 
