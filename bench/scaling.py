@@ -7,7 +7,7 @@ import argparse
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ class Sweep:
 
 
 FULL = Sweep(
-    tuple(2**k for k in range(10, 21, 2)), tuple(itertools.product((16, 784), (2, 10, 100))), 2.5
+    tuple(2**k for k in range(10, 21, 2)), tuple(itertools.product((16, 784), (2, 10, 100))), 4.0
 )
-QUICK = Sweep((2**10, 2**13, 2**16), ((16, 2), (784, 10)), 1.0)
+QUICK = Sweep((2**10, 2**13, 2**16), ((16, 2), (784, 10)), 1.5)
 
 
 def floors(problem: Problem, rates: dict[str, float]) -> Record:
@@ -64,7 +64,9 @@ def reason_to_skip(problem: Problem, last: Record | None, cap: float) -> str | N
 def measure(problem: Problem, names: list[str], cap: float) -> dict[str, Record]:
     found: dict[str, Record] = {}
     steps: dict[str, Step] = {}
-    expected = problem.step("fused")() if names else []
+    if not names:
+        return found
+    expected = problem.step("fused")()
     for name in names:
         try:
             step = problem.step(name)
@@ -75,9 +77,7 @@ def measure(problem: Problem, names: list[str], cap: float) -> dict[str, Record]
         except torch.OutOfMemoryError:
             found[name] = {"status": "out of memory"}
     del expected
-    times = interleaved(
-        steps, seconds=cap / 4 * bool(steps), rounds=3, warmups=1, device=problem.device
-    )
+    times = interleaved(steps, seconds=0.6, rounds=3, warmups=1, device=problem.device)
     return {
         name: record | ({"time": times[name]} if name in times else {})
         for name, record in found.items()
@@ -112,8 +112,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/scaling.json"))
     parser.add_argument("--plots", type=Path, help="a folder; by default, the one --out is in")
+    parser.add_argument("--cap", type=float, help="leave out calls of more seconds than this")
     options = parser.parse_args()
     sweep, rates = QUICK if options.quick else FULL, machine.rates(options.device)
+    sweep = replace(sweep, cap=options.cap or sweep.cap)
     print(", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
     cases: list[Record] = []
     for case in run(

@@ -20,7 +20,7 @@ FLOORS = {
 
 
 def _panel(axes: Axes, cases: list[Record], quantity: str) -> None:
-    for name, (label, colour, marker) in LINES.items():
+    for name, (label, colour, marker) in reversed(LINES.items()):  # ours on top
         done = {c["width"]: c["contenders"][name] for c in cases if "time" in c["contenders"][name]}
         if quantity == "time":
             values = [r["time"]["median"] for r in done.values()]

@@ -10,7 +10,8 @@ from widegauss.arguments import Lead, Operand, rows_of
 from widegauss.ops.dense import dense
 from widegauss.ops.registry import define_differentiable
 
-# Up to this many inputs, remaking the first layer tile by tile is faster than storing it.
+# Up to this many inputs, remaking the first layer tile by tile takes no longer, or little longer,
+# than storing it.
 FUSED_INPUTS = 64
 _ACTIVATION = ["int kind", "float parameter"]
 
