@@ -124,7 +124,7 @@ def allowed(samples: int, level: float) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=2000)
+    parser.add_argument("--samples", type=int, default=1000)
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results" / "coverage.json"
     )

@@ -35,7 +35,11 @@ def write_atomically(path: StrPath, content: bytes) -> None:
 
 
 def check_version(path: StrPath, found: object, known: int) -> None:
-    if type(found) is not int or not 1 <= found <= known:
+    if type(found) is not int or found < 1:
+        raise ValueError(
+            f"{path} has format version {found!r}, but it must be a whole number from 1"
+        )
+    if found > known:
         raise ValueError(
             f"{path} has format version {found!r}, but widegauss {__version__} reads "
             f"versions up to {known}: a later release may read it"

@@ -23,7 +23,7 @@ def runnable(page):
     return blocks(page, "python|toml|console")
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     """A page's blocks run in order, in one folder. A TOML block's first line names its file."""
     monkeypatch.chdir(tmp_path)
