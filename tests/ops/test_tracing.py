@@ -84,6 +84,7 @@ def test_compiled_forward_mode_is_never_silently_zero(device):
         torch.compile(derivative, fullgraph=True, backend="aot_eager")(first)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch raises here")
 def test_compiled_func_grad(device):
     function, (first, *rest) = case("output_moments", device)
     gradient = torch.func.grad(lambda t: function(t, *rest)[1].sum())
