@@ -46,7 +46,8 @@ def nearest(value: object, options: Collection[str]) -> str:
 def choice(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(
-            f"{name} is {value!r}, but must be one of {', '.join(options)}.{nearest(value, options)}"
+            f"{name} is {value!r}, but must be one of {', '.join(options)}."
+            + nearest(value, options)
         )
     return value
 
