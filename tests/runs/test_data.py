@@ -42,7 +42,7 @@ def test_idx_layouts(tmp_path, inside, mark, suffix):
         (idx(IMAGES)[:6], "cut off inside its header"),
         (idx(IMAGES) + b"x", "too long"),
         (struct.pack(">HBB3I", 0, 8, 3, 2**32 - 1, 2**32 - 1, 28), "header claims"),
-        (gzip.compress(idx(IMAGES))[:-12], "cut off or damaged"),
+        (gzip.compress(idx(IMAGES), mtime=0)[:-12], "cut off or damaged"),
         (b"<html>", "not an IDX file"),
         (idx(IMAGES[:4]), "x has 4 examples"),
     ],
