@@ -11,7 +11,6 @@ from widegauss.certificates import (
     evaluate,
     verify,
 )
-from widegauss.linear import linear_moments
 from widegauss.native import BuildError, FallbackWarning, backend_info
 from widegauss.nn import WideNet, kl, stochastic
 from widegauss.objectives import Objective, surrogate_loss
@@ -19,6 +18,7 @@ from widegauss.ops import (
     activation_moments,
     error_probability,
     gaussian_kl,
+    linear_moments,
     log_correct_probability,
     network_moments,
     output_moments,

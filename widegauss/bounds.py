@@ -1,6 +1,7 @@
 """The inverse of the binary KL divergence, which turns a budget into a bound."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -35,42 +36,55 @@ def _upper_root(xp: Any, risk: Any, budget: Any) -> Any:
     return xp.where((risk >= 0) & (risk <= 1) & (budget >= 0), upper, math.nan)
 
 
-def _on_cpu(risk: Tensor, budget: Tensor) -> Tensor:
-    """A training step solves for one number, where NumPy's overhead is a fraction of torch's."""
-    with np.errstate(all="ignore"):
-        upper = _upper_root(np, risk.numpy(force=True)[()], budget.numpy(force=True)[()])
-    return torch.from_numpy(upper)
-
-
-def _gradients(by_upper: Tensor, risk: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-    """Implicit differentiation. An infinite derivative by the budget is 0."""
+def _slopes(xp: Any, risk: Any, upper: Any) -> tuple[Any, Any]:
+    """The root's derivatives by the risk and the budget. An infinite one by the budget is 0."""
     edge = (upper <= risk) | (upper == 1)
-    p, u = torch.where(edge, 0.25, risk.clamp(min=_TINY)), torch.where(edge, 0.5, upper)
+    p, u = xp.where(edge, 0.25, risk.clip(min=_TINY)), xp.where(edge, 0.5, upper)
     gap, rest = u - p, 1 - u
     by_budget = u * rest / gap
-    by_risk = by_budget * (torch.log1p(gap / p) + torch.log1p(gap / rest))
-    by_risk = torch.where(edge, (upper < 1).to(upper.dtype), by_risk)
-    return by_upper * by_risk, by_upper * torch.where(edge, 0.0, by_budget)
+    by_risk = by_budget * (xp.log1p(gap / p) + xp.log1p(gap / rest))
+    return xp.where(edge, upper < 1, by_risk), xp.where(edge, 0.0, by_budget)
 
 
-def _solve(risk: Tensor, budget: Tensor) -> Tensor:
-    return _on_cpu(risk, budget) if risk.is_cpu else _upper_root(torch, risk, budget)
+def _solve(risk: Tensor, budget: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The root, rounded up to `dtype`, and its two slopes."""
+    xp, exact = _arrays(risk.double(), budget.double())
+    with np.errstate(all="ignore"):
+        root = _upper_root(xp, *exact)
+        results = root, *_slopes(xp, exact[0], root)
+    upper, *slopes = (torch.as_tensor(t, device=risk.device).contiguous() for t in results)
+    near = upper.to(dtype)
+    return torch.where(near < upper, torch.nextafter(near, near + 1), near), *slopes
 
 
-# As an op, its hundred small steps are one node to torch.compile and torch.export.
+def _arrays(*tensors: Tensor) -> tuple[Any, list[Any]]:
+    """A training step solves for one number, where NumPy's overhead is a fraction of torch's."""
+    if tensors[0].is_cpu:
+        return np, [t.numpy(force=True)[()] for t in tensors]
+    return torch, list(tensors)
+
+
+def _gradients(by: Sequence[Tensor], args: Sequence[Any], needs: int) -> list[Tensor]:
+    slopes = args[-2:]
+    if torch.is_grad_enabled():  # for a second derivative, to which the saved slopes are constants
+        slopes = _slopes(torch, args[0].double(), _kl_inverse(*args[:2], torch.float64)[0])
+    return [(by[0] * slopes[i]).to(args[i].dtype) for i in range(2) if needs >> i & 1]
+
+
+# As an op, its hundred small steps are one node to autograd, torch.compile and torch.export.
 _kl_inverse = with_gradient(
     "kl_inverse",
     register(
         "kl_inverse",
-        "(Tensor risk, Tensor budget) -> Tensor",
-        lambda *pair: _solve(*pair).contiguous(),
-        fake=lambda risk, _: risk.new_empty(risk.shape),
+        "(Tensor risk, Tensor budget, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+        _solve,
+        fake=lambda risk, _, dtype: tuple(
+            risk.new_empty(risk.shape, dtype=each) for each in (dtype, torch.float64, torch.float64)
+        ),
     ),
     2,
-    lambda by, args, needs: [
-        gradient for i, gradient in enumerate(_gradients(by[0], args[0], args[2])) if needs >> i & 1
-    ],
-    keep_result=True,
+    _gradients,
+    slopes=2,
 )
 
 
@@ -98,18 +112,12 @@ def kl_inverse(risk: Tensor | float, budget: Tensor | float) -> Tensor | float:
     dtype = widened(torch.promote_types(tensors[0].dtype, tensors[-1].dtype))
     if not dtype.is_floating_point:
         raise TypeError(f"risk and budget have dtype {dtype}, but must be floating point")
-    exact = [
-        value.double()
-        if isinstance(value, Tensor)
-        else tensors[0].new_full((), value, dtype=torch.float64)
+    pair = [
+        value if isinstance(value, Tensor) else tensors[0].new_full((), value, dtype=torch.float64)
         for value in (risk, budget)
     ]
-    upper: Tensor = _kl_inverse(*torch.broadcast_tensors(*exact))
-    if dtype == torch.float64:
-        return upper
-    near = upper.detach().to(dtype)
-    step = torch.where(near < upper, torch.nextafter(near, near + 1) - near, 0.0)
-    return upper.to(dtype) + step
+    upper: Tensor = _kl_inverse(*torch.broadcast_tensors(*pair), dtype)[0]
+    return upper
 
 
 def kl_interval(mean: float, budget: float) -> tuple[float, float]:

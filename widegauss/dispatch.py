@@ -1,6 +1,5 @@
 """Registers a function as `torch.ops.widegauss.NAME`: schema, fake tensors, vmap and autograd."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch.autograd.forward_ad import unpack_dual
 
 LIBRARY = torch.library.Library("widegauss", "DEF")
 Function = Callable[..., Any]
+# Torch has no public name for this. If it goes, the route that is right everywhere is taken.
+_inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:
@@ -60,25 +61,22 @@ def register(
 
 
 def with_gradient(
-    name: str,
-    op: Function,
-    tensors: int,
-    gradients: Function,
-    *,
-    in_backward: bool = False,
-    keep_result: bool = False,
+    name: str, op: Function, tensors: int, gradients: Function, *, slopes: int = 0
 ) -> Function:
     """`op`, differentiated by gradients(by_results, args, needs), which lists the needed ones.
 
-    With `keep_result`, the op's one result follows its tensors in `args`.
+    The op's last `slopes` results take no gradient. They are saved, and added to the end of `args`.
     """
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:tensors], *[output] * keep_result)
+        kept = output[-slopes:] if slopes else ()
+        ctx.save_for_backward(*inputs[:tensors], *kept)
+        ctx.mark_non_differentiable(*kept)
         ctx.options = tuple(inputs[tensors:])
 
     def backward(ctx: Any, *by_results: Any) -> tuple[Tensor | None, ...]:
-        args = (*ctx.saved_tensors, *ctx.options)
+        saved = ctx.saved_tensors
+        args = (*saved[:tensors], *ctx.options, *saved[tensors:])
         needed = [i for i, flag in enumerate(ctx.needs_input_grad[:tensors]) if flag]
         flat = by_results[0] if isinstance(by_results[0], list) else by_results
         found = gradients(flat, args, sum(1 << i for i in needed))
@@ -89,21 +87,30 @@ def with_gradient(
         results = op(*args)
         return tuple(results) if isinstance(results, list) else results
 
-    # Function.apply asks for the signature at every call.
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    def forward_with_context(ctx: Any, *args: Any) -> Any:
+        results = forward(*args)
+        setup_context(ctx, args, results)
+        return results
+
+    def function(**methods: Function) -> Any:
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+
     torch.library.register_autograd(
         f"widegauss::{name}", backward, setup_context=setup_context, lib=LIBRARY
     )
     # torch.func needs an autograd.Function, under which forward mode raises. With the registered
     # formula alone, `grad` would raise and `jvp` would give zeros.
-    methods = {"forward": forward, "setup_context": setup_context, "backward": backward}
-    members = {key: staticmethod(method) for key, method in methods.items()}
-    function: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+    transformable = function(forward=forward, setup_context=setup_context, backward=backward)
+    # Without a `setup_context`, `apply` does not bind its arguments, and takes a third of the time.
+    quick = function(forward=forward_with_context, backward=backward)
 
     def call(*args: Any) -> Any:
-        # An ordinary backward pass records nothing, and is quicker without the Function.
-        if not (torch.compiler.is_compiling() or (in_backward and not torch.is_grad_enabled())):
-            return function.apply(*args)
+        if not torch.compiler.is_compiling():
+            if _inside_torch_func():
+                return transformable.apply(*args)
+            if torch.is_grad_enabled():
+                return quick.apply(*args)
         for tensor in args[:tensors]:
             if tensor is not None and unpack_dual(tensor).tangent is not None:
                 raise NotImplementedError(f"widegauss.{name} has no forward mode (jvp)")

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from widegauss import arguments
-from widegauss.arguments import Operand
 
 Product = Callable[[Tensor, Tensor, bool], Tensor]
 
@@ -55,24 +55,13 @@ def add_bias(
     return (M if bias_mean is None else M + bias_mean), Q
 
 
-def linear_moments(
-    mean: Tensor,
-    var: Operand,
-    weight_mean: Tensor,
-    weight_std: Operand,
-    *,
-    bias_mean: Operand | None = None,
-    bias_std: Operand | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The mean and variance of each output of a dense layer whose inputs are independent.
-
-    `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
-    `var` is 0; `output_moments` gives their covariance.
-    """
-    mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
-        mean, var, weight_mean, weight_std, bias_mean, bias_std
-    )
+def propagate(product: Product, *operands: Any) -> tuple[Tensor, Tensor]:
+    """`linear_moments` of its six arguments, with the given matrix product."""
+    mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(*operands)
+    shape = (*mean.shape[:-1], weight_mean.shape[0])
     var = (var * torch.where(var < 0, math.nan, 1.0)).expand_as(mean)
+    mean, var = arguments.rows_of(mean), arguments.rows_of(var)
     with arguments.no_autocast(mean):
-        spread = var @ weight_mean.square().T + weighted_squares(var + mean.square(), weight_std)
-        return add_bias(mean @ weight_mean.T, spread, bias_mean, bias_std)
+        noise = weighted_squares(var + mean.square(), weight_std, product)
+        centre, spread = product(mean, weight_mean, False), product(var, weight_mean, True) + noise
+        return add_bias(centre.reshape(shape), spread.reshape(shape), bias_mean, bias_std)

@@ -72,11 +72,11 @@ struct Ops {
     return by.defined();
   }
 
-  // Checks a classification problem, and calls f with it.
-  template <class F>
-  static void with_classification(const Tensor& M, const Tensor& Q, const Tensor& target,
-                                  const Tensor& seed, const Tensor& steps, Index points,
-                                  bool log_correct, F f) {
+  // The result and, with `slopes`, each row's derivatives by its M and Q.
+  static Tensors error_probability(const Tensor& M, const Tensor& Q, const Tensor& target,
+                                   const Tensor& seed, const Tensor& steps, Index points,
+                                   bool log_correct, bool slopes) {
+    const Device device(M);
     expect_matrix("M", M);
     const Index rows = M.size(0), q = M.size(1);
     TORCH_CHECK_VALUE(q >= 2, "M has ", q, " columns, but there must be at least two classes");
@@ -88,39 +88,14 @@ struct Ops {
     const Tensor dense[] = {M.contiguous(), Q.contiguous(), target.contiguous(),
                             steps.contiguous()};
     Device::check_labels(dense[2], q);
+    const Gradients out({M.select(1, 0), M, Q}, slopes ? 7 : 1);
     with_real(M, [&]<class T>(T) {
-      f(Classification<T>{input<T>(dense[0]), input<T>(dense[1]), input<Index>(dense[2]), rows, q,
-                          input<Index>(seed), input<Index>(dense[3]), q == 2 ? 1 : points,
-                          log_correct});
+      const Classification<T> in{
+          input<T>(dense[0]), input<T>(dense[1]),     input<Index>(dense[2]), rows,       q,
+          input<Index>(seed), input<Index>(dense[3]), q == 2 ? 1 : points,    log_correct};
+      device.template kernels<T>().error_probability(in, out.at<T>(0), out.pair<T>(1));
     });
-  }
-
-  static Tensor error_probability(const Tensor& M, const Tensor& Q, const Tensor& target,
-                                  const Tensor& seed, const Tensor& steps, Index points,
-                                  bool log_correct) {
-    const Device device(M);
-    const Tensor out = allocate(target.sizes(), M);
-    with_classification(M, Q, target, seed, steps, points, log_correct,
-                        [&]<class T>(const Classification<T>& in) {
-                          device.template kernels<T>().error_probability(in, output<T>(out));
-                        });
-    return out;
-  }
-
-  // Always gives both gradients.
-  static Tensors error_probability_backward(const Tensor& by_out, const Tensor& M, const Tensor& Q,
-                                            const Tensor& target, const Tensor& seed,
-                                            const Tensor& steps, Index points, bool log_correct) {
-    const Device device(M);
-    expect("the gradient", by_out, target.sizes(), M);
-    const Gradients by({M, Q}, 3);
-    const Tensor dense = by_out.contiguous();
-    with_classification(M, Q, target, seed, steps, points, log_correct,
-                        [&]<class T>(const Classification<T>& in) {
-                          device.template kernels<T>().error_probability_backward(
-                              in, input<T>(dense), by.pair<T>(0));
-                        });
-    return by.defined();
+    return out.defined();
   }
 
   // Each operand has no dimensions, or the shape that all the others with dimensions have.
@@ -220,7 +195,6 @@ struct Ops {
     add(library, "output_moments", output_moments);
     add(library, "output_moments_backward", output_moments_backward);
     add(library, "error_probability", error_probability);
-    add(library, "error_probability_backward", error_probability_backward);
     add(library, "gaussian_kl", gaussian_kl);
     add(library, "gaussian_kl_backward", gaussian_kl_backward);
     add(library, "standard_normal", standard_normal);

@@ -87,34 +87,33 @@ class Example {
         steps_(count_),
         by_(size_) {}
 
-  // Forward if by_out is null, else backward.
-  void run(Index row, T* out, const T* by_out, Pair<T> by_moments) {
+  void run(Index row, T* out, Pair<T> slopes) {
     const Index q = in_.classes;
     const bool valid = margins_.prepare(in_.M + row * q, in_.Q + row * q * q, in_.target[row]);
-    const Tally tally = valid ? integrate(row, by_out) : Tally{};
-    if (!by_out) {
-      out[row] = valid ? T(tally.result(in_.points, in_.log_correct)) : T(NAN);
-      return;
-    }
-    T *by_M = by_moments.first + row * q, *by_Q = by_moments.second + row * q * q;
+    const Tally tally = valid ? integrate(row, slopes.first) : Tally{};
+    out[row] = valid ? T(tally.result(in_.points, in_.log_correct)) : T(NAN);
+    if (!slopes.first) return;
+    T *by_M = slopes.first + row * q, *by_Q = slopes.second + row * q * q;
     if (!valid) {
       std::fill_n(by_M, q, T(NAN));
       std::fill_n(by_Q, q * q, T(NAN));
       return;
     }
-    const double scale = by_out[row] * tally.gradient_scale(in_.points, in_.log_correct);
+    const double scale = tally.gradient_scale(in_.points, in_.log_correct);
     for (Index i = 0; i < size_; ++i) by_values_[i] = scale * P::total(by_[i]);
     margins_.pull_back(by_values_.data(), by_values_.data() + count_, in_.target[row], by_M, by_Q);
   }
 };
 
+}  // namespace
+
 template <class T>
-void run(const Classification<T>& in, int threads, T* out, const T* by_out, Pair<T> by_moments) {
+void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const {
   const Index tasks = useful_threads(threads, in.rows * in.classes * (in.points + 16), 4096);
   parallel(tasks, [&](Index task) {
     const auto sweep = [&](auto&& example) {
       const Range rows = share(in.rows, tasks, task);
-      for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, by_out, by_moments);
+      for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, slopes);
     };
     if (in.classes <= 2) return sweep(Example<T, double>(in));
     // A walk is one long chain, so more points at once cost little more.
@@ -123,19 +122,6 @@ void run(const Classification<T>& in, int threads, T* out, const T* by_out, Pair
     }
     sweep(Example<T, Wide<T>>(in));
   });
-}
-
-}  // namespace
-
-template <class T>
-void Kernels<T>::error_probability(const Classification<T>& in, T* out) const {
-  run<T>(in, threads, out, nullptr, {});
-}
-
-template <class T>
-void Kernels<T>::error_probability_backward(const Classification<T>& in, const T* by_out,
-                                            Pair<T> by_moments) const {
-  run<T>(in, threads, nullptr, by_out, by_moments);
 }
 
 template struct Kernels<WG_REAL>;

@@ -45,9 +45,8 @@ struct Kernels {
                                 const OutputGradient<T>& by_out,
                                 const FirstLayerGradient<T>& by_first, Pair<T> by_weights) const;
 
-  void error_probability(const Classification<T>& in, T* out) const;
-  void error_probability_backward(const Classification<T>& in, const T* by_out,
-                                  Pair<T> by_moments) const;
+  // Unless they are null, `slopes` get each row's derivatives by its M and Q.
+  void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
 
   // The gradient of an operand of stride 0 is one number.
   void gaussian_kl(const KlOperands<T>& in, T* out) const;

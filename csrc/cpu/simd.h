@@ -76,6 +76,7 @@ struct Mask {
 template <class T, int K = 1>
 struct Vec {
   static constexpr int size = K * kLanes<T>;
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   Register<T> part[K];
 
   WG_COPIES(Vec)
@@ -102,9 +103,7 @@ struct Vec {
   // clang-format off
   WG_ARITHMETIC(Vec, +) WG_ARITHMETIC(Vec, -) WG_ARITHMETIC(Vec, *) WG_ARITHMETIC(Vec, /)
   WG_COMPARISON(<) WG_COMPARISON(<=) WG_COMPARISON(>) WG_COMPARISON(>=) WG_COMPARISON(==)
-     // clang-format on
-
-     private : typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  // clang-format on
 };
 
 template <class T, int K>

@@ -11,13 +11,11 @@ namespace {
 
 constexpr int kBinaryThreads = 128;
 
-// Forward if `by_out` is null, else backward.
 template <class T>
 struct Problem {
   Classification<T> in;
   T* out;
-  const T* by_out;
-  Pair<T> by_moments;
+  Pair<T> slopes;
 };
 
 // One example's arrays, for a team of lanes that walk in the type V.
@@ -44,7 +42,7 @@ WG_DEVICE V highest(V x) {
 template <int Lanes, class T, class V>
 WG_DEVICE Tally integrate(const Problem<T>& p, const Workspace<V>& w, int lane) {
   const Index count = w.margins.count, size = count + lower(count, 0);
-  const bool keeper = p.by_out && lane == 0;
+  const bool keeper = p.slopes.first && lane == 0;
   for (Index i = 0; keeper && i < size; ++i) w.by_values[i] = 0;
   const auto add = [&](Index i, V gradient) {
     const V total = sum_lanes(gradient, Lanes);
@@ -68,7 +66,7 @@ WG_DEVICE Tally integrate(const Problem<T>& p, const Workspace<V>& w, int lane) 
     }
     const V weight = exp(log_weight - V(tally.peak));
     tally.scaled += sum_lanes(weight, Lanes);
-    if (p.by_out) {
+    if (p.slopes.first) {
       walk_back(w.margins, w.steps, weight, add, [&](Index i, V g) { add(count + i, g); });
     }
   }
@@ -84,16 +82,14 @@ WG_DEVICE void run_example(const Problem<T>& p, Workspace<V> w, Index row, int l
   wait_for_team<Lanes>();  // the margins are ready
   const Tally tally = valid ? integrate<Lanes>(p, w, lane) : Tally{};
   wait_for_team<Lanes>();  // no lane but the first needs them now
-  if (!p.by_out) {
-    if (lane == 0) p.out[row] = valid ? T(tally.result(p.in.points, p.in.log_correct)) : T(NAN);
-    return;
-  }
-  T *by_M = p.by_moments.first + row * q, *by_Q = p.by_moments.second + row * q * q;
+  if (lane == 0) p.out[row] = valid ? T(tally.result(p.in.points, p.in.log_correct)) : T(NAN);
+  if (!p.slopes.first) return;
+  T *by_M = p.slopes.first + row * q, *by_Q = p.slopes.second + row * q * q;
   if (!valid) {
     for (Index i = lane; i < q; i += Lanes) by_M[i] = T(NAN);
     for (Index i = lane; i < q * q; i += Lanes) by_Q[i] = T(NAN);
   } else if (lane == 0) {
-    const double scale = p.by_out[row] * tally.gradient_scale(p.in.points, p.in.log_correct);
+    const double scale = tally.gradient_scale(p.in.points, p.in.log_correct);
     for (Index i = 0; i < count + lower(count, 0); ++i) w.by_values[i] *= scale;
     w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q);
   }
@@ -148,8 +144,11 @@ __global__ void __launch_bounds__(kWarp)
   }
 }
 
+}  // namespace
+
 template <class T>
-void run(const Queue& queue, const Problem<T>& p) {
+void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const {
+  const Problem<T> p{in, out, slopes};
   if (p.in.classes == 2) {
     return launch(queue, error_probability_binary_kernel<T>, ceil_div(p.in.rows, kBinaryThreads),
                   kBinaryThreads, p);
@@ -159,19 +158,6 @@ void run(const Queue& queue, const Problem<T>& p) {
   const Index blocks = fits ? p.in.rows : smaller(p.in.rows, queue.wanted_blocks);
   launch(queue, error_probability_kernel<T>, blocks, kWarp, p, layout,
          fits ? nullptr : scratch<char>(queue, blocks * layout.bytes));
-}
-
-}  // namespace
-
-template <class T>
-void Kernels<T>::error_probability(const Classification<T>& in, T* out) const {
-  run<T>(queue, {in, out, nullptr, {}});
-}
-
-template <class T>
-void Kernels<T>::error_probability_backward(const Classification<T>& in, const T* by_out,
-                                            Pair<T> by_moments) const {
-  run<T>(queue, {in, nullptr, by_out, by_moments});
 }
 
 template struct Kernels<float>;

@@ -73,9 +73,8 @@ struct Kernels {
                                const OutputGradient<T>& by_out, StoredGradient by_hidden,
                                Pair<T> by_weights) const;
 
-  void error_probability(const Classification<T>& in, T* out) const;
-  void error_probability_backward(const Classification<T>& in, const T* by_out,
-                                  Pair<T> by_moments) const;
+  // Unless they are null, `slopes` get each row's derivatives by its M and Q.
+  void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
 
   void gaussian_kl(const KlOperands<T>& in, T* out) const;
   void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;

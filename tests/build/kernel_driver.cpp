@@ -49,7 +49,8 @@ struct Driver {
     const std::vector<Index> target(kRows), steps{Index(1) << 27};
     const Classification<T> problem{out.first, out.second,   target.data(),   kRows, q,
                                     &kSeed,    steps.data(), q == 2 ? 1 : 32, true};
-    kernels.error_probability(problem, result(kRows));
+    const Pair<T> slopes{result(kRows * q), result(kRows * q * q)};
+    kernels.error_probability(problem, result(kRows), slopes);
     kernels.gaussian_kl({{top.mean.data, top.std.data, hidden.mean.data, hidden.var.data},
                          {1, 1, 1, 1},
                          q * kUnits},

@@ -162,16 +162,11 @@ class Emulator:
         return self._run(op, layer[0].dtype, tensors, out, (kind, diagonal), parameter)
 
     def error_probability(self, *args):
-        *tensors, points, log_correct = args
-        M = tensors[0]
+        *tensors, points, log_correct, slopes = args
+        M, Q = tensors[:2]
+        out = [_like(M, len(M)), *_gradients((M, Q), 3 * slopes)]
         options = (1 if M.shape[1] == 2 else points, log_correct)
-        return self._run("error_probability", M.dtype, tensors, [_like(M, len(M))], options)[0]
-
-    def error_probability_backward(self, *args):
-        *tensors, points, log_correct = args
-        M, Q = tensors[1:3]
-        options, out = (1 if M.shape[1] == 2 else points, log_correct), _gradients((M, Q), 3)
-        return self._run("error_probability_backward", M.dtype, tensors, out, options)
+        return self._run("error_probability", M.dtype, tensors, out, options)
 
     def _kl(self, op, incoming, operands, out):
         size = next((t.numel() for t in operands if t.dim()), 1)

@@ -77,8 +77,8 @@ def test_a_bad_label_gives_nan_in_its_own_row(emulators, classes):
     target, bad = torch.tensor([0, -1, 1, classes, 0]), [False, True, False, True, False]
     args = (M, Q, target, torch.tensor(1), torch.arange(classes - 2) + 2**29, 8, False)
     for emulator in emulators:
-        gradients = emulator.error_probability_backward(torch.ones(5), *args)
-        for result in (emulator.error_probability(*args), *gradients):
+        alone, with_slopes = (emulator.error_probability(*args, on) for on in (False, True))
+        for result in (*alone, *with_slopes):
             nan = result.reshape(5, -1).isnan()
             assert nan.all(1).tolist() == nan.any(1).tolist() == bad
 

@@ -41,10 +41,11 @@ def raw_arguments(name, device):
         "activation_moments": [mean.T, var.T, 0, 0.0, True],
         "output_moments": [mean, var, *layer, 3, 0.0, False],
         "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
-        "kl_inverse": [var.T.double() / 2, var.T.double()],
+        "kl_inverse": [var.T.double() / 2, var.T, torch.float32],
         "dense": [mean, layer[1], True],
         "error_probability": classification,
         "log_correct_probability": classification,
+        "error_probability_and_slopes": classification,
         "gaussian_kl": [mean, var, *leaves([random.normal(), random.positive()])],
         "standard_normal": [seed, [1, 0, 0, 0], 2, 3, 4, torch.float32],
         "conditional_moments": [*random.output(3, 5, 2), seed, [2, 0, 0, 0], 3, 0, 0.0],
@@ -52,7 +53,15 @@ def raw_arguments(name, device):
 
 
 @pytest.mark.parametrize(
-    "name", [*COMPILED, "kl_inverse", "dense", "standard_normal", "conditional_moments"]
+    "name",
+    [
+        *COMPILED,
+        "error_probability_and_slopes",
+        "kl_inverse",
+        "dense",
+        "standard_normal",
+        "conditional_moments",
+    ],
 )
 def test_opcheck(name, device):
     if name == "network_moments" and device.type != "cpu":
@@ -71,7 +80,13 @@ def test_the_compiled_kernels_run(name, device):
     if name == "network_moments" and device.type != "cpu":
         kernel = "output_moments"
     calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
-    assert calls == {kernel, f"{kernel}_backward"}
+    assert calls == ({kernel} if kernel == "error_probability" else {kernel, f"{kernel}_backward"})
+
+
+def test_a_training_step_walks_the_lattice_once(device):
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        values_and_gradients(*case("error_probability", device))
+    assert sum(e.name.startswith(f"widegauss_{device.type}::") for e in trace.events()) == 1
 
 
 def test_the_compiled_samplers_run(device):

@@ -63,8 +63,9 @@ def test_a_compiled_call_draws_a_new_seed_each_time(device):
     assert not torch.equal(compiled(*problem), compiled(*problem))
 
 
-def test_compiled_autocast_changes_nothing(device):
-    function, inputs = case("network_moments_many_inputs", device, torch.float32)
+@every_case
+def test_compiled_autocast_changes_nothing(name, device):
+    function, inputs = case(name, device, torch.float32)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
 
     def cast(*tensors):

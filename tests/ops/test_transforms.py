@@ -39,6 +39,14 @@ def test_autocast_changes_nothing(name, half, device, backend):
 
 
 @every_case
+def test_autocast_changes_nothing_in_the_backward_pass(name, device, backend):
+    function, inputs = case(name, device, torch.float32)
+    with torch.autocast(device.type, dtype=torch.bfloat16):
+        found = values_and_gradients(function, inputs)
+    assert_same(found, values_and_gradients(function, inputs))
+
+
+@every_case
 @every_half
 def test_sixteen_bit_input_is_computed_in_float32(name, half, device):
     function, inputs = case(name, device, torch.float32)
@@ -138,7 +146,7 @@ def test_func_grad_of_grad(name, device):
 
 
 @every_case
-def test_forward_mode_raises_unless_it_is_right(name, device):
+def test_forward_mode_raises(name, device):
     function, (first, *rest) = case(name, device)
     tangent = torch.ones_like(first)
 
@@ -151,12 +159,8 @@ def test_forward_mode_raises_unless_it_is_right(name, device):
             return forward_ad.unpack_dual(scalar(function(dual, *rest))).tangent
 
     for derivative in (by_func, by_duals):
-        if name == "linear_moments":
-            expected = values_and_gradients(function, [first, *rest])[2].sum()
-            assert_near([derivative()], [expected])
-        else:
-            with pytest.raises((NotImplementedError, RuntimeError), match="jvp"):
-                derivative()
+        with pytest.raises((NotImplementedError, RuntimeError), match="jvp"):
+            derivative()
 
 
 @every_case

@@ -81,18 +81,17 @@ class Comparison:
         tensors: Sequence[Tensor],
         options: Sequence[Any],
         twin: Callable[..., Any],
-        needs: int | None,
+        needs: int,
     ) -> float:
         leaves = [t.detach().double().requires_grad_() for t in tensors]
         exact = twin(*leaves)
         exact = [exact] if isinstance(exact, Tensor) else list(exact)
         draw = Inputs(tensors[-1].dtype, seed=1)
         incoming = [draw.normal(*result.shape) for result in exact]
-        wanted = [leaf for i, leaf in enumerate(leaves) if needs is None or needs >> i & 1]
+        wanted = [leaf for i, leaf in enumerate(leaves) if needs >> i & 1]
         gradients = torch.autograd.grad(exact, wanted, [by.double() for by in incoming])
-        mask = [] if needs is None else [needs]
         found = self._call(name, *tensors, *options)
-        found += self._call(f"{name}_backward", *incoming, *tensors, *options, *mask)
+        found += self._call(f"{name}_backward", *incoming, *tensors, *options, needs)
         return relative_error(found, [*exact, *gradients])
 
     def activation_moments(
@@ -125,13 +124,11 @@ class Comparison:
         seed = torch.tensor(-(2**40) - 3)
         steps = torch.tensor(lattice_steps(points, M.shape[1] - 2), dtype=torch.int64)
         twin = reference.log_correct_probability if log_correct else reference.error_probability
-        return self._both_ways(
-            "error_probability",
-            (M, Q),
-            (target, seed, steps, points, log_correct),
-            lambda M, Q: twin(M, Q, target, points=points, seed=seed),
-            None,
-        )
+        leaves = [t.detach().double().requires_grad_() for t in (M, Q)]
+        exact = twin(leaves[0], leaves[1], target, points=points, seed=seed)
+        args = (M, Q, target, seed, steps, points, log_correct)
+        found = [t for on in (False, True) for t in self._call("error_probability", *args, on)]
+        return relative_error(found, [exact, exact, *torch.autograd.grad(exact.sum(), leaves)])
 
     def gaussian_kl(self, operands: Sequence[Tensor], needs: int = 15) -> float:
         return self._both_ways("gaussian_kl", operands, (), reference.gaussian_kl, needs)

@@ -1,13 +1,19 @@
 """The differentiable ops, on the compiled kernels."""
 
 from widegauss.ops.kl import gaussian_kl
-from widegauss.ops.moments import activation_moments, network_moments, output_moments
+from widegauss.ops.moments import (
+    activation_moments,
+    linear_moments,
+    network_moments,
+    output_moments,
+)
 from widegauss.ops.probability import error_probability, log_correct_probability
 
 __all__ = [
     "activation_moments",
     "error_probability",
     "gaussian_kl",
+    "linear_moments",
     "log_correct_probability",
     "network_moments",
     "output_moments",

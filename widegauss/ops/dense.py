@@ -1,4 +1,4 @@
-"""The first layer of a network with many inputs: matrix products, left to the BLAS.
+"""A dense layer with many inputs: matrix products, left to the BLAS.
 
 As an op they stay in full precision under autocast in the backward pass too, and the gradient of a
 standard deviation takes no temporary of the weights' size.

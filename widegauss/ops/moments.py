@@ -160,3 +160,20 @@ def network_moments(
         mu, v = linear.preactivations(rows, mean0, std0, *biases[:2], product=dense)
         M, Q = _output_moments(mu, _expanded(v, mu), mean1, std1, *options)
     return _batched(x, *linear.add_bias(M, Q, *biases[2:]))
+
+
+def linear_moments(
+    mean: Tensor,
+    var: Operand,
+    weight_mean: Tensor,
+    weight_std: Operand,
+    *,
+    bias_mean: Operand | None = None,
+    bias_std: Operand | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each output of a dense layer whose inputs are independent.
+
+    `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
+    `var` is 0; `output_moments` gives their covariance.
+    """
+    return linear.propagate(dense, mean, var, weight_mean, weight_std, bias_mean, bias_std)

@@ -1,6 +1,7 @@
 """The probability that a Gaussian output picks the wrong class."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from widegauss import arguments, reference
 from widegauss.arguments import DEFAULT_POINTS, Seed
-from widegauss.dispatch import Function
+from widegauss.dispatch import Function, with_gradient
 from widegauss.lattice import lattice_steps
-from widegauss.ops.registry import define_differentiable
+from widegauss.ops.registry import define, define_backward, wanted
 
 
 @functools.cache  # never evicted: a captured CUDA graph holds the address
@@ -20,28 +21,63 @@ def _steps(points: int, classes: int, device: torch.device) -> Tensor:
     )
 
 
+def _scaled(by_result: Tensor, slopes: Sequence[Tensor], needs: int) -> list[Tensor]:
+    return [slopes[i] * by_result.reshape(-1, *[1] * (i + 1)) for i in wanted(needs)]
+
+
 def _define(name: str, log_correct: bool) -> Function:
-    def native_arguments(
-        M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int
-    ) -> tuple[Any, ...]:
-        return M, Q, target, seed, _steps(points, M.shape[-1], M.device), points, log_correct
+    """A row has one result, so the walk over the lattice that finds it can find its slopes too."""
+    tensors, options = ["Tensor M", "Tensor Q", "Tensor target", "Tensor seed"], ["int points"]
+    signature = f"({', '.join([*tensors, *options])})"
 
-    def backward_kernel(ops: Any, by_result: Tensor, *args: Any) -> list[Tensor]:
-        both = ops.error_probability_backward.default(by_result, *native_arguments(*args[:-1]))
-        return [gradient for i, gradient in enumerate(both) if args[-1] >> i & 1]
+    def twin(M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int) -> Any:
+        return getattr(reference, name)(M, Q, target, points=points, seed=seed)
 
-    return define_differentiable(
+    def twin_with_slopes(M: Tensor, Q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        result, pull_back = torch.func.vjp(lambda M, Q: twin(M, Q, *rest), M, Q)[:2]
+        return result, *pull_back(torch.ones_like(result))
+
+    def walk(ops: Any, M: Tensor, *args: Any, slopes: bool = True) -> tuple[Tensor, ...]:
+        *rest, points = args
+        steps = _steps(points, M.shape[-1], M.device)
+        return tuple(ops.error_probability.default(M, *rest, steps, points, log_correct, slopes))
+
+    by_walking = define_backward(
         name,
-        ["Tensor M", "Tensor Q", "Tensor target", "Tensor seed"],
-        ["int points"],
+        tensors,
+        options,
         1,
-        fake=lambda M, *_: M.new_empty(M.shape[0]),
-        twin=lambda M, Q, target, seed, points: getattr(reference, name)(
-            M, Q, target, points=points, seed=seed
-        ),
-        kernel=lambda ops, *args: ops.error_probability.default(*native_arguments(*args)),
-        backward_kernel=backward_kernel,
+        twin=twin,
+        kernel=lambda ops, by, *args: _scaled(by, walk(ops, *args[:-1])[1:], args[-1]),
     )
+
+    def by_slopes(by: Sequence[Tensor], args: Sequence[Any], needs: int) -> Any:
+        if torch.is_grad_enabled():  # for a second derivative, to which the slopes are constants
+            return by_walking(by[:1], args[:-2], needs)
+        return _scaled(by[0], args[-2:], needs)
+
+    plain_op = define(
+        name,
+        f"{signature} -> Tensor",
+        fake=lambda M, *_: M.new_empty(M.shape[0]),
+        twin=twin,
+        kernel=lambda *args: walk(*args, slopes=False)[0],
+    )
+    sloped_op = define(
+        f"{name}_and_slopes",
+        f"{signature} -> (Tensor, Tensor, Tensor)",
+        fake=lambda M, Q, *_: (M.new_empty(M.shape[0]), M.new_empty(M.shape), M.new_empty(Q.shape)),
+        twin=twin_with_slopes,
+        kernel=walk,
+    )
+    plain = with_gradient(name, plain_op, len(tensors), by_walking)
+    sloped = with_gradient(f"{name}_and_slopes", sloped_op, len(tensors), by_slopes, slopes=2)
+
+    def call(M: Tensor, Q: Tensor, *rest: Any) -> Any:
+        trains = torch.is_grad_enabled() and (M.requires_grad or Q.requires_grad)
+        return sloped(M, Q, *rest)[0] if trains else plain(M, Q, *rest)
+
+    return call
 
 
 _error_probability = _define("error_probability", False)

@@ -24,20 +24,20 @@ def _dense(results: Any) -> Any:
     return type(results)(_dense(result) for result in results)
 
 
-def _wanted(needs: int) -> list[int]:
+def wanted(needs: int) -> list[int]:
     return [i for i in range(needs.bit_length()) if needs >> i & 1]
 
 
 def _vjp(
-    function: Function, args: Sequence[Any], wanted: list[int], by_results: Sequence[Tensor]
+    function: Function, args: Sequence[Any], chosen: list[int], by_results: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The gradients of `function` by the arguments at `wanted`."""
+    """The gradients of `function` by the arguments at `chosen`."""
 
     def restricted(*values: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(wanted, values, strict=True))
+        given = dict(zip(chosen, values, strict=True))
         return as_tuple(function(*[given.get(i, arg) for i, arg in enumerate(args)]))
 
-    return list(torch.func.vjp(restricted, *[args[i] for i in wanted])[1](tuple(by_results)))
+    return list(torch.func.vjp(restricted, *[args[i] for i in chosen])[1](tuple(by_results)))
 
 
 def define(
@@ -61,6 +61,39 @@ def define(
     return register(name, schema, run, fake=fake, row_arguments=row_arguments)
 
 
+def define_backward(
+    name: str,
+    tensors: Sequence[str],
+    options: Sequence[str],
+    results: int,
+    *,
+    twin: Function,
+    kernel: Function | None = None,
+) -> Function:
+    """`NAME_backward`, as the `gradients` of `with_gradient`. Its own go through `twin`."""
+
+    def twin_backward(*args: Any) -> list[Tensor]:
+        return _vjp(twin, args[results:-1], wanted(args[-1]), args[:results])
+
+    def fake_backward(*args: Any) -> list[Tensor]:
+        return [args[results + i].new_empty(args[results + i].shape) for i in wanted(args[-1])]
+
+    incoming = [f"Tensor by_result{i}" for i in range(results)]
+    backward = with_gradient(
+        f"{name}_backward",
+        define(
+            f"{name}_backward",
+            f"({', '.join([*incoming, *tensors, *options])}, int needs) -> Tensor[]",
+            fake=fake_backward,
+            twin=twin_backward,
+            kernel=kernel,
+        ),
+        results + len(tensors),
+        lambda by, args, needs: _vjp(twin_backward, args, wanted(needs), by),
+    )
+    return lambda by, args, needs: backward(*by, *args, needs)
+
+
 def define_differentiable(
     name: str,
     tensors: Sequence[str],
@@ -73,38 +106,15 @@ def define_differentiable(
     backward_kernel: Function | None = None,
     row_arguments: int = 0,
 ) -> Function:
-    """An op and its backward op. Derivatives beyond the first go through `twin`."""
-
-    def twin_backward(*args: Any) -> list[Tensor]:
-        return _vjp(twin, args[results:-1], _wanted(args[-1]), args[:results])
-
-    def fake_backward(*args: Any) -> list[Tensor]:
-        return [args[results + i].new_empty(args[results + i].shape) for i in _wanted(args[-1])]
-
-    signature = ", ".join([*tensors, *options])
-    incoming = ", ".join(f"Tensor by_result{i}" for i in range(results))
+    """An op and its backward op."""
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     forward = define(
         name,
-        f"({signature}) -> {returns}",
+        f"({', '.join([*tensors, *options])}) -> {returns}",
         fake=fake,
         twin=twin,
         kernel=kernel,
         row_arguments=row_arguments,
     )
-    backward = with_gradient(
-        f"{name}_backward",
-        define(
-            f"{name}_backward",
-            f"({incoming}, {signature}, int needs) -> Tensor[]",
-            fake=fake_backward,
-            twin=twin_backward,
-            kernel=backward_kernel,
-        ),
-        results + len(tensors),
-        lambda by, args, needs: _vjp(twin_backward, args, _wanted(needs), by),
-        in_backward=True,
-    )
-    return with_gradient(
-        name, forward, len(tensors), lambda by, args, needs: backward(*by, *args, needs)
-    )
+    gradients = define_backward(name, tensors, options, results, twin=twin, kernel=backward_kernel)
+    return with_gradient(name, forward, len(tensors), gradients)

@@ -1,10 +1,9 @@
 """Each op in plain torch: the fallback, the check on the kernels, and their second derivatives."""
 
 from widegauss.bounds import kl_inverse
-from widegauss.linear import linear_moments
 from widegauss.reference.activations import activation_moments
 from widegauss.reference.kl import gaussian_kl
-from widegauss.reference.moments import network_moments, output_moments
+from widegauss.reference.moments import linear_moments, network_moments, output_moments
 from widegauss.reference.probability import error_probability, log_correct_probability
 from widegauss.reference.sampling import conditional_moments, standard_normal
 

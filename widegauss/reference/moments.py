@@ -75,3 +75,17 @@ def network_moments(
         bias_std=biases[3],
         covariance=covariance,
     )
+
+
+def linear_moments(
+    mean: Tensor,
+    var: Operand,
+    weight_mean: Tensor,
+    weight_std: Operand,
+    *,
+    bias_mean: Operand | None = None,
+    bias_std: Operand | None = None,
+) -> tuple[Tensor, Tensor]:
+    return linear.propagate(
+        linear.plain_product, mean, var, weight_mean, weight_std, bias_mean, bias_std
+    )

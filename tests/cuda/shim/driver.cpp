@@ -127,9 +127,7 @@ void call(std::string_view op, const Request& r) {
                                     {r.pointer<T>(0), r.pointer<T>(1), n[1] != 0}, r.pair<S>(6),
                                     r.pair<T>(8));
   } else if (op == "error_probability") {
-    kernels.error_probability(r.classification<T>(0), r.pointer<T>(5));
-  } else if (op == "error_probability_backward") {
-    kernels.error_probability_backward(r.classification<T>(1), r.pointer<T>(0), r.pair<T>(6));
+    kernels.error_probability(r.classification<T>(0), r.pointer<T>(5), r.pair<T>(6));
   } else if (op == "gaussian_kl") {
     kernels.gaussian_kl(r.operands<T>(0), r.pointer<T>(4));
   } else if (op == "gaussian_kl_backward") {
