@@ -44,14 +44,18 @@ struct Kinks {
   __attribute__((noinline)) void fill(const T* mu, const T* v, Index count,
                                       const Prefetcher<T> prefetch) {
     using W = Wide<T>;
-    for (Index j = 0; j < count; j += W::size) {
-      const Kink<W> at = locate_kink(W::load(mu + j), W::load(v + j));
-      at.sigma.store(sigma + j), at.inverse_sigma.store(inverse_sigma + j), at.t.store(t + j);
+    // The kinks are found a little ahead, so that the divider works while the exponentials do.
+    constexpr Index kLead = 4 * W::size;
+    for (Index j = 0; j < count + kLead; j += W::size) {
+      if (j < count) {
+        const Kink<W> at = locate_kink(W::load(mu + j), W::load(v + j));
+        at.sigma.store(sigma + j), at.inverse_sigma.store(inverse_sigma + j), at.t.store(t + j);
+      }
+      if (j >= kLead) normal_density(W::load(t + (j - kLead))).store(density + (j - kLead));
     }
     for (Index j = 0; j < count; j += W::size) {
       prefetch(j);
-      const Tail<W> tail = normal_tail(W::load(t + j));
-      tail.density.store(density + j), tail.mass.store(mass + j);
+      (W::load(density + j) * mills_ratio(W::load(t + j))).store(mass + j);
     }
   }
 };
@@ -88,28 +92,34 @@ struct Prepared<T, Sin> {
   }
 };
 
-template <class T, class Phi, bool Derivatives>
-void evaluate(const T* mu, const T* v, Index count, T parameter, Block<T> out,
-              const typename ActivationRows<T>::Ahead& ahead) {
+template <class T, class Phi, bool Backward>
+void sweep(const T* mu, const T* v, Index count, T parameter, const Block<T> rows, const Pair<T> by,
+           const typename ActivationRows<T>::Ahead& ahead) {
   using V = typename Prepared<T, Phi>::V;
   Prepared<T, Phi> prepared;
   for (Index first = 0; first < count; first += kStretch) {
     const Index end = std::min(count, first + kStretch);
-    prepared.fill(mu + first, v + first, end - first, {ahead, first, Derivatives});
+    prepared.fill(mu + first, v + first, end - first, {ahead, first, Backward});
     for (Index j = first; j < end; j += V::size) {
       const V mu_j = V::load(mu + j), v_j = V::load(v + j);
       const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, V(parameter)), mu_j, v_j);
-      m.mean.store(out[kMean] + j);
-      m.variance.store(out[kVariance] + j);
-      (m.variance + m.mean * m.mean).store(out[kSecond] + j);
-      if constexpr (Derivatives) {
-        m.mean_mu.store(out[kMeanMu] + j);
-        m.mean_v.store(out[kMeanV] + j);
-        m.variance_mu.store(out[kVarianceMu] + j);
-        m.variance_v.store(out[kVarianceV] + j);
+      if constexpr (Backward) {
+        const InputGradient<V> by_input = pull_back(
+            m, V::load(rows[kMean] + j), V::load(rows[kVariance] + j), V::load(rows[kSecond] + j));
+        by_input.mu.store(by.first + j);
+        by_input.v.store(by.second + j);
       }
+      m.mean.store(rows[kMean] + j);
+      m.variance.store(rows[kVariance] + j);
+      (m.variance + m.mean * m.mean).store(rows[kSecond] + j);
     }
   }
+}
+
+template <class T, class Phi>
+void moments(const T* mu, const T* v, Index count, T parameter, Block<T> out,
+             const typename ActivationRows<T>::Ahead& ahead) {
+  sweep<T, Phi, false>(mu, v, count, parameter, out, {}, ahead);
 }
 
 template <class T, class Phi>
@@ -122,22 +132,21 @@ void sample(const T* mu, const T* sigma, Index count, T parameter, T* phi, T* sq
   }
 }
 
-// Calls body(row, column, count, moments, scratch) with the moments of every tile.
+// Calls body(row, column, count, mu, v, scratch) for every tile. `scratch` has rows for the
+// moments and for two gradients.
 template <class T, class F>
-void for_each_tile(const Hidden<T>& in, int threads,
-                   typename ActivationRows<T>::Evaluate moments_of, F body) {
+void for_each_tile(const Hidden<T>& in, int threads, F body) {
   const Index per_row = ceil_div(in.units, kSpan),
               tasks = useful_threads(threads, in.rows * in.units, kGrain);
   parallel(tasks, [&](Index task) {
-    Tile<T> moments(kMomentRows, kSpan), scratch(4, kSpan);
+    Tile<T> scratch(kMomentRows + 2, kSpan);
     const Range tiles = share(in.rows * per_row, tasks, task);
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
       const Index row = tile / per_row, column = tile % per_row * kSpan,
                   count = std::min(kSpan, in.units - column);
-      const T* mu = window(in.mean, row, 1, column, count, {scratch[0], 0}).data;
-      const T* v = window(in.var, row, 1, column, count, {scratch[1], 0}).data;
-      moments_of(mu, v, padded<T>(count), T(in.activation.parameter), moments, {mu, v, mu, v});
-      body(row, column, count, moments, scratch);
+      const T* mu = window(in.mean, row, 1, column, count, {scratch[kMomentRows], 0}).data;
+      const T* v = window(in.var, row, 1, column, count, {scratch[kMomentRows + 1], 0}).data;
+      body(row, column, count, mu, v, scratch);
     }
   });
 }
@@ -148,36 +157,40 @@ template <class T>
 ActivationRows<T> activation_rows(int kind) {
   return with_activation(kind, [](auto phi) {
     using Phi = decltype(phi);
-    return ActivationRows<T>{evaluate<T, Phi, false>, evaluate<T, Phi, true>, sample<T, Phi>};
+    return ActivationRows<T>{moments<T, Phi>, sweep<T, Phi, true>, sample<T, Phi>};
   });
 }
 
 template <class T>
 void Kernels<T>::activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const {
-  for_each_tile(in, threads, activation_rows<T>(in.activation.kind).moments,
-                [&](Index row, Index column, Index count, Tile<T>& moments, Tile<T>&) {
-                  std::copy_n(moments[kMean], count, out.first + row * in.units + column);
-                  std::copy_n(moments[central ? kVariance : kSecond], count,
-                              out.second + row * in.units + column);
-                });
+  const auto phi = activation_rows<T>(in.activation.kind);
+  for_each_tile(
+      in, threads,
+      [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
+        phi.moments(mu, v, padded<T>(count), T(in.activation.parameter), scratch, {mu, v});
+        const Index at = row * in.units + column;
+        std::copy_n(scratch[kMean], count, out.first + at);
+        std::copy_n(scratch[central ? kVariance : kSecond], count, out.second + at);
+      });
 }
 
 template <class T>
 void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
                                              View<T> by_second, Pair<T> by_hidden) const {
-  static constexpr T zeros[kSpan] = {};
-  for_each_tile(in, threads, activation_rows<T>(in.activation.kind).moments_and_derivatives,
-                [&](Index row, Index column, Index count, Tile<T>& moments, Tile<T>& scratch) {
-                  const T* first = window(by_first, row, 1, column, count, {scratch[0], 0}).data;
-                  const T* second = window(by_second, row, 1, column, count, {scratch[1], 0}).data;
-                  pull_back_row<T>(moments, first, central ? second : zeros,
-                                   central ? zeros : second, padded<T>(count), scratch[2],
-                                   scratch[3]);
-                  if (by_hidden.first)
-                    std::copy_n(scratch[2], count, by_hidden.first + row * in.units + column);
-                  if (by_hidden.second)
-                    std::copy_n(scratch[3], count, by_hidden.second + row * in.units + column);
-                });
+  const auto phi = activation_rows<T>(in.activation.kind);
+  for_each_tile(
+      in, threads,
+      [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
+        gather(by_first, row, 1, column, count, {scratch[kMean], 0});
+        gather(by_second, row, 1, column, count, {scratch[central ? kVariance : kSecond], 0});
+        std::fill_n(scratch[central ? kSecond : kVariance], padded<T>(count), T(0));
+        const Pair<T> by{scratch[kMomentRows], scratch[kMomentRows + 1]};
+        phi.pull_back(mu, v, padded<T>(count), T(in.activation.parameter), scratch, by,
+                      {mu, v, mu, v});
+        const Index at = row * in.units + column;
+        if (by_hidden.first) std::copy_n(by.first, count, by_hidden.first + at);
+        if (by_hidden.second) std::copy_n(by.second, count, by_hidden.second + at);
+      });
 }
 
 template ActivationRows<WG_REAL> activation_rows(int);

@@ -28,10 +28,8 @@ struct Source {
   virtual ~Source() = default;
   virtual void begin(Index unit, Index count) = 0;
   virtual Preactivations<T> rows(Index row, Index rows) = 0;
-  // Where the gradients of these rows should be written: the two spare blocks will do.
-  virtual std::array<Block<T>, 2> destination(Index, Block<T> by_mu, Block<T> by_v) {
-    return {by_mu, by_v};
-  }
+  // Where the gradients of these rows should be written, which may be over mu and v.
+  virtual std::array<Block<T>, 2> destination(Index row) = 0;
   virtual void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) = 0;
   virtual void end() {}
 };
@@ -68,22 +66,34 @@ void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activat
                        const Weights<T>& weights, const OutputGradient<T>& by_out,
                        Pair<T> by_weights);
 
-// The moments of a few rows: one block per moment.
+// The moments of a few rows, or their gradients: one block per moment.
 template <class T>
 class MomentTile {
   Tile<T> tile_;
   Index rows_;
+  ActivationRows<T> phi_;
+  T parameter_;
+
+  Block<T> of_row(Index row) const { return {tile_[row], tile_.stride * rows_}; }
 
  public:
-  MomentTile(Index moments, TileShape shape)
-      : tile_(moments * shape.rows, shape.span), rows_(shape.rows) {}
+  MomentTile(Activation activation, TileShape shape)
+      : tile_(kMomentRows * shape.rows, shape.span),
+        rows_(shape.rows),
+        phi_(activation_rows<T>(activation.kind)),
+        parameter_(activation.parameter) {}
   Block<T> operator[](MomentRow moment) const { return {tile_[moment * rows_], tile_.stride}; }
-  Block<T> of_row(Index row) const { return {tile_[row], tile_.stride * rows_}; }
-  void fill(typename ActivationRows<T>::Evaluate evaluate, const Preactivations<T>& in, Index rows,
-            Index count, T parameter, const std::array<Block<T>, 2>& written = {}) const {
+  void fill(const Preactivations<T>& in, Index rows, Index count) const {
+    for (Index r = 0; r < rows; ++r)
+      phi_.moments(in.mu[r], in.v[r], count, parameter_, of_row(r), {in.next_mu[r], in.next_v[r]});
+  }
+  // Turns the gradients that it holds into those of mu and v, and then holds the moments.
+  void pull_back(const Preactivations<T>& in, Index rows, Index count, Block<T> by_mu,
+                 Block<T> by_v) const {
     for (Index r = 0; r < rows; ++r) {
-      evaluate(in.mu[r], in.v[r], count, parameter, of_row(r),
-               {in.next_mu[r], in.next_v[r], written[0][r], written[1][r]});
+      const Index next = std::min(r + 1, rows - 1);
+      phi_.pull_back(in.mu[r], in.v[r], count, parameter_, of_row(r), {by_mu[r], by_v[r]},
+                     {in.next_mu[r], in.next_v[r], by_mu[next], by_v[next]});
     }
   }
 };

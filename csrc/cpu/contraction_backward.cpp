@@ -55,36 +55,40 @@ struct ThroughCovariance {
   }
 };
 
-// Two outputs have so few terms that all their products and the chain rule fit in one loop.
+// Two outputs have so few terms that a stretch of the whole table stays in registers.
+constexpr int kTwoTerms = 7;
+constexpr MomentRow kMomentOf[kTwoTerms] = {kMean,     kMean,     kSecond,  kSecond,
+                                            kVariance, kVariance, kVariance};
+
 template <class T>
-void pull_back_two_outputs(const T* by_terms, Index rows, const MomentTile<T>& moments,
-                           const Block<T> table, const Block<T> by_table, Index width,
-                           const Block<T> by_mu, const Block<T> by_v) {
+void by_moments_of_two(const T* by_terms, Index rows, const Block<T> table, Index width,
+                       const MomentTile<T>& tile) {
   using V = Vec<T>;
-  constexpr int kTerms = 7;
-  constexpr MomentRow moment_of[kTerms] = {kMean,     kMean,     kSecond,  kSecond,
-                                           kVariance, kVariance, kVariance};
-  const Block<T> first_row = moments.of_row(0);
-  const Index step = moments[kMean].stride;
-  for (Index j = 0; j < width; j += V::size) {
-    V by_term[kTerms], term[kTerms];
-    WG_EACH(kTerms) term[k] = V::load(table[k] + j), by_term[k] = V::load(by_table[k] + j);
-    for (Index r = 0; r < rows; ++r) {
-      const auto moment = [&](int which) { return V::load(first_row[which] + r * step + j); };
-      V by[3] = {V(0), V(0), V(0)};
-      WG_EACH(kTerms) {
-        const V g(by_terms[r * kTerms + k]);
-        by[moment_of[k]] = by[moment_of[k]] + g * term[k];
-        by_term[k] = by_term[k] + g * moment(moment_of[k]);
-      }
-      const Moments<V> m{moment(kMean),       V(0),
-                         moment(kMeanMu),     moment(kMeanV),
-                         moment(kVarianceMu), moment(kVarianceV)};
-      const InputGradient<V> by_input = pull_back(m, by[kMean], by[kVariance], by[kSecond]);
-      by_input.mu.store(by_mu[r] + j);
-      by_input.v.store(by_v[r] + j);
+  const Block<T> to[] = {tile[kMean], tile[kVariance], tile[kSecond]};
+  for (Index r = 0; r < rows; ++r) {
+    V g[kTwoTerms];
+    WG_EACH(kTwoTerms) g[k] = V(by_terms[r * kTwoTerms + k]);
+    for (Index j = 0; j < width; j += V::size) {
+      V by[kMomentRows] = {V(0), V(0), V(0)};
+      WG_EACH(kTwoTerms) by[kMomentOf[k]] = by[kMomentOf[k]] + g[k] * V::load(table[k] + j);
+      WG_EACH(kMomentRows) by[k].store(to[k][r] + j);
     }
-    WG_EACH(kTerms) by_term[k].store(by_table[k] + j);
+  }
+}
+
+template <class T>
+void by_table_of_two(const T* by_terms, Index rows, const MomentTile<T>& tile, Index width,
+                     const Block<T> by_table) {
+  using V = Vec<T>;
+  const Block<T> from[] = {tile[kMean], tile[kVariance], tile[kSecond]};
+  for (Index j = 0; j < width; j += V::size) {
+    V by[kTwoTerms];
+    WG_EACH(kTwoTerms) by[k] = V::load(by_table[k] + j);
+    for (Index r = 0; r < rows; ++r) {
+      WG_EACH(kTwoTerms)
+      by[k] = by[k] + V(by_terms[r * kTwoTerms + k]) * V::load(from[kMomentOf[k]][r] + j);
+    }
+    WG_EACH(kTwoTerms) by[k].store(by_table[k] + j);
   }
 }
 
@@ -93,6 +97,7 @@ class BackwardTask {
   const Weights<T>& weights_;
   const OutputGradient<T>& by_out_;
   const Pair<T> by_weights_;
+  const Activation activation_;
   const TileShape shape_;
   const Range rows_;
   const Index q_ = weights_.outputs;
@@ -102,7 +107,8 @@ class BackwardTask {
   const Index tabled_ = pairs_.tabled ? pairs_.size() : 0;
   const Index first_pair_ = q_ + noises_, terms_ = first_pair_ + tabled_;
   Tile<T> table_{terms_, shape_.span}, by_table_{terms_, shape_.span};
-  MomentTile<T> moments_{kMomentRows, shape_}, by_{3, shape_};
+  MomentTile<T> tile_{activation_, shape_},
+      moments_{activation_, {tabled_ ? 0 : shape_.rows, shape_.span}};
 
   static Block<T> from(Block<T> block, Index row) { return {block[row], block.stride}; }
 
@@ -115,29 +121,42 @@ class BackwardTask {
     by_table_.clear(terms_);
   }
 
-  void pull_back_rows(const T* by_terms, Index row, Index n, Index width, Block<T> by_mu,
-                      Block<T> by_v) {
-    if (two_outputs_) {
-      return pull_back_two_outputs<T>(by_terms, n, moments_, table_, by_table_, width, by_mu, by_v);
-    }
-    const auto through = [&](MomentRow moment, Index first, Index count, bool wanted) {
-      const View<T> g{by_terms + first, terms_, 1};
-      if (wanted)
-        add_transposed_product<T>(g, count, n, moments_[moment], width, from(by_table_, first));
-      set_product<T>(g, n, count, from(table_, first), width, by_[moment]);
+  // Calls f(moment, gradients of its terms, first term, terms, whether the table's gradient is
+  // wanted).
+  template <class F>
+  void each_moment(const T* by_terms, F f) const {
+    const auto one = [&](MomentRow moment, Index first, Index count, bool wanted) {
+      f(moment, View<T>{by_terms + first, terms_, 1}, first, count, wanted);
     };
-    through(kMean, 0, q_, by_weights_.first);
-    through(kSecond, q_, noises_, by_weights_.second);
-    through(kVariance, first_pair_, tabled_, by_weights_.first);
-    for (Index i = 0; !tabled_ && i < q_; ++i) {
+    one(kMean, 0, q_, by_weights_.first);
+    one(kSecond, q_, noises_, by_weights_.second);
+    one(kVariance, first_pair_, tabled_, by_weights_.first);
+  }
+
+  // Fills the tile with the moments' gradients.
+  void find_by_moments(const T* by_terms, const Preactivations<T>& in, Index row, Index n,
+                       Index width) {
+    if (two_outputs_) return by_moments_of_two<T>(by_terms, n, table_, width, tile_);
+    each_moment(by_terms, [&](MomentRow moment, const View<T>& g, Index first, Index count, bool) {
+      set_product<T>(g, n, count, from(table_, first), width, tile_[moment]);
+    });
+    if (tabled_) return;
+    moments_.fill(in, n, width);
+    for (Index i = 0; i < q_; ++i) {
       combine(View<T>{by_out_.Q + pairs_.at(row, i, 0), q_ * q_, 1}, n, q_, Block<const T>(table_),
               width,
-              ThroughCovariance<T>{table_[i], by_table_[i], moments_[kVariance], by_[kVariance]});
+              ThroughCovariance<T>{table_[i], by_table_[i], moments_[kVariance], tile_[kVariance]});
     }
-    for (Index r = 0; r < n; ++r) {
-      pull_back_row<T>(moments_.of_row(r), by_[kMean][r], by_[kVariance][r], by_[kSecond][r], width,
-                       by_mu[r], by_v[r]);
-    }
+  }
+
+  // Once the tile holds the moments.
+  void add_by_table(const T* by_terms, Index n, Index width) {
+    if (two_outputs_) return by_table_of_two<T>(by_terms, n, tile_, width, by_table_);
+    each_moment(
+        by_terms, [&](MomentRow moment, const View<T>& g, Index first, Index count, bool wanted) {
+          if (wanted)
+            add_transposed_product<T>(g, count, n, tile_[moment], width, from(by_table_, first));
+        });
   }
 
   void store_weight_gradients(Index unit, Index count, Index units) {
@@ -160,12 +179,16 @@ class BackwardTask {
 
  public:
   BackwardTask(const Weights<T>& weights, const OutputGradient<T>& by_out, Pair<T> by_weights,
-               TileShape shape, Range rows)
-      : weights_(weights), by_out_(by_out), by_weights_(by_weights), shape_(shape), rows_(rows) {}
+               Activation activation, TileShape shape, Range rows)
+      : weights_(weights),
+        by_out_(by_out),
+        by_weights_(by_weights),
+        activation_(activation),
+        shape_(shape),
+        rows_(rows) {}
 
-  void run(Source<T>& source, Activation activation, const Grid& grid, Index task) {
+  void run(Source<T>& source, const Grid& grid, Index task) {
     const Range rows = rows_, units = grid.units_of(task);
-    const auto evaluate = activation_rows<T>(activation.kind).moments_and_derivatives;
     const std::vector<T> by_terms = gradients_of_terms(by_out_, pairs_, rows, noises_, terms_);
     for (Index unit = units.begin; unit < units.end; unit += shape_.span) {
       const Index count = std::min(shape_.span, units.end - unit), width = padded<T>(count);
@@ -173,10 +196,12 @@ class BackwardTask {
       source.begin(unit, count);
       for (Index row = rows.begin; row < rows.end; row += shape_.rows) {
         const Index n = std::min(shape_.rows, rows.end - row);
-        const auto [by_mu, by_v] = source.destination(row, by_[kMean], by_[kVariance]);
-        moments_.fill(evaluate, source.rows(row, n), n, width, T(activation.parameter),
-                      {by_mu, by_v});
-        pull_back_rows(by_terms.data() + (row - rows.begin) * terms_, row, n, width, by_mu, by_v);
+        const T* g = by_terms.data() + (row - rows.begin) * terms_;
+        const Preactivations<T> in = source.rows(row, n);
+        const auto [by_mu, by_v] = source.destination(row);
+        find_by_moments(g, in, row, n, width);
+        tile_.pull_back(in, n, width, by_mu, by_v);
+        add_by_table(g, n, width);
         source.take(row, n, by_mu, by_v);
       }
       source.end();
@@ -194,14 +219,14 @@ void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activat
   // The table's gradient is loaded and stored once a tile, so a long table wants more rows.
   const bool long_table =
       weights.outputs > 4 && Pairs(weights.outputs, by_out.diagonal, grid.rows_of(0)).tabled;
-  const TileShape shape =
-      long_table ? TileShape{24, 768 / sizeof(T)} : TileShape{12, 1024 / sizeof(T)};
+  const TileShape shape{long_table ? 24 : 12, 1024 / sizeof(T)};
   Partials<T> by_mean(by_weights.first, weights.outputs * grid.units, grid.row_parts);
   Partials<T> by_std(by_weights.second, weights.outputs * grid.units, grid.row_parts);
   parallel(grid.tasks(), [&](Index task) {
     const Index part = grid.row_part(task);
-    BackwardTask<T>(weights, by_out, {by_mean[part], by_std[part]}, shape, grid.rows_of(task))
-        .run(*source_of(task, shape), activation, grid, task);
+    BackwardTask<T>(weights, by_out, {by_mean[part], by_std[part]}, activation, shape,
+                    grid.rows_of(task))
+        .run(*source_of(task, shape), grid, task);
   });
   by_mean.reduce();
   by_std.reduce();

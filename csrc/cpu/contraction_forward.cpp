@@ -10,10 +10,9 @@ void contract_task(Source<T>& source, TileShape shape, Activation activation,
                    const Weights<T>& weights, Pairs pairs, Range rows, Range units, T* M, T* Q) {
   const Index q = weights.outputs, noises = noise_rows(weights), terms = q + noises + pairs.size();
   const bool tabled = pairs.tabled;
-  const auto evaluate = activation_rows<T>(activation.kind).moments;
   WeightTile<T> w(q, shape.span);
   Tile<T> table(tabled ? pairs.size() : 0, shape.span);
-  MomentTile<T> moments(3, shape);
+  MomentTile<T> moments(activation, shape);
   // For each group of rows: M, the weights' own noise, then the pairs, the group's rows adjacent.
   std::vector<T> sums(round_up(rows.end - rows.begin, kDotRows) * terms);
   for (Index unit = units.begin; unit < units.end; unit += shape.span) {
@@ -23,7 +22,7 @@ void contract_task(Source<T>& source, TileShape shape, Activation activation,
     source.begin(unit, count);
     for (Index row = rows.begin; row < rows.end; row += kDotRows) {
       const Index n = std::min<Index>(kDotRows, rows.end - row);
-      moments.fill(evaluate, source.rows(row, n), n, width, T(activation.parameter));
+      moments.fill(source.rows(row, n), n, width);
       T* to = sums.data() + (row - rows.begin) * terms;
       const auto add = [&](Block<T> left, Block<T> right, Index columns) {
         add_dots<T>(left, n, right, columns, width, to, 1, kDotRows);

@@ -72,6 +72,8 @@ class Computed final : public Source<T> {
     return {mu_, v_, mu_, v_};
   }
 
+  std::array<Block<T>, 2> destination(Index) override { return {mu_, v_}; }
+
   void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) override {
     if (wants_means())
       add_transposed_product<T>(x_.from(x_.plain, row), x_.depth, rows, by_mu, width_, by_w_.mean);

@@ -29,10 +29,10 @@ class Stored final : public Source<T> {
     const Block<const T> v = window<T>(in_.var, row, rows, unit_, count_, v_);
     return {mu, v, next(in_.mean, row, rows, mu), next(in_.var, row, rows, v)};
   }
-  std::array<Block<T>, 2> destination(Index row, Block<T> by_mu, Block<T> by_v) override {
+  std::array<Block<T>, 2> destination(Index row) override {
     const Index at = row * in_.units + unit_;
-    return {in_place(by_.first) ? Block<T>{by_.first + at, in_.units} : by_mu,
-            in_place(by_.second) ? Block<T>{by_.second + at, in_.units} : by_v};
+    return {in_place(by_.first) ? Block<T>{by_.first + at, in_.units} : mu_,
+            in_place(by_.second) ? Block<T>{by_.second + at, in_.units} : v_};
   }
   void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) override {
     for (Index r = 0; r < rows; ++r) {

@@ -32,7 +32,7 @@ WG_INLINE Kink<V> locate_kink(V mu, V v) {
 }
 
 // The base of an activation whose moments are algebra on a Kink, in `Phi::from_kink`. A CPU takes
-// the three steps in separate loops, each short enough for its iterations to overlap.
+// the steps in separate loops, each short enough for its iterations to overlap.
 template <class Phi>
 struct Kinked {
   template <class V>
