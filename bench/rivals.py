@@ -73,8 +73,13 @@ def network_moments(
     return output_moments(x @ mean0.T, v, mean1, std1, activation=activation, covariance=covariance)
 
 
-def sampled_error(M: Tensor, Q: Tensor, target: Tensor, draws: int = 10_000) -> Tensor:
-    """The paper's estimator: draw the other classes, and integrate the labelled one exactly."""
+def sampled_error(
+    M: Tensor, Q: Tensor, target: Tensor, draws: int = 10_000, rows: int = 256
+) -> Tensor:
+    """The paper's estimator: draw the other classes, and integrate the labelled one exactly.
+
+    It takes `rows` examples at a time; a few keep their draws in the cache.
+    """
     q = M.shape[1]
     order = (target[:, None] + 1 + torch.arange(q, device=M.device)) % q  # the label comes last
     M = M.gather(1, order)
@@ -86,5 +91,7 @@ def sampled_error(M: Tensor, Q: Tensor, target: Tensor, draws: int = 10_000) -> 
         [factor[:, :-1, :-1] - factor[:, -1:, :-1], (M[:, :-1] - M[:, -1:])[..., None]], 2
     )
     gaps = gaps / factor[:, -1:, -1:]
-    worst = (gaps @ torch.nn.functional.pad(noise, (0, 0, 0, 1), value=1.0)).max(1).values
-    return torch.special.ndtr(worst).mean(1)
+    noise = torch.nn.functional.pad(noise, (0, 0, 0, 1), value=1.0)
+    return torch.cat(
+        [torch.special.ndtr((some @ noise).max(1).values).mean(1) for some in gaps.split(rows)]
+    )

@@ -4,6 +4,7 @@ python -m bench.targets [GROUP ...] [--out FILE.json]
 """
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -123,9 +124,12 @@ def probability() -> Iterator[Row]:
         return lambda: torch.autograd.grad(estimator(M, Q, target).mean(), [M, Q])
 
     torch.compiler.reset()
-    estimators["compiled"] = torch.compile(rivals.sampled_error, dynamic=False)
-    times = interleaved({name: step(f) for name, f in estimators.items()})
-    ratio = min(times["sampled"].median, times["compiled"].median) / times["fused"].median
+    for rows in (BATCH, 16):
+        estimators[f"eager by {rows}"] = eager = functools.partial(rivals.sampled_error, rows=rows)
+        estimators[f"compiled by {rows}"] = torch.compile(eager, dynamic=False)
+    del estimators["sampled"]
+    times = interleaved({name: step(f) for name, f in estimators.items()}, seconds=5)
+    ratio = min(t.median for name, t in times.items() if name != "fused") / times["fused"].median
     work = "`error_probability`, 10 classes"
     yield Row(work, "speed over 10,000 draws", ratio, at_least=50, details=times)
     ratio = errors["fused"] / errors["sampled"]

@@ -17,7 +17,7 @@ from widegauss.data import Data
 from widegauss.recipes import Recipe, read_recipe
 from widegauss.recipes.building import recipe_data, recipe_network
 
-RATES = (0.003, 0.01, 0.03)
+RATES = (0.003, 0.01, 0.03, 0.1)
 COLUMNS = ("bound", "test error", "Gaussian bound", "Gaussian risk", "pen")
 PAPER = {
     "binary-mnist": {
@@ -55,12 +55,11 @@ def trained(
     return net, float(torch.cat(risks).double().mean()), float(penalty)
 
 
-def row(recipe: Recipe, data: Data, method: str, trial_epochs: int, epochs: int) -> dict[str, Any]:
-    trials = {
-        lr: wg.kl_inverse(*trained(recipe, data, method, lr, trial_epochs)[1:]) for lr in RATES
-    }
+def row(recipe: Recipe, data: Data, method: str, epochs: int) -> dict[str, Any]:
+    runs = {lr: trained(recipe, data, method, lr, epochs) for lr in RATES}
+    trials = {lr: wg.kl_inverse(*run[1:]) for lr, run in runs.items()}
     lr = min(trials, key=trials.__getitem__)
-    net, risk, penalty = trained(recipe, data, method, lr, epochs)
+    net, risk, penalty = runs[lr]
     test_error = math.nan if data.test is None else wg.evaluate(net, *data.test)
     ours = (
         wg.certify(net, *data.train).bound,
@@ -82,7 +81,6 @@ def row(recipe: Recipe, data: Data, method: str, trial_epochs: int, epochs: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
-    parser.add_argument("--trial-epochs", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--out", type=Path, default=RESULTS / "paper_tables.json")
     args = parser.parse_args()
@@ -93,7 +91,7 @@ def main() -> None:
         recipe = read_recipe(name)
         data = recipe_data(recipe, args.data)
         for method in methods:
-            rows.append(found := row(recipe, data, method, args.trial_epochs, args.epochs))
+            rows.append(found := row(recipe, data, method, args.epochs))
             cells = [
                 f"{ours:.4f} ({paper:.4f})"
                 for ours, paper in zip(found["ours"], found["paper"], strict=True)
@@ -103,7 +101,6 @@ def main() -> None:
         args.out,
         {
             "columns": COLUMNS,
-            "trial_epochs": args.trial_epochs,
             "epochs": args.epochs,
             "rows": rows,
         },
