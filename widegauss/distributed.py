@@ -30,7 +30,7 @@ def _fill(net: WideNet, state: dict[str, Tensor]) -> None:
     """Loads a state whose prior was checked before it was cut or joined, and seals it anew."""
     net.load_state_dict(state, assign=True)
     for tensor in gaussians(net):
-        tensor.prior_seal = tensor._seal()
+        tensor.prior_seal = tensor._seal(net.provenance.stamp())
 
 
 class ShardedWideNet(WideNet):

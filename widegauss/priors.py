@@ -99,7 +99,7 @@ def learn_prior(
         network.fixed_seal = network._seal()
     fit(net, seen, **{"objective": None, "risk": "log", "seed": seed, **training})
     for tensor in gaussians(network):
-        tensor._adopt_prior()
+        tensor._adopt_prior(network.provenance.stamp())
     return held_out
 
 

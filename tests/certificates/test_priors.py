@@ -1,6 +1,7 @@
 import pytest
 import torch
 from tasks import blobs, small_cnn, trained
+from torch import nn
 
 import widegauss as wg
 
@@ -97,6 +98,28 @@ def test_weights_that_saw_everything_certify_nothing():
     x, y = blobs()
     with pytest.raises(ValueError, match="saw every one"):
         quick(wg.stochastic(small_cnn(), seen=(x, y)), x, y)
+
+
+def test_a_learned_prior_cannot_leave_its_record_behind(learned):
+    net, x, y, _ = learned
+    fresh, other = (wg.WideNet(6, 32, 3, prior_std=0.2) for _ in range(2))
+    wg.learn_prior(other, x, y, share=0.4, seed=1, **QUICK)
+    for target in (fresh, other):
+        target.head.load_state_dict(net.head.state_dict())
+    rebuilt = wg.nn.DeepNet(nn.Sequential(), net.head, seen=None)
+    for part in (net.head, nn.Sequential(nn.Flatten(), net.head), rebuilt, fresh, other):
+        with pytest.raises(ValueError, match="records which rows it saw"):
+            quick(part, x, y)
+
+
+def test_converted_weights_cannot_leave_their_record_behind():
+    x, y = blobs()
+    net = wg.stochastic(small_cnn(), seen=(x[:100], y[:100]))
+    assert quick(net, x, y).examples == len(x) - 100
+    with pytest.raises(ValueError, match="records which rows it saw"):
+        quick(net.head, net.body(x), y)
+    same = wg.nn.DeepNet(net.body, net.head, seen=(x[:100].flip(0), y[:100].flip(0)))
+    assert quick(same, x, y).examples == len(x) - 100
 
 
 def test_a_trained_network_cannot_become_a_prior(learned):

@@ -74,7 +74,7 @@ def test_changed_data_or_weights_fail(honest):
 def test_a_prior_moved_to_the_posterior_fails_with_every_hash_redone(honest):
     cert, net, x, y = honest
     net = copy.deepcopy(net)
-    net.head.hidden.weight._adopt_prior()
+    net.head.hidden.weight._adopt_prior(None)
     forged = consistent(cert, weights_hash=weights_hash(net), kl=net.kl(torch.float64).item())
     with pytest.raises(wg.VerificationError, match="not the one that its seed"):
         wg.verify(forged, net, x, y)

@@ -10,6 +10,7 @@ from torch import nn
 from widegauss import checks
 from widegauss.examples import as_examples
 from widegauss.features import FeatureMap
+from widegauss.nn.gaussian import gaussians
 from widegauss.nn.head import GaussianHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer, GaussianLinear
 from widegauss.nn.network import Network
@@ -48,6 +49,10 @@ class DeepNet(Network):
             if rows is not None:
                 examples = as_examples(*rows) if isinstance(rows, tuple) else as_examples(rows)
                 setattr(self.provenance, name, examples.keys())
+        if (stamp := self.provenance.stamp()) is not None:
+            for tensor in gaussians(self):
+                if tensor.prior_is_intact():
+                    tensor.prior_seal = tensor._seal(stamp)
 
 
 def _gaussian(layer: nn.Module, prior_std: float, learn_std: bool) -> Any:

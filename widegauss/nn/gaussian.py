@@ -36,7 +36,8 @@ class Gaussian(nn.Module):
     """Weights (mean + std * noise) / sqrt(fan_in), which start at their prior.
 
     `mean` and `std` are of unit scale, so one learning rate suits any width. A learned `std` is
-    `prior_std * exp(log_std_ratio)`. `prior_seal` shows whether the prior has been changed.
+    `prior_std * exp(log_std_ratio)`. `prior_seal` shows whether the prior has been changed, or
+    parted from the record of the rows that it saw.
     """
 
     prior_mean: Tensor
@@ -52,19 +53,23 @@ class Gaussian(nn.Module):
         self.register_buffer("prior_std", mean.new_full((), checks.positive("prior_std", std)))
         self.register_buffer("prior_seal", self._seal())
 
-    def _seal(self) -> Tensor:
-        return seal({"mean": self.prior_mean, "std": self.prior_std}).to(self.mean.device)
+    def _seal(self, stamp: Tensor | None = None) -> Tensor:
+        sealed = {"mean": self.prior_mean, "std": self.prior_std}
+        return seal(sealed if stamp is None else {**sealed, "seen": stamp}).to(self.mean.device)
 
-    def prior_is_intact(self) -> bool:
+    def prior_is_intact(self, stamp: Tensor | None = None) -> bool:
+        """Whether it is as sealed, having seen either no rows or those that `stamp` stands for."""
+        if stamp is not None and torch.equal(self.prior_seal, self._seal(stamp)):
+            return True
         return torch.equal(self.prior_seal, self._seal())
 
     @torch.no_grad()
-    def _adopt_prior(self) -> None:
-        """Makes the present means the prior's. The caller records what data they saw."""
+    def _adopt_prior(self, stamp: Tensor | None) -> None:
+        """Makes the present means the prior's. `stamp` stands for the rows that they saw."""
         self.prior_mean.copy_(self.mean)
         if self.log_std_ratio is not None:
             self.log_std_ratio.zero_()
-        self.prior_seal = self._seal()
+        self.prior_seal = self._seal(stamp)
 
     @property
     def std(self) -> Tensor:

@@ -68,11 +68,13 @@ class Network(nn.Module):
 
     def check_prior(self) -> None:
         """Raises if the prior, or a tensor with no distribution, has moved since it was set."""
-        if not all(tensor.prior_is_intact() for tensor in gaussians(self)):
+        stamp = self.provenance.stamp()
+        if not all(tensor.prior_is_intact(stamp) for tensor in gaussians(self)):
             raise ValueError(
-                "the prior was changed after it was set (by hand, or by a cast to 16 bits), so it "
-                "may depend on the data: use learn_prior or stochastic(..., seen=...) to move "
-                "a prior"
+                "the prior was changed after it was set (by hand, or by a cast to 16 bits), or "
+                "was taken out of the network that records which rows it saw, so it may depend on "
+                "the data: pass that whole network, and use learn_prior or "
+                "stochastic(..., seen=...) to move a prior"
             )
         if not torch.equal(self.fixed_seal, self._seal()):
             raise ValueError(

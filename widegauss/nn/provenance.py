@@ -24,6 +24,10 @@ class Provenance(nn.Module):
         self.seen = self.held_out = torch.empty(0, 2, dtype=torch.int64, device="cpu")
         self.prior_choices = 1
 
+    def stamp(self) -> Tensor | None:
+        """Stands for the seen rows, in any order. A prior that saw them has it in its seal."""
+        return self.seen.sum(0) if len(self.seen) else None
+
     def get_extra_state(self) -> Tensor:
         """The two counts, the rows of each, then `prior_choices` in base 256."""
         digits = self.prior_choices.to_bytes(self.prior_choices.bit_length() // 8 + 1, "little")
