@@ -9,6 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 LIBRARY = torch.library.Library("widegauss", "DEF")
 Function = Callable[..., Any]
+TRANSFORMABLE: dict[str, Any] = {}  # for each op, the autograd.Function that torch.func can use
 # Torch has no public name for this. If it goes, the route that is right everywhere is taken.
 _inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
@@ -101,16 +102,19 @@ def with_gradient(
     )
     # torch.func needs an autograd.Function, under which forward mode raises. With the registered
     # formula alone, `grad` would raise and `jvp` would give zeros.
-    transformable = function(forward=forward, setup_context=setup_context, backward=backward)
+    TRANSFORMABLE[name] = function(forward=forward, setup_context=setup_context, backward=backward)
     # Without a `setup_context`, `apply` does not bind its arguments, and takes a third of the time.
     quick = function(forward=forward_with_context, backward=backward)
 
     def call(*args: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            if _inside_torch_func():
-                return transformable.apply(*args)
-            if torch.is_grad_enabled():
-                return quick.apply(*args)
+        if _inside_torch_func():
+            if torch.compiler.is_compiling():
+                from widegauss.traced import transformed
+
+                return transformed(name, *args)
+            return TRANSFORMABLE[name].apply(*args)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return quick.apply(*args)
         for tensor in args[:tensors]:
             if tensor is not None and unpack_dual(tensor).tangent is not None:
                 raise NotImplementedError(f"widegauss.{name} has no forward mode (jvp)")

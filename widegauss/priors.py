@@ -93,7 +93,7 @@ def learn_prior(
         examples.subset(rows.sort().values) for rows in (order[:taken], order[taken:])
     )
     # Recorded first, so that an interrupted call leaves nothing unaccounted for.
-    network.provenance.seen, network.provenance.held_out = seen.keys(), held_out.keys()
+    network.provenance.record(seen, held_out)
     if standardize:
         network.scaler = _fit_scaler(network, seen)
         network.fixed_seal = network._seal()

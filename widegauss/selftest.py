@@ -73,6 +73,7 @@ def compare(device: torch.device | str) -> dict[str, float]:
             error("output_moments", *hidden, *draw.gaussians(q, 301)) for q in (2, 10, 19)
         ),
         "network_moments": error("network_moments", *network),
+        "linear_moments": error("linear_moments", *hidden, *draw.gaussians(3, 301)),
         **{
             name: max(error(name, *problem, seed=3) for problem in problems)
             for name in ("error_probability", "log_correct_probability")

@@ -116,6 +116,8 @@ def driver_results(activation, q):
     )
     layer, ops = [mean, var, mean1, std1], wg.reference
     M, Q = ops.output_moments(*layer, activation=activation)
+    target = torch.zeros(rows, dtype=torch.long)
+    log_correct = ops.log_correct_probability(M, Q, target, points=32, seed=seed)
     return [
         M,
         Q,
@@ -124,9 +126,8 @@ def driver_results(activation, q):
             x, mean0, std0, mean1, std1, activation=activation, covariance="diagonal"
         ),
         *ops.conditional_moments(*layer, seed, [0, 0, 0, 0], 6, resolve(activation)),
-        ops.log_correct_probability(
-            M, Q, torch.zeros(rows, dtype=torch.long), points=32, seed=seed
-        ),
+        *torch.autograd.grad(log_correct.sum(), [M, Q]),
+        log_correct,
         ops.gaussian_kl(mean1, std1, mean[:q], var[:q]),
     ]
 

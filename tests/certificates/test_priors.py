@@ -4,6 +4,7 @@ from tasks import blobs, small_cnn, trained
 from torch import nn
 
 import widegauss as wg
+from widegauss.examples import as_examples
 
 QUICK = {"epochs": 3, "lr": 0.05, "batch_size": 50, "progress": False}
 
@@ -110,6 +111,32 @@ def test_a_learned_prior_cannot_leave_its_record_behind(learned):
     for part in (net.head, nn.Sequential(nn.Flatten(), net.head), rebuilt, fresh, other):
         with pytest.raises(ValueError, match="records which rows it saw"):
             quick(part, x, y)
+
+
+@pytest.mark.parametrize(
+    "alter", [torch.Tensor.half, lambda x: x / 255, lambda x: x.nextafter(x + 1), lambda x: x + 0.5]
+)
+def test_altered_copies_of_the_seen_rows_are_refused(learned, alter, tmp_path):
+    net, x, y, held_out = learned
+    wg.save(net, tmp_path / "model")
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    with pytest.raises(ValueError, match="rounded or rescaled copies"):
+        quick(wg.load(tmp_path / "model"), alter(x)[order], y[order])
+    rest, labels = rows(held_out)
+    assert quick(net, alter(rest), labels).examples == len(rest)
+
+
+@pytest.mark.parametrize("features", [1, 2, 3, 50])
+@pytest.mark.parametrize("count", [1, 2, 64, 3000])
+def test_an_independent_sample_is_not_taken_for_copies(features, count):
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(10):
+        x, y = (
+            torch.randn(64 + count, features, generator=generator),
+            torch.zeros(64 + count).long(),
+        )
+        net = wg.stochastic(nn.Linear(features, 2), seen=(x[:64], y[:64]))
+        assert len(net.provenance.unseen(as_examples(x[64:], y[64:]))) == count
 
 
 def test_converted_weights_cannot_leave_their_record_behind():

@@ -13,9 +13,9 @@ from widegauss.native import BuildError, build, cuda_plan
 pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = (80, 90)
-DIFFERENTIABLE = ("activation_moments", "output_moments", "error_probability", "gaussian_kl")
+DIFFERENTIABLE = ("activation_moments", "output_moments", "gaussian_kl")
 OPS = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE)]
-OPS += ["standard_normal", "conditional_moments"]
+OPS += ["error_probability", "standard_normal", "conditional_moments"]
 LOAD = """
 import json, sys, torch
 torch.ops.load_library(sys.argv[1])

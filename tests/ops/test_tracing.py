@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from op_cases import Random, assert_near, case, every_case, values_and_gradients
+from op_cases import Random, assert_near, case, every_case, scalar, values_and_gradients
 
 import widegauss as wg
 
@@ -85,11 +85,12 @@ def test_compiled_forward_mode_is_never_silently_zero(device):
         torch.compile(derivative, fullgraph=True, backend="aot_eager")(first)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch raises here")
-def test_compiled_func_grad(device):
-    function, (first, *rest) = case("output_moments", device)
-    gradient = torch.func.grad(lambda t: function(t, *rest)[1].sum())
-    assert_near([torch.compile(gradient, backend="aot_eager")(first)], [gradient(first)])
+@every_case
+def test_compiled_func_grad_and_vmap(name, device):
+    function, (first, *rest) = case(name, device)
+    gradient = torch.func.grad(lambda t: scalar(function(t, *rest)))
+    for work, t in [(gradient, first), (torch.vmap(gradient), torch.stack([first, first / 2]))]:
+        assert_near([torch.compile(work, fullgraph=True, backend="aot_eager")(t)], [work(t)])
 
 
 @pytest.mark.parametrize("strict", [False, True])

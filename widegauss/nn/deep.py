@@ -8,13 +8,19 @@ from typing import Any
 from torch import nn
 
 from widegauss import checks
-from widegauss.examples import as_examples
+from widegauss.examples import Examples, as_examples
 from widegauss.features import FeatureMap
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.head import GaussianHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer, GaussianLinear
 from widegauss.nn.network import Network
 from widegauss.nn.tail import split_tail
+
+
+def _rows(name: str, rows: Any) -> Examples:
+    if isinstance(rows, str | bool):
+        raise TypeError(f"{name} is {rows!r}, but must be (x, y), a Dataset, or None for no rows")
+    return as_examples(*rows) if isinstance(rows, tuple) else as_examples(rows)
 
 
 class DeepNet(Network):
@@ -41,18 +47,12 @@ class DeepNet(Network):
                 "held_out is the rest of the sample that `seen` came from, but seen is None"
             )
         super().__init__(features, body, head)
-        for name, rows in (("seen", seen), ("held_out", held_out)):
-            if isinstance(rows, str | bool):
-                raise TypeError(
-                    f"{name} is {rows!r}, but must be (x, y), a Dataset, or None for no rows"
-                )
-            if rows is not None:
-                examples = as_examples(*rows) if isinstance(rows, tuple) else as_examples(rows)
-                setattr(self.provenance, name, examples.keys())
-        if (stamp := self.provenance.stamp()) is not None:
+        if seen is not None:
+            rest = None if held_out is None else _rows("held_out", held_out)
+            self.provenance.record(_rows("seen", seen), rest)
             for tensor in gaussians(self):
                 if tensor.prior_is_intact():
-                    tensor.prior_seal = tensor._seal(stamp)
+                    tensor.prior_seal = tensor._seal(self.provenance.stamp())
 
 
 def _gaussian(layer: nn.Module, prior_std: float, learn_std: bool) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss.examples import Examples
+from widegauss.nn.likeness import SKETCH_SIZE, holds_copies, sample_sketches
 
 
 def _multiset(keys: Tensor) -> Counter[tuple[int, ...]]:
@@ -22,26 +23,33 @@ class Provenance(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.seen = self.held_out = torch.empty(0, 2, dtype=torch.int64, device="cpu")
+        self.sketches = torch.empty(0, SKETCH_SIZE, dtype=torch.int64, device="cpu")
         self.prior_choices = 1
+
+    def record(self, seen: Examples, held_out: Examples | None) -> None:
+        self.seen, self.sketches = seen.keys(), sample_sketches(seen)
+        if held_out is not None:
+            self.held_out = held_out.keys()
 
     def stamp(self) -> Tensor | None:
         """Stands for the seen rows, in any order. A prior that saw them has it in its seal."""
         return self.seen.sum(0) if len(self.seen) else None
 
     def get_extra_state(self) -> Tensor:
-        """The two counts, the rows of each, then `prior_choices` in base 256."""
+        """The lengths of the three tables, their rows, then `prior_choices` in base 256."""
+        tables = self.seen, self.held_out, self.sketches
         digits = self.prior_choices.to_bytes(self.prior_choices.bit_length() // 8 + 1, "little")
-        ends = [
-            torch.tensor(list(values), device="cpu")
-            for values in ((len(self.seen), len(self.held_out)), digits)
-        ]
-        return torch.cat([ends[0], self.seen.flatten(), self.held_out.flatten(), ends[1]])
+        ends = [torch.tensor(list(values), device="cpu") for values in (map(len, tables), digits)]
+        return torch.cat([ends[0], *(table.flatten() for table in tables), ends[1]])
 
     def set_extra_state(self, state: Tensor) -> None:
-        seen, held_out = state[:2].tolist()
-        rows = state[2 : 2 + 2 * (seen + held_out)].cpu().clone().reshape(-1, 2)
-        self.seen, self.held_out = rows[:seen], rows[seen:]
-        self.prior_choices = int.from_bytes(bytes(state[2 + rows.numel() :].tolist()), "little")
+        widths = 2, 2, SKETCH_SIZE
+        sizes = [rows * width for rows, width in zip(state[:3].tolist(), widths, strict=True)]
+        *tables, digits = state[3:].cpu().clone().split([*sizes, len(state) - 3 - sum(sizes)])
+        self.seen, self.held_out, self.sketches = (
+            table.reshape(-1, width) for table, width in zip(tables, widths, strict=True)
+        )
+        self.prior_choices = int.from_bytes(bytes(digits.tolist()), "little")
 
     def unseen(self, examples: Examples) -> Examples:
         """The examples that a certificate may count.
@@ -61,6 +69,11 @@ class Provenance(nn.Module):
                 raise ValueError(
                     "these examples overlap the held-out part, but lack its rows that equal ones "
                     "the prior saw: dropping rows by content makes a certificate false"
+                )
+            if holds_copies(examples, self.sketches):
+                raise ValueError(
+                    "these examples hold rounded or rescaled copies of the rows that the prior "
+                    "saw: pass the same values that it was given"
                 )
             return examples
         if given == seen:
