@@ -1,6 +1,6 @@
 """Both of the paper's tables: python -m bench.paper.tables [--data DIR].
 
-Every method gets the same rates to try, the same epochs, and the same prior.
+Every method gets the same search for its rate, the same epochs, and the same prior.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from widegauss.data import Data
 from widegauss.recipes import Recipe, read_recipe
 from widegauss.recipes.building import recipe_data, recipe_network
 
-RATES = (0.003, 0.01, 0.03, 0.1)
+RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+FIRST_RATES = RATES[3:7]
 COLUMNS = ("bound", "test error", "Gaussian bound", "Gaussian risk", "pen")
 PAPER = {
     "binary-mnist": {
@@ -56,9 +57,13 @@ def trained(
 
 
 def row(recipe: Recipe, data: Data, method: str, epochs: int) -> dict[str, Any]:
-    runs = {lr: trained(recipe, data, method, lr, epochs) for lr in RATES}
-    trials = {lr: wg.kl_inverse(*run[1:]) for lr, run in runs.items()}
-    lr = min(trials, key=trials.__getitem__)
+    runs, untried = {}, FIRST_RATES
+    while untried:  # until the best rate's neighbours have been tried
+        runs |= {lr: trained(recipe, data, method, lr, epochs) for lr in untried}
+        trials = {lr: wg.kl_inverse(*run[1:]) for lr, run in runs.items()}
+        lr = min(trials, key=trials.__getitem__)
+        place = RATES.index(lr)
+        untried = [rate for rate in RATES[max(0, place - 1) : place + 2] if rate not in runs]
     net, risk, penalty = runs[lr]
     test_error = math.nan if data.test is None else wg.evaluate(net, *data.test)
     ours = (
