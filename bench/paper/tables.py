@@ -17,7 +17,7 @@ from widegauss.data import Data
 from widegauss.recipes import Recipe, read_recipe
 from widegauss.recipes.building import recipe_data, recipe_network
 
-RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 FIRST_RATES = RATES[3:7]
 COLUMNS = ("bound", "test error", "Gaussian bound", "Gaussian risk", "pen")
 PAPER = {

@@ -47,7 +47,8 @@ class Example {
 
   // Tallies every point and, if `gradient`, sums their gradients in by_.
   Tally integrate(Index row, bool gradient) {
-    for (Index i = 0; i + 1 < count_; ++i) shift_[i] = lattice_shift(*in_.seed, row, i);
+    for (Index i = 0; i + 1 < count_; i += 4)
+      lattice_shifts(*in_.seed, row, i, count_, shift_.data());
     if (gradient) std::fill(by_.begin(), by_.end(), V(0));
     Tally tally;
     for (Index first = 0; first < in_.points; first += P::size) {

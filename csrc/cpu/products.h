@@ -69,10 +69,11 @@ void add_dots(Block<const T> a, Index rows, Block<const T> b, Index columns, Ind
 }
 
 // Forms the sums over k < depth of c(r, k) * b[k][j], and hands each block of them to
-// finish(first row, j, array of vectors).
+// finish(first row, j, array of vectors). Inlined, it would be short of registers.
 template <int Rows = kCombineRows, class T, class Finish>
-void combine(const View<T> c, Index rows, Index depth, const Block<const T> b, Index count,
-             const Finish finish, Index row = 0) {
+__attribute__((noinline)) void combine(const View<T> c, Index rows, Index depth,
+                                       const Block<const T> b, Index count, const Finish finish,
+                                       Index row = 0) {
   using V = Wide<T>;
   for (; row + Rows <= rows; row += Rows) {
     for (Index j = 0; j < count; j += V::size) {

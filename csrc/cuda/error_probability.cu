@@ -77,7 +77,8 @@ template <int Lanes, class T, class V>
 WG_DEVICE void run_example(const Problem<T>& p, Workspace<V> w, Index row, int lane) {
   const Index count = w.margins.count, q = count + 1, y = p.in.target[row];
   int valid = lane == 0 && w.margins.prepare(p.in.M + row * q, p.in.Q + row * q * q, y);
-  for (Index i = lane; i + 1 < count; i += Lanes) w.shift[i] = lattice_shift(*p.in.seed, row, i);
+  for (Index i = 4 * lane; i + 1 < count; i += 4 * Lanes)
+    lattice_shifts(*p.in.seed, row, i, count, w.shift);
   if constexpr (Lanes > 1) valid = __shfl_sync(kAllLanes, valid, 0);
   wait_for_team<Lanes>();  // the margins are ready
   const Tally tally = valid ? integrate<Lanes>(p, w, lane) : Tally{};

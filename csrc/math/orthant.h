@@ -100,10 +100,15 @@ struct Margins {
 
 // A lattice coordinate is a 32-bit word: point * step + shift, wrapping round, where `step` is
 // 2^32 times the generator's entry over the number of points.
-WG_INLINE std::uint32_t lattice_shift(std::uint64_t seed, Index example, Index margin) {
-  return philox<std::uint32_t>(seed, std::uint32_t(margin / 4), std::uint32_t(example),
-                               std::uint32_t(example >> 32), kLatticeStream)
-      .at[margin % 4];
+// This writes the shifts of the four margins from `first`, a multiple of 4, that lie below `count`.
+WG_INLINE void lattice_shifts(std::uint64_t seed, Index example, Index first, Index count,
+                              std::uint32_t* shift) {
+  const auto words = philox<std::uint32_t>(seed, std::uint32_t(first / 4), std::uint32_t(example),
+                                           std::uint32_t(example >> 32), kLatticeStream);
+  WG_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if (first + i < count) shift[first + i] = words.at[i];
+  }
 }
 
 // The tent map, which makes the integrand periodic. The result is inside (0, 1) in float32 too.

@@ -94,7 +94,7 @@ def error_probability(
     Q may be singular. A label out of range raises in the CPU kernel, and gives NaN elsewhere.
     """
     flat: Tensor = _error_probability(*arguments.classification(M, Q, target, points, seed), points)
-    return flat.reshape(target.shape)
+    return flat if target.dim() == 1 else flat.reshape(target.shape)
 
 
 def log_correct_probability(
@@ -104,4 +104,4 @@ def log_correct_probability(
     flat: Tensor = _log_correct_probability(
         *arguments.classification(M, Q, target, points, seed), points
     )
-    return flat.reshape(target.shape)
+    return flat if target.dim() == 1 else flat.reshape(target.shape)
