@@ -15,7 +15,7 @@ from widegauss.nn.description import weights_hash
 def honest():
     net, x, y = trained(learn_std=True)
     net.provenance.prior_choices = 4
-    return wg.certify(net, x, y, passes=200), net, x, y
+    return wg.certify(net, x, y, passes=800), net, x, y
 
 
 def consistent(cert, **changes):
@@ -50,7 +50,7 @@ def test_an_honest_certificate_passes_after_saving(honest, backend, tmp_path, mo
         (lambda c: replace(c, empirical_risk=0.0), "empirical risk"),
         (lambda c: consistent(c, kl=c.kl * 0.999), "KL was changed"),
         (lambda c: consistent(c, errors=c.errors * 7 // 10), "fresh draws"),
-        (lambda c: consistent(c, examples=600, passes=100), "number of examples"),
+        (lambda c: consistent(c, examples=600, passes=400), "number of examples"),
         (lambda c: consistent(c, prior_choices=1), "prior_choices"),
         (lambda c: consistent(c, allowance=-0.01), "allowance"),
     ],
