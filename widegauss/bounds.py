@@ -10,7 +10,7 @@ from torch import Tensor
 
 from widegauss import checks
 from widegauss.arguments import widened
-from widegauss.dispatch import register, with_gradient
+from widegauss.dispatch import register, wanted, with_gradient
 
 _TINY = 1e-300
 _NEWTON_STEPS = 7
@@ -68,7 +68,7 @@ def _gradients(by: Sequence[Tensor], args: Sequence[Any], needs: int) -> list[Te
     slopes = args[-2:]
     if torch.is_grad_enabled():  # for a second derivative, to which the saved slopes are constants
         slopes = _slopes(torch, args[0].double(), _kl_inverse(*args[:2], torch.float64)[0])
-    return [(by[0] * slopes[i]).to(args[i].dtype) for i in range(2) if needs >> i & 1]
+    return [(by[0] * slopes[i]).to(args[i].dtype) for i in wanted(needs)]
 
 
 # As an op, its hundred small steps are one node to autograd, torch.compile and torch.export.

@@ -18,6 +18,11 @@ def as_tuple(results: Any) -> tuple[Tensor, ...]:
     return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
+def wanted(needs: int) -> list[int]:
+    """The tensors whose gradients are asked for: bit i of `needs` stands for tensor i."""
+    return [i for i in range(needs.bit_length()) if needs >> i & 1]
+
+
 def _vmap_rule(op: Function, row_arguments: int) -> Function:
     """If only the first `row_arguments` are mapped, their rows join one call; else it loops."""
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
+from widegauss.dispatch import wanted
 from widegauss.lattice import lattice_steps
 
 TOLERANCE = 5e-5  # of `relative_error`, in float32
@@ -88,8 +89,8 @@ class Comparison:
         exact = [exact] if isinstance(exact, Tensor) else list(exact)
         draw = Inputs(tensors[-1].dtype, seed=1)
         incoming = [draw.normal(*result.shape) for result in exact]
-        wanted = [leaf for i, leaf in enumerate(leaves) if needs >> i & 1]
-        gradients = torch.autograd.grad(exact, wanted, [by.double() for by in incoming])
+        chosen = [leaves[i] for i in wanted(needs)]
+        gradients = torch.autograd.grad(exact, chosen, [by.double() for by in incoming])
         found = self._call(name, *tensors, *options)
         found += self._call(f"{name}_backward", *incoming, *tensors, *options, needs)
         return relative_error(found, [*exact, *gradients])

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from widegauss import arguments, reference
 from widegauss.arguments import DEFAULT_POINTS, Seed
-from widegauss.dispatch import Function, with_gradient
+from widegauss.dispatch import Function, wanted, with_gradient
 from widegauss.lattice import lattice_steps
-from widegauss.ops.registry import define, define_backward, wanted
+from widegauss.ops.registry import define, define_backward
 
 
 @functools.cache  # never evicted: a captured CUDA graph holds the address

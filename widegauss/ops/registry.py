@@ -14,7 +14,7 @@ from torch import Tensor
 
 from widegauss import native
 from widegauss.arguments import no_autocast
-from widegauss.dispatch import Function, as_tuple, register, with_gradient
+from widegauss.dispatch import Function, as_tuple, register, wanted, with_gradient
 
 
 def _dense(results: Any) -> Any:
@@ -22,10 +22,6 @@ def _dense(results: Any) -> Any:
     if isinstance(results, Tensor):
         return results.clone(memory_format=torch.contiguous_format)
     return type(results)(_dense(result) for result in results)
-
-
-def wanted(needs: int) -> list[int]:
-    return [i for i in range(needs.bit_length()) if needs >> i & 1]
 
 
 def _vjp(
