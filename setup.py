@@ -8,7 +8,7 @@ setup(
     package_data={
         "widegauss": ["py.typed"],
         "widegauss.csrc": ["**/*.h", "**/*.cpp", "**/*.cu", "**/*.cuh"],
-        "widegauss.recipes": ["*.toml"],
+        "widegauss.cli.recipes": ["*.toml"],
     },
     include_package_data=False,
 )

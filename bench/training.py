@@ -10,8 +10,8 @@ import torch
 import widegauss as wg
 from bench.timing import interleaved, write_json
 from widegauss.certificates.certificate import pac_bayes_bound
-from widegauss.recipes import read_recipe
-from widegauss.recipes.building import recipe_data, recipe_network
+from widegauss.cli.recipes import read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
 from widegauss.training.step import Step
 
 

@@ -14,24 +14,26 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_ignore_collect(collection_path):
-    # pytest passes over any folder named "build" unless told otherwise.
-    return False if collection_path == Path(__file__).parent / "build" else None
+def _needs_a_card(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("device") == "cuda" or item.get_closest_marker("card") is not None
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--toolchain"):
-        return
-    skip = pytest.mark.skip(reason="compiles the kernels again; pass --toolchain to run it")
-    for item in items:
-        if item.get_closest_marker("toolchain"):
-            item.add_marker(skip)
+    """Deselects what cannot run here, so that a skip in the report always means something."""
+    card, toolchain = torch.cuda.is_available(), config.getoption("--toolchain")
+
+    def runs(item):
+        if item.get_closest_marker("toolchain") and not toolchain:
+            return False
+        return card or not _needs_a_card(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     return torch.device(request.param)
 
 

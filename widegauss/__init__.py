@@ -2,7 +2,6 @@
 
 from widegauss import diagnostics, distributed, features, nn, reference
 from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
-from widegauss.bounds import kl_inverse
 from widegauss.certificates import (
     Certificate,
     RedrawWarning,
@@ -13,7 +12,7 @@ from widegauss.certificates import (
 )
 from widegauss.native import BuildError, FallbackWarning, backend_info
 from widegauss.nn import WideNet, kl, stochastic
-from widegauss.objectives import Objective, surrogate_loss
+from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
     error_probability,
@@ -23,10 +22,13 @@ from widegauss.ops import (
     network_moments,
     output_moments,
 )
-from widegauss.priors import Certified, learn_and_certify, learn_prior, search_priors
-from widegauss.saving import load, save
+from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training import Jitter, fit
+from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
+from widegauss.workflows import Certified, learn_and_certify, learn_prior, search_priors
+
+reference.kl_inverse = kl_inverse  # type: ignore[attr-defined]
 
 __all__ = [
     "ACTIVATIONS",

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import checks, ops
-from widegauss.arguments import Seed
+from widegauss import ops
+from widegauss._utils import checks
 from widegauss.certificates.berry_esseen import hidden_tiles, third_moments
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
+from widegauss.reference.arguments import Seed
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from widegauss import checks, saving
-from widegauss.files import StrPath
+from widegauss._utils import checks
+from widegauss._utils.files import StrPath
+from widegauss._utils.ranks import Ranks
+from widegauss.nn import saving
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
 from widegauss.nn.wide import WideNet
-from widegauss.ranks import Ranks
 
 
 def _unit_dimension(name: str) -> int | None:

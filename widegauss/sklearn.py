@@ -11,11 +11,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from widegauss import checks
+from widegauss._utils import checks
 from widegauss.certificates import RedrawWarning
-from widegauss.examples import as_examples, as_tensor
+from widegauss.data.examples import as_examples, as_tensor
 from widegauss.nn import WideNet
-from widegauss.priors import learn_and_certify
+from widegauss.workflows import learn_and_certify
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):

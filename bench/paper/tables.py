@@ -13,9 +13,9 @@ import torch
 import widegauss as wg
 from bench.paper import RESULTS
 from bench.timing import write_json
+from widegauss.cli.recipes import Recipe, read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
 from widegauss.data import Data
-from widegauss.recipes import Recipe, read_recipe
-from widegauss.recipes.building import recipe_data, recipe_network
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 FIRST_RATES = RATES[3:7]

@@ -4,7 +4,7 @@ from tasks import blobs, small_cnn, trained
 from torch import nn
 
 import widegauss as wg
-from widegauss.examples import as_examples
+from widegauss.data.examples import as_examples
 
 QUICK = {"epochs": 3, "lr": 0.05, "batch_size": 50, "progress": False}
 

@@ -10,7 +10,7 @@ import widegauss as wg
 from widegauss import native
 from widegauss.native.cuda_check import Comparison, Inputs, relative_error
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+pytestmark = pytest.mark.card
 
 
 def to_card(tensor):

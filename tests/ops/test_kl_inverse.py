@@ -9,7 +9,7 @@ import torch
 from op_cases import every_dtype, leaves
 
 import widegauss as wg
-from widegauss.bounds import _upper_root, kl_interval
+from widegauss.ops.kl_inverse import _upper_root, kl_interval
 
 # Gaussian risk, penalty and Gaussian bound, from the paper's two tables.
 PAPER = [

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import linear, ops
+from widegauss import ops
+from widegauss._utils.progress import progress_bar
+from widegauss._utils.ranks import Ranks
 from widegauss.activations import Activation
-from widegauss.examples import Examples
+from widegauss.data.examples import Examples
 from widegauss.nn.head import GaussianHead
 from widegauss.nn.network import Network
-from widegauss.progress import progress_bar
-from widegauss.ranks import Ranks
+from widegauss.reference import linear
 
 SHEVTSOVA = 0.56
 ROUNDING_ALLOWANCE = 1e-9

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, cast
 
-from widegauss import files
-from widegauss.bounds import kl_inverse
-from widegauss.files import StrPath
-from widegauss.objectives import confidence_cost
+from widegauss._utils import files
+from widegauss._utils.files import StrPath
+from widegauss.ops.kl_inverse import kl_inverse
+from widegauss.training.objectives import confidence_cost
 
 FORMAT_VERSION = 1
 METHODS = ("monte_carlo", "berry_esseen")

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from widegauss import checks
+from widegauss._utils import checks
+from widegauss._utils.ranks import Ranks
 from widegauss.certificates import berry_esseen, monte_carlo
 from widegauss.certificates.certificate import (
     METHODS,
@@ -19,11 +20,10 @@ from widegauss.certificates.certificate import (
     pac_bayes_bound,
 )
 from widegauss.certificates.precision import exact_evaluation
-from widegauss.examples import Examples, as_examples
+from widegauss.data.examples import Examples, as_examples
 from widegauss.nn.description import weights_hash
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.sampling import GENERATOR_VERSION
-from widegauss.ranks import Ranks
 from widegauss.version import __version__
 
 # How often this process has drawn a certificate for the same weights and data.

@@ -5,13 +5,13 @@ import secrets
 
 import torch
 
-from widegauss.arguments import seed_tensor
-from widegauss.examples import Examples
+from widegauss._utils.progress import progress_bar
+from widegauss._utils.ranks import Ranks
+from widegauss.data.examples import Examples
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.sampling import Draws
-from widegauss.progress import progress_bar
-from widegauss.ranks import Ranks
+from widegauss.reference.arguments import seed_tensor
 
 _PILOT_DRAWS = 16384
 _MOST_WORK = 4e10  # normals drawn; some tens of seconds on two cores

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from widegauss import arguments
 from widegauss.nn.gaussian import fixed_tensors, gaussians
 from widegauss.nn.network import Network
+from widegauss.reference import arguments
 
 
 @contextmanager

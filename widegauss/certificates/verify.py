@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from widegauss import checks
-from widegauss.bounds import kl_interval
+from widegauss._utils import checks
+from widegauss._utils.ranks import Ranks
 from widegauss.certificates import berry_esseen, monte_carlo
 from widegauss.certificates.certificate import Certificate, monte_carlo_upper, pac_bayes_bound
 from widegauss.certificates.certify import check_confidence, check_rows_are_separate, exact_kl
 from widegauss.certificates.precision import exact_evaluation
-from widegauss.examples import Examples, as_examples
+from widegauss.data.examples import Examples, as_examples
 from widegauss.nn.description import weights_hash
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network, as_network
 from widegauss.nn.wide import WideNet
-from widegauss.ranks import Ranks
+from widegauss.ops.kl_inverse import kl_interval
 
 _LEVEL = 1e-9
 

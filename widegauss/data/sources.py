@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from widegauss import checks
+from widegauss._utils import checks
+from widegauss._utils.files import StrPath
+from widegauss.data.examples import Batch, as_tensor, checked
 from widegauss.data.idx import read_folder
-from widegauss.examples import Batch, as_tensor, checked
-from widegauss.files import StrPath
 from widegauss.native.cache import cache_folder
 
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}

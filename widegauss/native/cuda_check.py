@@ -14,8 +14,8 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.dispatch import wanted
-from widegauss.lattice import lattice_steps
+from widegauss.ops._registration.dispatch import wanted
+from widegauss.reference.lattice import lattice_steps
 
 TOLERANCE = 5e-5  # of `relative_error`, in float32
 

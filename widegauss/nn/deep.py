@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from widegauss import checks
-from widegauss.examples import Examples, as_examples
+from widegauss._utils import checks
+from widegauss.data.examples import Examples, as_examples
 from widegauss.features import FeatureMap
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.head import GaussianHead

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from widegauss import checks
+from widegauss._utils import checks
+from widegauss._utils.hashing import hash_tensors
 from widegauss.activations import Activation
 from widegauss.features import FeatureMap
-from widegauss.hashing import hash_tensors
 from widegauss.nn.deep import DeepNet
 from widegauss.nn.head import GaussianHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer, GaussianLinear

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from widegauss import arguments, checks, ops
-from widegauss.hashing import seal
+from widegauss import ops
+from widegauss._utils import checks
+from widegauss._utils.hashing import seal
 from widegauss.ops.sampling import Stream, standard_normal
+from widegauss.reference import arguments
 
 
 def prior_means(seed: int, tensor: int, rows: int, units: range, scale: float) -> Tensor:

@@ -7,12 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss import checks, linear, ops
+from widegauss import ops
+from widegauss._utils import checks
 from widegauss.activations import Activation, resolve
-from widegauss.arguments import seed_tensor, widened
 from widegauss.nn.gaussian import prior_means
 from widegauss.nn.layers import GaussianLinear
 from widegauss.ops.sampling import Draws, Stream, conditional_moments, standard_normal
+from widegauss.reference import linear
+from widegauss.reference.arguments import seed_tensor, widened
 
 PerLayer = float | tuple[float, float] | list[float]
 Total = Callable[[Tensor], Tensor]  # sums over the processes that share a layer's width

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from widegauss import checks, linear
+from widegauss._utils import checks
 from widegauss.nn.gaussian import Gaussian, prior_means
+from widegauss.reference import linear
 
 
 class NoiseSource(Protocol):

@@ -8,9 +8,9 @@ of about r at most. In an altered copy, almost every row has one that is.
 import torch
 from torch import Tensor
 
-from widegauss.arguments import seed_tensor
-from widegauss.examples import Examples
+from widegauss.data.examples import Examples
 from widegauss.ops.sampling import Draws, Stream
+from widegauss.reference.arguments import seed_tensor
 
 SKETCH_SIZE = 16
 _UNIT = 2**30  # sketches are kept as integers

@@ -6,17 +6,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss import arguments, checks
-from widegauss.arguments import Seed
-from widegauss.examples import as_tensor
+from widegauss._utils import checks
+from widegauss._utils.hashing import seal
+from widegauss._utils.ranks import Ranks
+from widegauss.data.examples import as_tensor
 from widegauss.features import FeatureMap
-from widegauss.hashing import seal
 from widegauss.nn.gaussian import fixed_tensors, gaussians, total_kl
 from widegauss.nn.head import GaussianHead
 from widegauss.nn.per_example import PerExample
 from widegauss.nn.provenance import Provenance
 from widegauss.ops.sampling import Draws
-from widegauss.ranks import Ranks
+from widegauss.reference import arguments
+from widegauss.reference.arguments import Seed
 
 RULES = ("stochastic", "vote", "mean")
 _HIDDEN_VALUES, _OUTPUT_VALUES = 2**21, 2**20  # held at once while drawing

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-from widegauss.examples import Examples
+from widegauss.data.examples import Examples
 from widegauss.nn.likeness import SKETCH_SIZE, holds_copies, sample_sketches
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import fx, nn
 
-from widegauss import checks
+from widegauss._utils import checks
 from widegauss.activations import Activation, LeakyReLU
 
 Split = tuple[nn.Module, nn.Linear | None, Activation, nn.Linear]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.arguments import no_autocast
-from widegauss.linear import plain_product
-from widegauss.ops.registry import define_differentiable
+from widegauss.ops._registration.registry import define_differentiable
+from widegauss.reference.arguments import no_autocast
+from widegauss.reference.linear import plain_product
 
 
 def _empty(ops: Any, like: Tensor, *shape: int) -> Tensor:

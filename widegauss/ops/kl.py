@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from widegauss import arguments, reference
-from widegauss.arguments import Operand
-from widegauss.ops.registry import define_differentiable
+from widegauss import reference
+from widegauss.ops._registration.registry import define_differentiable
+from widegauss.reference import arguments
+from widegauss.reference.arguments import Operand
 
 _gaussian_kl = define_differentiable(
     "gaussian_kl",

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from widegauss import arguments, linear, reference
+from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.arguments import Lead, Operand, rows_of
+from widegauss.ops._registration.registry import define_differentiable
 from widegauss.ops.dense import dense
-from widegauss.ops.registry import define_differentiable
+from widegauss.reference import arguments, linear
+from widegauss.reference.arguments import Lead, Operand, rows_of
 
 # Up to this many inputs, remaking the first layer tile by tile takes no longer, or little longer,
 # than storing it.

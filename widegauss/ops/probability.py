@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import arguments, reference
-from widegauss.arguments import DEFAULT_POINTS, Seed
-from widegauss.dispatch import Function, wanted, with_gradient
-from widegauss.lattice import lattice_steps
-from widegauss.ops.registry import define, define_backward
+from widegauss import reference
+from widegauss.ops._registration.dispatch import Function, wanted, with_gradient
+from widegauss.ops._registration.registry import define, define_backward
+from widegauss.reference import arguments
+from widegauss.reference.arguments import DEFAULT_POINTS, Seed
+from widegauss.reference.lattice import lattice_steps
 
 
 @functools.cache  # never evicted: a captured CUDA graph holds the address

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation
-from widegauss.ops.registry import define
+from widegauss.ops._registration.registry import define
 
 GENERATOR_VERSION = 1
 

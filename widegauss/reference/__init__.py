@@ -1,6 +1,5 @@
 """Each op in plain torch: the fallback, the check on the kernels, and their second derivatives."""
 
-from widegauss.bounds import kl_inverse
 from widegauss.reference.activations import activation_moments
 from widegauss.reference.kl import gaussian_kl
 from widegauss.reference.moments import linear_moments, network_moments, output_moments
@@ -12,7 +11,6 @@ __all__ = [
     "conditional_moments",
     "error_probability",
     "gaussian_kl",
-    "kl_inverse",
     "linear_moments",
     "log_correct_probability",
     "network_moments",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import Activation, resolve
-from widegauss.arguments import Lead, Operand
+from widegauss.reference.arguments import Lead, Operand
 
 _FAR = 40.0
 _RULES = {

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from widegauss import arguments
-from widegauss.arguments import Operand
+from widegauss.reference import arguments
+from widegauss.reference.arguments import Operand
 
 
 def gaussian_kl(mean: Tensor, std: Operand, prior_mean: Operand, prior_std: Operand) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from widegauss import arguments, linear
 from widegauss.activations import Activation
-from widegauss.arguments import Operand
+from widegauss.reference import arguments, linear
 from widegauss.reference.activations import activation_moments
+from widegauss.reference.arguments import Operand
 
 
 def _covariance(variance: Tensor, weight: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from widegauss import arguments
-from widegauss.arguments import DEFAULT_POINTS, Seed
-from widegauss.lattice import lattice_steps
+from widegauss.reference import arguments
+from widegauss.reference.arguments import DEFAULT_POINTS, Seed
+from widegauss.reference.lattice import lattice_steps
 from widegauss.reference.sampling import WORD, philox
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from widegauss import linear
 from widegauss.activations import Activation
+from widegauss.reference import linear
 
 WORD = 2**32 - 1
 

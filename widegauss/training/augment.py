@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss import checks
+from widegauss._utils import checks
 
 
 @dataclass(frozen=True)

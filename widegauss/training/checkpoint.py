@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from widegauss import files
-from widegauss.files import StrPath
+from widegauss._utils import files
+from widegauss._utils.files import StrPath
 
 FORMAT_VERSION = 1
 

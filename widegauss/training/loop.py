@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from widegauss import checks
-from widegauss.bounds import kl_inverse
-from widegauss.examples import Batch, Examples, as_examples, as_tensor, checked
-from widegauss.files import StrPath
+from widegauss._utils import checks
+from widegauss._utils.files import StrPath
+from widegauss._utils.progress import progress_bar
+from widegauss.data.examples import Batch, Examples, as_examples, as_tensor, checked
 from widegauss.nn.description import weights_hash
 from widegauss.nn.network import Network, as_network
-from widegauss.objectives import Objective
-from widegauss.progress import progress_bar
+from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training import checkpoint as checkpoints
+from widegauss.training.objectives import Objective
 from widegauss.training.step import RISKS, Step
 
 History = list[dict[str, float]]

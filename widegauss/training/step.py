@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from widegauss import ops
+from widegauss._utils.ranks import Ranks
 from widegauss.nn.network import as_network
-from widegauss.objectives import Objective, surrogate_loss
-from widegauss.ranks import Ranks
+from widegauss.training.objectives import Objective, surrogate_loss
 
 RISKS = ("gaussian", "surrogate", "log")
 # Near a trained network, -log P(correct) has about 2.5 times the 0-1 risk's gradient.

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import widegauss as wg
+from widegauss.cli.recipes import built_in_recipes, read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
+from widegauss.data import Data
+
+GOOD = 'prior_bits = 3\n[model]\nwidth = 8\n[fit]\nobjective = "lambda"\nrisk = "surrogate"\n'
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_built_in_recipes_build_and_pay_for_their_prior(name):
+    recipe, side = read_recipe(name), 8 if name == "digits" else 28
+    x = torch.randint(256, (3, side, side), dtype=torch.uint8)
+    net = recipe_network(recipe, Data((x, torch.zeros(3).long()), None))
+    assert net.sample(x).shape == (3, 2 if "binary" in name else 10)
+    assert net.provenance.prior_choices == recipe.prior_choices >= 256
+    assert recipe.learned_prior is None or "tight" not in name
+
+
+def test_one_epoch_of_the_papers_network_on_mnist(mnist_folder):
+    recipe = read_recipe("binary-mnist")
+    data = recipe_data(recipe, mnist_folder)
+    net = recipe_network(recipe, data)
+    wg.fit(net, *data.train, **{**recipe.fit, "epochs": 1}, progress=False)
+    cert = wg.certify(net, *data.train, passes=4)
+    assert cert.examples == 60_000 and wg.evaluate(net, *data.test, passes=1) < cert.bound < 0.3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_from_any_editor(tmp_path, encoding, newline):
+    (tmp_path / "r.toml").write_text(GOOD, encoding, newline=newline)
+    recipe = read_recipe(tmp_path / "r.toml")
+    assert (recipe.prior_choices, recipe.fit["risk"], recipe.text) == (8, "surrogate", GOOD)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("width", "widht", "no key model.widht. Did you mean 'width'"),
+        ("[fit]", "[fitt]", "Did you mean 'fit'"),
+        ("lambda", "lamda", "Did you mean 'lambda'"),
+        ("= 8", '= "8"', "model.width is '8', but must be a whole number"),
+        ("prior_bits = 3", "", "prior_bits is missing"),
+        ("width = 8", "", "either a width or layers"),
+        ("= 8", "= 8\nslope = 0.1", "leaky_relu"),
+        ("[fit]", "[certify]\ndelta = 2\n[fit]", "certify.delta is 2"),
+        ("[fit]", '[[features]]\nkind = "deskw"\n[fit]', "deskew"),
+        ("[fit]", "[fit", "not TOML"),
+        ("prior_bits", "format_version = 2\nprior_bits", "format version 2"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, old, new, cause):
+    (tmp_path / "r.toml").write_text(GOOD.replace(old, new))
+    with pytest.raises(ValueError, match=cause):
+        read_recipe(tmp_path / "r.toml")
+
+
+def test_a_mistyped_name_gets_the_nearest():
+    with pytest.raises(FileNotFoundError, match="Did you mean 'digits'"):
+        read_recipe("digit")

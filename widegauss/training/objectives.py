@@ -1,0 +1,75 @@
+"""PAC-Bayes bounds as training objectives, and the sampled surrogate of the paper's baselines."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from widegauss._utils import checks
+from widegauss.ops.kl_inverse import kl_inverse
+
+OBJECTIVES = ("invkl", "mcallester", "quadratic", "lambda", "linear")
+_FLOOR = 1e-5
+
+
+def confidence_cost(examples: int, delta: float, prior_choices: int) -> float:
+    """What the bound adds to the KL: log(2 sqrt(m) K / delta)."""
+    return math.log(2) + 0.5 * math.log(examples) + math.log(prior_choices) - math.log(delta)
+
+
+class Objective(nn.Module):
+    """Maps an empirical risk L and a KL to a bound. With pen = (KL + log(2 sqrt(m) K / delta)) / m:
+
+    invkl       kl_inverse(L, pen), the tightest
+    mcallester  L + sqrt(pen / 2)
+    quadratic   (sqrt(L + pen / 2) + sqrt(pen / 2))^2
+    lambda      (L + pen / lambda) / (1 - lambda / 2), with a parameter for lambda in (0, 1)
+    linear      L + (KL + log(K / delta) + 1 / 8) / sqrt(m)
+    """
+
+    def __init__(
+        self, name: str = "invkl", *, examples: int, delta: float = 0.025, prior_choices: int = 1
+    ) -> None:
+        super().__init__()
+        self.name = checks.choice("objective", name, OBJECTIVES)
+        self.examples = checks.whole("examples", examples)
+        self.delta = checks.probability("delta", delta)
+        self.prior_choices = checks.whole("prior_choices", prior_choices)
+        if name == "lambda":
+            self.logit = nn.Parameter(torch.zeros(()))
+
+    def penalty(self, kl: Tensor) -> Tensor:
+        return (kl + confidence_cost(self.examples, self.delta, self.prior_choices)) / self.examples
+
+    def forward(self, risk: Tensor | float, kl: Tensor | float) -> Tensor:
+        risk, kl = (
+            x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in (risk, kl)
+        )
+        penalty = self.penalty(kl)
+        if self.name == "invkl":
+            # A surrogate can pass 1, where the bound is flat: the excess keeps a gradient.
+            return kl_inverse(risk.clamp(max=1), penalty) + (risk - 1).relu()
+        if self.name == "mcallester":
+            return risk + (penalty / 2).sqrt()
+        if self.name == "quadratic":
+            return ((risk + penalty / 2).sqrt() + (penalty / 2).sqrt()).square()
+        if self.name == "lambda":
+            weight = self.logit.sigmoid()
+            return (risk + penalty / weight) / (1 - weight / 2)
+        cost = math.log(self.prior_choices) - math.log(self.delta) + 1 / 8
+        return risk + (kl + cost) / math.sqrt(self.examples)
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r}, examples={self.examples}, delta={self.delta}"
+
+
+def surrogate_loss(outputs: Tensor, target: Tensor) -> Tensor:
+    """The cross-entropy of sampled outputs [rows, q], for each row.
+
+    For two classes it is over log 2. For more, probabilities are floored at 1e-5, and it is over
+    log 1e5.
+    """
+    loss = nn.functional.cross_entropy(outputs, target, reduction="none")
+    if outputs.shape[1] == 2:
+        return loss / math.log(2)
+    return (loss / -math.log(_FLOOR)).clamp(max=1)
