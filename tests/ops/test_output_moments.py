@@ -20,7 +20,7 @@ from op_cases import (
 
 import widegauss as wg
 from widegauss.activations import resolve
-from widegauss.ops.moments import FUSED_INPUTS
+from widegauss.ops.moments.network import FUSED_INPUTS
 
 BIASES = ("bias_mean0", "bias_std0", "bias_mean1", "bias_std1")
 every_covariance = pytest.mark.parametrize("covariance", ["full", "diagonal"])

@@ -1,0 +1,37 @@
+"""The moments of an activation of a Gaussian."""
+
+from torch import Tensor
+
+from widegauss import reference
+from widegauss.activations import ACTIVATIONS, Activation, resolve
+from widegauss.ops._registration.registry import define_differentiable
+from widegauss.ops.moments.shared import ACTIVATION, expanded, has_kernel
+from widegauss.reference.arguments import Lead, Operand, rows_of
+
+activation_moments_op = define_differentiable(
+    "activation_moments",
+    ["Tensor mean", "Tensor var"],
+    [*ACTIVATION, "bool central"],
+    2,
+    fake=lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape)),
+    twin=lambda mean, var, kind, parameter, central: reference.activation_moments(
+        mean, var, activation=Activation(ACTIVATIONS[kind], parameter), central=central
+    ),
+    row_arguments=2,
+)
+
+
+def activation_moments(
+    mean: Tensor, var: Operand, *, activation: str | Activation = "relu", central: bool = False
+) -> tuple[Tensor, Tensor]:
+    """E[phi] and E[phi^2] for phi = activation(N(mean, var)); with `central`, E[phi] and Var[phi].
+
+    `var` broadcasts to `mean`. A NaN or a negative variance gives NaN.
+    """
+    phi, lead = resolve(activation), Lead("mean", mean)
+    if not has_kernel(phi):
+        return reference.activation_moments(mean, var, activation=phi, central=central)
+    var = expanded(lead.fitting("var", var, "mean", mean.shape), mean)
+    matrices = [rows_of(t if t.dim() else t[None]) for t in (lead.take("mean", mean), var)]
+    first, second = activation_moments_op(*matrices, phi.kind, phi.parameter, bool(central))
+    return first.reshape(mean.shape), second.reshape(mean.shape)
