@@ -7,6 +7,10 @@ import os
 from collections.abc import Collection
 
 
+# Past these, a setting is a slip of the hand: no machine would finish.
+LIMITS = {"classes": 10**6, "epochs": 10**6, "passes": 2**30, "draws": 2**30, "width": 2**32}
+
+
 def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}, but must be a whole number")
@@ -15,6 +19,13 @@ def whole(name: str, value: object, least: int = 1, most: int | None = None) -> 
         span = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {number}, but must be {span}")
     return number
+
+
+def size(name: str, value: object, kind: str, least: int = 1) -> int:
+    """A whole number within the limit for its `kind`."""
+    if isinstance(value, numbers.Real) and not value <= LIMITS[kind]:
+        raise ValueError(f"{name} is {value!r}, but the limit is {LIMITS[kind]:,}")
+    return whole(name, value, least)
 
 
 def real(name: str, value: object) -> float:
@@ -52,8 +63,8 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value
 
 
-def fits_in_memory(what: str, size: int) -> None:
-    """Refuses `size` bytes at once, where the system might start and then kill the process."""
+def fits_in_memory(what: str, needed: int) -> None:
+    """Refuses `needed` bytes at once, where the system might start and then kill the process."""
     try:
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):
@@ -63,7 +74,7 @@ def fits_in_memory(what: str, size: int) -> None:
             limit = min(limit, int(file.read()))
     except (OSError, ValueError):
         pass
-    if size > limit:
+    if needed > limit:
         raise MemoryError(
-            f"{what} needs {size / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
+            f"{what} needs {needed / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
         )
