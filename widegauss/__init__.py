@@ -15,6 +15,7 @@ from widegauss.nn import WideNet, kl, stochastic
 from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
+    deep_moments,
     error_probability,
     gaussian_kl,
     linear_moments,
@@ -47,6 +48,7 @@ __all__ = [
     "activation_moments",
     "backend_info",
     "certify",
+    "deep_moments",
     "diagnostics",
     "distributed",
     "error_probability",

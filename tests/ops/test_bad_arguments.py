@@ -37,8 +37,8 @@ def test_output_moments(ops, index, change, error, message, device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activation": "tanh"}, "activation is 'tanh'.*relu"),
-        ({"activation": torch.relu}, "activation is .*relu"),
+        ({"activation": "cosh"}, "activation is 'cosh'.*relu"),
+        ({"activation": 3}, "activation is 3.*relu"),
         ({"covariance": "diag"}, "covariance is 'diag'.*diagonal"),
         ({"bias_mean0": torch.zeros(5, dtype=torch.float64)}, r"bias_mean0 has shape \(5,\)"),
         ({"bias_std1": torch.zeros(6, dtype=torch.float64)}, r"bias_std1 has shape \(6,\)"),

@@ -6,7 +6,6 @@ import numbers
 import os
 from collections.abc import Collection
 
-
 # Past these, a setting is a slip of the hand: no machine would finish.
 LIMITS = {"classes": 10**6, "epochs": 10**6, "passes": 2**30, "draws": 2**30, "width": 2**32}
 

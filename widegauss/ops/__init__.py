@@ -3,6 +3,7 @@
 from widegauss.ops.kl import gaussian_kl
 from widegauss.ops.moments import (
     activation_moments,
+    deep_moments,
     linear_moments,
     network_moments,
     output_moments,
@@ -11,6 +12,7 @@ from widegauss.ops.probability import error_probability, log_correct_probability
 
 __all__ = [
     "activation_moments",
+    "deep_moments",
     "error_probability",
     "gaussian_kl",
     "linear_moments",

@@ -1,6 +1,7 @@
 """Each op in plain torch: the fallback, the check on the kernels, and their second derivatives."""
 
 from widegauss.reference.activations import activation_moments
+from widegauss.reference.deep import deep_moments
 from widegauss.reference.kl import gaussian_kl
 from widegauss.reference.moments import linear_moments, network_moments, output_moments
 from widegauss.reference.probability import error_probability, log_correct_probability
@@ -9,6 +10,7 @@ from widegauss.reference.sampling import conditional_moments, standard_normal
 __all__ = [
     "activation_moments",
     "conditional_moments",
+    "deep_moments",
     "error_probability",
     "gaussian_kl",
     "linear_moments",
