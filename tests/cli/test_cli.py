@@ -146,6 +146,8 @@ def test_errors_are_one_line_and_leave_nothing(widegauss):
     assert "pass --data" in widegauss("train", "small.toml")[0]
     assert "not a run folder" in widegauss("verify", ".")[0]
     Path("small.toml").write_text(RECIPE.replace("16", "1000000000000"))
+    assert "the limit is" in widegauss(*TRAIN)[0]
+    Path("small.toml").write_text(RECIPE.replace("16", "4000000000"))
     assert "GiB" in widegauss(*TRAIN)[0]
     assert os.listdir("runs") == []
 

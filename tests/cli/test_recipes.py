@@ -29,7 +29,7 @@ def test_one_epoch_of_the_papers_network_on_mnist(mnist_folder):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_from_any_editor(tmp_path, encoding, newline):
     (tmp_path / "r.toml").write_text(GOOD, encoding, newline=newline)
     recipe = read_recipe(tmp_path / "r.toml")
@@ -49,6 +49,17 @@ def test_files_from_any_editor(tmp_path, encoding, newline):
         ("[fit]", "[certify]\ndelta = 2\n[fit]", "certify.delta is 2"),
         ("[fit]", '[[features]]\nkind = "deskw"\n[fit]', "deskew"),
         ("[fit]", "[fit", "not TOML"),
+        ("[fit]", "[fitt]", "there is no key fitt"),
+        ("= 8", "= [8, 0]", r"model.width\[1\] is 0, but must be at least 1"),
+        ("= 8", "= 8\nbias = 1", "model.bias is 1, but must be true or false"),
+        ("= 8", "= 8\nclasses = 10_000_000", "model.classes is 10000000, but the limit is"),
+        ("[fit]", "[fit]\nepochs = 1e12", "fit.epochs is 1000000000000.0, but the limit is"),
+        ("[fit]", "[certify]\npasses = 1e15\n[fit]", "certify.passes .* the limit is"),
+        ("[fit]", '[fit]\nclass_weight = "balance"', "Did you mean 'balanced'"),
+        ("[fit]", "[data]\npositive = []\n[fit]", "data.positive is .., but must be a list"),
+        ("[fit]", "[data]\npositive = [-1]\n[fit]", r"data.positive\[0\] is -1"),
+        ("[fit]", '[data]\ntarget = "y"\n[fit]', 'data.target needs data.name = "table"'),
+        ("prior_bits", "data = 3\nprior_bits", "data is 3, but must be a table"),
         ("prior_bits", "format_version = 2\nprior_bits", "format version 2"),
     ],
 )

@@ -75,13 +75,51 @@ def test_npz(tmp_path):
     with pytest.raises(ValueError, match="cut off"):
         load_data("custom", path)
     for arrays, cause in (
-        ({"X": IMAGES}, "no array 'x'"),
+        ({"pictures": IMAGES}, "no array 'x'"),
         ({"x": IMAGES * np.nan}, "NaN"),
         ({"x": IMAGES.astype(object)}, "allow_pickle"),
     ):
         np.savez(path, y=LABELS, **arrays)
         with pytest.raises(ValueError, match=cause):
             load_data("custom", path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "X y X_test y_test",
+        "x_train y_train x_test y_test",
+        "train_images train_labels test_images test_labels",
+    ],
+)
+def test_npz_with_other_names_and_a_column_of_labels(tmp_path, names):
+    arrays = np.asfortranarray(IMAGES), LABELS[:, None], IMAGES[3:], LABELS[3:, None]
+    named = dict(zip(names.split(), arrays, strict=True))
+    np.savez_compressed(tmp_path / "d.npz", val_images=IMAGES[:1], **named)
+    data = load_data("custom", tmp_path / "d.npz")
+    assert data.train[0].tolist() == IMAGES.tolist() and data.train[1].tolist() == [0, 1, 2, 3, 4]
+    assert data.test[0].tolist() == IMAGES[3:].tolist() and data.test[1].tolist() == [3, 4]
+
+
+def test_idx_files_with_a_prefix(tmp_path):
+    write(tmp_path, "emnist-digits-train", suffix=".gz")
+    write(tmp_path, "emnist-digits-test", suffix=".gz")
+    assert load_data("custom", tmp_path).test[0].tolist() == IMAGES.tolist()
+
+    (tmp_path / "qmnist-train-images-idx3-ubyte").write_bytes(idx(IMAGES))
+    wide_labels = np.arange(40, dtype=">i4").tobytes()
+    header = struct.pack(">HBB2I", 0, 0x0C, 2, 5, 8)
+    (tmp_path / "qmnist-train-labels-idx2-int").write_bytes(header + wide_labels)
+    with pytest.raises(ValueError, match=r"several data sets.*emnist-digits.*qmnist"):
+        load_data("custom", tmp_path)
+    data = load_data("custom", tmp_path / "qmnist-train-images-idx3-ubyte")
+    assert data.train[1].tolist() == [0, 8, 16, 24, 32] and data.test is None
+
+
+def test_a_positive_label_that_the_data_lacks(tmp_path):
+    write(tmp_path)
+    with pytest.raises(ValueError, match="label 7, which the data lacks: its labels are 0, 1, 2"):
+        load_data("custom", tmp_path).binary([1, 7])
 
 
 def test_downloads_go_through_torchvision(tmp_path, monkeypatch):

@@ -37,8 +37,6 @@ def _wide(recipe: Recipe, data: Data) -> Network:
 
 def _deep(recipe: Recipe, data: Data) -> Network:
     options = dict(recipe.model)
-    if "prior_std" in options:
-        options["prior_std"] = options["prior_std"][0]
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(options.pop("seed", 0))
         plain = build_layer({"kind": "sequential", "layers": options.pop("layers")})
