@@ -9,6 +9,7 @@ setup(
         "widegauss": ["py.typed"],
         "widegauss.csrc": ["**/*.h", "**/*.cpp", "**/*.cu", "**/*.cuh"],
         "widegauss.cli.recipes": ["*.toml"],
+        "widegauss.cli.runs": ["*.html"],
     },
     include_package_data=False,
 )
