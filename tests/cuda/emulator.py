@@ -12,6 +12,7 @@ from widegauss.native import build
 
 SHIM = Path(__file__).parent / "shim"
 SANITIZERS = {
+    "none": ["-no-pie"],  # for speed; a kernel's address is then its symbol's
     "address": ["-fsanitize=address,alignment,bounds-strict", "-fno-sanitize-recover=all"],
     "thread": ["-fsanitize=thread"],
 }

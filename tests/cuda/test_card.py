@@ -4,11 +4,12 @@ import warnings
 
 import pytest
 import torch
+from comparison import Comparison
 from kernel_cases import CASES, TOLERANCES, every_case, layer
 
 import widegauss as wg
 from widegauss import native
-from widegauss.native.cuda_check import Comparison, Inputs, relative_error
+from widegauss.ops.selftest import Inputs, relative_error
 
 pytestmark = pytest.mark.card
 

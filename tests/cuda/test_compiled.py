@@ -1,14 +1,14 @@
-"""nvcc builds the library that a card would get, and it loads, with no card."""
+"""With no card, pip's nvcc builds the library that a card would get, and a later run loads it."""
 
 import json
 import re
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
+from processes import python
 from toolchain import missing
 
-from widegauss.native import BuildError, build, cuda_plan
+from widegauss.native import build, cuda_plan
 
 pytestmark = pytest.mark.toolchain
 
@@ -18,7 +18,9 @@ OPS = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE)]
 OPS += ["error_probability", "standard_normal", "conditional_moments"]
 LOAD = """
 import json, sys, torch
-torch.ops.load_library(sys.argv[1])
+from widegauss.native import architectures, loader
+architectures.visible = lambda: [86, 90]
+assert str(loader._cuda_library().path) == sys.argv[1]
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("widegauss")]
 print(json.dumps([name for name in names if has_kernel(name, "CUDA")]))
@@ -26,13 +28,13 @@ print(json.dumps([name for name in names if has_kernel(name, "CUDA")]))
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    try:
-        plan = cuda_plan.plan(ARCHITECTURES)
-    except BuildError as error:
-        missing(str(error))
-    folder = tmp_path_factory.mktemp("nvcc")
-    return build.run(plan, folder, folder / "build.log")
+def library():
+    if cuda_plan.pip_nvcc() is None:
+        missing(f"there is no nvcc from {cuda_plan.INSTALL}")
+    cards = ";".join(f"{number / 10:.1f}" for number in ARCHITECTURES)
+    variables = {"TORCH_CUDA_ARCH_LIST": cards, "CUDA_HOME": "", "CUDA_PATH": ""}
+    output = python("-m", "widegauss", "build", "--device", "cuda", **variables)
+    return Path(output.splitlines()[0].partition(" are in ")[2])
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +54,15 @@ def spills(log, architecture):
     return found
 
 
-def test_it_loads_and_registers_every_op(library):
-    done = subprocess.run([sys.executable, "-c", LOAD, library], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert sorted(json.loads(done.stdout)) == sorted(f"widegauss_cuda::{op}" for op in OPS)
+def test_the_extra_alone_builds_it(log):
+    commands = re.findall(r"^\[\d+/\d+\] '?(.*?nvcc)", log, re.MULTILINE)
+    assert {Path(nvcc).resolve() for nvcc in commands} == {Path(cuda_plan.pip_nvcc()).resolve()}
+    assert str(cuda_plan.USUAL_FOLDER / "cuda") not in log
+
+
+def test_it_loads_with_no_compiler_and_registers_every_op(library, tmp_path):
+    output = python("-c", LOAD, library, CUDA_HOME=str(tmp_path), PATH=str(tmp_path))
+    assert sorted(json.loads(output)) == sorted(f"widegauss_cuda::{op}" for op in OPS)
 
 
 def test_nvcc_has_no_warning(log):

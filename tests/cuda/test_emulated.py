@@ -5,12 +5,13 @@ from contextlib import closing
 
 import pytest
 import torch
+from comparison import Comparison
 from emulator import Emulator, EmulatorError, build_emulator
 from kernel_cases import CASES, RELU, TOLERANCES, every_case, layer
 
-from widegauss.native import BuildError, cuda_trial
+from widegauss.native import BuildError
 from widegauss.native.build import source_folder
-from widegauss.native.cuda_check import Comparison, Inputs
+from widegauss.ops.selftest import Inputs
 
 pytestmark = pytest.mark.toolchain
 
@@ -98,20 +99,6 @@ def test_draws_do_not_depend_on_the_batch(emulator):
     whole = emulator.conditional_moments(mean, var, *weights, seed, [2, 0, 0, 0], 8, 0, 0.0)
     part = emulator.conditional_moments(mean[5:], var[5:], *weights, seed, [2, 5, 0, 4], 3, 0, 0.0)
     assert all(torch.equal(a[5:, 4:7], b) for a, b in zip(whole, part, strict=True))
-
-
-def test_the_self_check_passes_these_kernels_once(emulator, tmp_path):
-    library = tmp_path / "library.so"
-    library.write_bytes(b"a build")
-    state = torch.get_rng_state()
-    with torch.inference_mode():
-        cuda_trial.require_pass(emulator, torch.device("cpu"), library, "a card")
-    assert torch.equal(torch.get_rng_state(), state)
-
-    emulator.gaussian_kl = lambda *operands: 1.001 * Emulator.gaussian_kl(emulator, *operands)
-    cuda_trial.require_pass(emulator, torch.device("cpu"), library, "a card")
-    with pytest.raises(BuildError, match=r"on another card: gaussian_kl is off by 1\.0e-03$"):
-        cuda_trial.require_pass(emulator, torch.device("cpu"), library, "another card")
 
 
 MUTATIONS = {

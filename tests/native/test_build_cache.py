@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from widegauss.native import build, cache, cpu_plan
+from widegauss.native import build, cache, cpu_plan, loader
 from widegauss.native.build import LIBRARY, BuildError, Plan
 
 # A forked process has torch imported already, and runs none of its threaded code here.
@@ -25,13 +27,14 @@ class Toy:
     """A library whose `answer` is 42, and a count of the times that it was compiled."""
 
     def __init__(self, folder):
+        self.folder = folder
         self.source, self.tally = folder / "toy source.cpp", folder / "tally"
         self.source.write_text('extern "C" int answer() { return 42; }\n')
         self.tally.touch()
         self.compiler = cpu_plan.find_compiler()
 
     def plan(self, first=":"):
-        counted = ["/bin/sh", "-c", f'echo >> "$0"; {first}; exec "$@"', str(self.tally)]
+        counted = ["/bin/sh", "-c", f'echo >> "$0"/tally; {first}; exec "$@"', str(self.folder)]
         compile_it = [*counted, *self.compiler, "-fPIC", "-c", str(self.source), "-o", "toy.o"]
         return Plan({"toy.o": compile_it}, [*self.compiler, "-shared", "toy.o", "-o", LIBRARY])
 
@@ -206,3 +209,44 @@ def test_a_failed_build_shows_the_error_and_its_log(toy):
     assert "misspelt_name" in log.read_text() and "toy source.cpp" in log.read_text()
     toy.source.write_text(good)
     toy.works()
+
+
+@pytest.mark.parametrize("change", ["source", "variable", "command", "asked again"])
+def test_a_failure_is_remembered_until_something_changes(toy, change, monkeypatch):
+    failing = "echo 'error: out of cheese'; exit 1"
+    for ending in ("build.log", "`widegauss build --device cpu` tries again"):
+        with pytest.raises(BuildError, match=f"(?s)out of cheese.*{ending}$"):
+            toy.library(failing)
+    assert toy.builds == 1
+    if change == "source":
+        toy.source.write_text("\n")
+    elif change == "variable":
+        monkeypatch.setenv("CPATH", "elsewhere")
+    elif change == "command":
+        failing += "0"
+    else:
+        cache.forget_failures("cpu")
+    with pytest.raises(BuildError, match=r"build\.log$"):
+        toy.library(failing)
+    assert toy.builds == 2
+
+
+@pytest.mark.parametrize(
+    "report", ["Killed signal terminated program cc1plus", "No space left on device"]
+)
+def test_bad_luck_is_not_remembered(toy, report):
+    for _ in range(2):
+        with pytest.raises(BuildError, match=report):
+            toy.library(f"echo 'fatal error: {report}'; exit 1")
+    assert toy.builds == 2
+
+
+@pytest.mark.parametrize("absent", ["Python.h", "pybind11"])
+def test_only_the_facts_need_pythons_headers(toy, absent, tmp_path, monkeypatch):
+    whole = cpu_plan.plan().objects
+    if absent == "pybind11":
+        monkeypatch.setitem(sys.modules, "pybind11", None)
+    else:
+        monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    assert set(whole) - set(cpu_plan.plan().objects) == {"facts.o"}
+    assert "Python.h" in loader._compiler_facts(str(toy.library()))["compiler"]

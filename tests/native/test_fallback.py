@@ -1,7 +1,6 @@
 """What runs, and what is said, when the kernels cannot be built."""
 
 import sys
-import sysconfig
 import warnings
 
 import pytest
@@ -19,7 +18,7 @@ def nothing_built(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
 
 
-@pytest.fixture(params=["compiler", "CXX", "ninja", "pybind11", "Python.h", "failing compiler"])
+@pytest.fixture(params=["compiler", "CXX", "ninja", "failing compiler"])
 def cause(request, tmp_path, monkeypatch):
     """Breaks the toolchain, and gives what the message must say."""
     if request.param == "compiler":
@@ -28,12 +27,6 @@ def cause(request, tmp_path, monkeypatch):
     if request.param == "CXX":
         monkeypatch.setenv("CXX", "no-such-compiler -O2")
         return "CXX names no-such-compiler"
-    if request.param == "pybind11":
-        monkeypatch.setitem(sys.modules, "pybind11", None)
-        return "pip install pybind11"
-    if request.param == "Python.h":
-        monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
-        return r"Python\.h is missing"
     compiler = tmp_path / "broken++"
     compiler.write_text("#!/bin/sh\necho 'fatal error: out of cheese' >&2\nexit 1\n")
     compiler.chmod(0o755)

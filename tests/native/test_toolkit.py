@@ -1,9 +1,20 @@
 """Finding nvcc, and what the loader does when it or the library is of no use."""
 
+import re
+
 import pytest
 import torch
 
-from widegauss.native import BuildError, FallbackWarning, cuda_plan, loader
+from widegauss.cli import kernels as commands
+from widegauss.native import (
+    BuildError,
+    FallbackWarning,
+    architectures,
+    cuda_library,
+    cuda_plan,
+    loader,
+    trial,
+)
 
 CARD = torch.device("cuda", 0)
 
@@ -15,11 +26,12 @@ def script(path, body):
     return path
 
 
-def toolkit(folder, version):
+def toolkit(folder, version, compiling='for last; do :; done; echo "$@" > "$last"'):
+    """Each file that this nvcc makes holds the command that made it."""
     return script(
         folder / "bin" / "nvcc",
         f'case "$1" in --version) echo "Cuda compilation tools, release {version}, V{version}.1";;'
-        " --list-gpu-code) printf 'sm_75\\nsm_80\\nsm_90\\n';; esac",
+        f" --list-gpu-code) printf 'sm_75\\nsm_80\\nsm_90\\n';; *) {compiling};; esac",
     )
 
 
@@ -28,7 +40,10 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(cuda_plan, "USUAL_FOLDER", tmp_path / "local")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    for variable in ("CUDA_HOME", "CUDA_PATH", "NVCC_CCBIN", "CXX"):
+    monkeypatch.setattr(cuda_plan, "pip_nvcc", lambda: None)
+    monkeypatch.setenv("WIDEGAUSS_CACHE_DIR", str(tmp_path / "cache"))
+    script(tmp_path / "bin" / "c++", "")
+    for variable in ("CUDA_HOME", "CUDA_PATH", "NVCC_CCBIN", "CXX", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(variable, raising=False)
 
 
@@ -56,14 +71,55 @@ def test_a_mismatch_names_both_versions(tmp_path):
         cuda_plan.find_toolkit()
 
 
-def test_an_unknown_card_gets_ptx_and_an_old_one_an_error(tmp_path):
-    found = cuda_plan.Toolkit(str(toolkit(tmp_path, "13.0")), "13.0")
-    assert cuda_plan.code_flags(found, [80, 120]) == [
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=compute_90",
+def test_only_a_named_home_goes_before_the_extra(tmp_path, monkeypatch):
+    on_the_path, extra = toolkit(tmp_path, "13.0"), toolkit(tmp_path / "nvidia" / "cu13", "13.0")
+    monkeypatch.setattr(cuda_plan, "pip_nvcc", lambda: str(extra))
+    assert cuda_plan.find_toolkit().nvcc == str(extra)
+    monkeypatch.setenv("CUDA_PATH", str(tmp_path))
+    assert cuda_plan.find_toolkit().nvcc == str(on_the_path)
+
+
+def test_the_extra_is_not_offered_to_a_torch_that_it_cannot_serve(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(BuildError, match="pip has no nvcc for CUDA 12, so install a CUDA 12"):
+        cuda_plan.find_toolkit()
+
+
+def test_an_unknown_card_gets_ptx_and_an_old_one_nothing(tmp_path):
+    toolkit(tmp_path, "13.0")
+    library = cuda_library.built_for([70, 80, 120])
+    assert re.findall(r"-gencode=(\S+)", library.path.read_text()) == [
+        "arch=compute_80,code=sm_80",
+        "arch=compute_90,code=compute_90",
     ]
-    with pytest.raises(BuildError, match="cannot compile for this card's sm_70"):
-        cuda_plan.code_flags(found, [70])
+    assert [card for card in (70, 75, 80, 86, 90, 120) if library.runs_on(card)] == [
+        80,
+        86,
+        90,
+        120,
+    ]
+    with pytest.raises(BuildError, match=r"CUDA 13\.0 cannot compile for sm_70"):
+        cuda_library.built_for([70])
+
+
+@pytest.mark.parametrize(
+    ("given", "cards", "with_ptx"),
+    [
+        ("8.0;9.0", [80, 90], []),
+        (" 7.5 9.0a, 12.0+PTX;", [75, 90, 120], [120]),
+        ("Ampere;9.0", [80, 86, 90], [86]),
+    ],
+)
+def test_the_list_of_architectures(given, cards, with_ptx, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", given)
+    assert architectures.listed() == (cards, with_ptx)
+
+
+def test_the_glibc_clash_is_named(tmp_path):
+    error = "/usr/include/bits/mathcalls.h(206): error: exception specification is incompatible"
+    toolkit(tmp_path, "13.0", f"echo '{error}'; exit 1")
+    with pytest.raises(BuildError, match=r"CUDA 13\.0's headers clash with .* glibc"):
+        cuda_library.built_for([90])
 
 
 def test_nvcc_gets_the_compiler_behind_a_launcher(tmp_path, monkeypatch):
@@ -71,18 +127,43 @@ def test_nvcc_gets_the_compiler_behind_a_launcher(tmp_path, monkeypatch):
     script(tmp_path / "bin" / "ccache", "")
     script(tmp_path / "bin" / "g++-12", "")
     monkeypatch.setenv("CXX", "ccache g++-12 -g")
-    link = cuda_plan.plan([90]).link
+    link = cuda_plan.plan(cuda_plan.find_toolkit(), ["sm_90"]).link
     assert link[link.index("-ccbin") + 1] == "g++-12"
 
 
 @pytest.fixture
-def a_card(monkeypatch, tmp_path):
-    monkeypatch.setenv("WIDEGAUSS_CACHE_DIR", str(tmp_path / "cache"))
+def cards(monkeypatch):
+    """The capability of each card. Any file loads as a library, and passes its self-test."""
+    capabilities = [(9, 0)]
     monkeypatch.setattr(loader, "_backends", {})
     monkeypatch.setattr(loader, "_cuda_library", loader._cuda_library.__wrapped__)
-    monkeypatch.setattr(cuda_plan, "cards", lambda: [90])
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
+    monkeypatch.setattr(trial, "_find_faults", lambda device: [])
+    for name, stand_in in {
+        "device_count": lambda: len(capabilities),
+        "get_device_capability": lambda device: capabilities[getattr(device, "index", device)],
+        "get_device_name": lambda device: "a card",
+        "is_current_stream_capturing": lambda: False,
+        "synchronize": lambda device: None,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return capabilities
+
+
+@pytest.fixture
+def build_with_no_card(monkeypatch):
+    """Runs `widegauss build --device cuda`, and lists the devices that it went on to load."""
+
+    def run(listed):
+        loaded = []
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(commands, "_build_and_load", loaded.append)
+            patch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+            commands.build("cuda")
+        return loaded
+
+    return run
 
 
 def falls_back_or_raises(monkeypatch, reason):
@@ -94,20 +175,59 @@ def falls_back_or_raises(monkeypatch, reason):
         loader.kernels(CARD)
 
 
-def test_no_toolkit_falls_back_or_raises(a_card, monkeypatch):
-    falls_back_or_raises(monkeypatch, "there is no nvcc on the PATH")
+def test_with_no_toolkit_the_warning_gives_the_command(cards, monkeypatch):
+    falls_back_or_raises(monkeypatch, r'there is no nvcc .* `pip install "widegauss\[cuda\]"`')
 
 
-def test_a_failed_self_check_falls_back_or_raises(a_card, monkeypatch, tmp_path):
-    library = tmp_path / "library.so"
-    library.write_bytes(b"a build")
-    monkeypatch.setattr(loader, "_cuda_library", lambda architectures: library)
-    monkeypatch.setattr(loader.cuda_trial, "_errors", lambda *_: {"gaussian_kl": float("inf")})
-    falls_back_or_raises(monkeypatch, "self-check on a card: gaussian_kl is off by inf")
-    assert not list(tmp_path.glob("passed-*"))
+def test_a_failed_self_test_falls_back_or_raises(cards, monkeypatch, tmp_path):
+    toolkit(tmp_path, "13.0")
+    monkeypatch.setattr(trial, "_find_faults", lambda device: ["gaussian_kl is off by inf"])
+    falls_back_or_raises(monkeypatch, "self-test on a card: gaussian_kl is off by inf")
 
 
-def test_a_first_call_under_capture_raises_and_settles_nothing(a_card, monkeypatch):
+@pytest.mark.parametrize("built_ahead", [False, True])
+def test_an_old_card_does_not_disable_the_others(built_ahead, cards, monkeypatch, tmp_path):
+    nvcc = toolkit(tmp_path, "13.0")
+    cards[:] = [(6, 1), (9, 0)]
+    if built_ahead:
+        cuda_library.built_for([90])
+        nvcc.unlink()
+    falls_back_or_raises(monkeypatch, "no nvcc" if built_ahead else "cannot compile for sm_61")
+    assert loader.kernels(torch.device("cuda", 1)) is torch.ops.widegauss_cuda
+
+
+@pytest.mark.parametrize(("card", "served"), [((8, 6), True), ((12, 0), True), ((7, 5), False)])
+def test_a_build_with_no_card_serves_a_run_with_no_compiler(
+    card, served, cards, build_with_no_card, monkeypatch, tmp_path, capsys
+):
+    nvcc = toolkit(tmp_path, "13.0")
+    assert build_with_no_card("6.1;8.0;9.0+PTX") == [torch.device("cpu")]
+    output = capsys.readouterr()
+    assert "for sm_80, sm_90, compute_90" in output.out and "sm_61, so that is left" in output.err
+    nvcc.unlink()
+    cards[:] = [card]
+    if served:
+        assert loader.kernels(CARD) is torch.ops.widegauss_cuda
+    else:
+        falls_back_or_raises(monkeypatch, "there is no nvcc")
+
+
+def test_build_tries_again_after_a_failure(build_with_no_card, tmp_path):
+    toolkit(tmp_path, "13.0", "echo 'error: out of cheese'; exit 1")
+    for _ in range(2):
+        with pytest.raises(BuildError, match=r"build\.log$"):
+            build_with_no_card("9.0")
+    with pytest.raises(BuildError, match="That was an earlier build"):
+        cuda_library.for_cards([90])
+
+
+@pytest.mark.parametrize(("listed", "message"), [("", "no card is visible"), ("sm_90", "'sm_90'")])
+def test_build_needs_a_card_or_a_list(listed, message, build_with_no_card):
+    with pytest.raises(BuildError, match=f"(?=.*TORCH_CUDA_ARCH_LIST).*{message}"):
+        build_with_no_card(listed)
+
+
+def test_a_first_call_under_capture_raises_and_settles_nothing(cards, monkeypatch):
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "auto")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="run the step once before capturing"):

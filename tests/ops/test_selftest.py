@@ -1,28 +1,38 @@
 import math
 
+import pytest
 import torch
 
 from widegauss import ops
-from widegauss.native.cuda_check import relative_error
 from widegauss.ops import selftest
+from widegauss.ops.selftest import cases, relative_error
 
 
-def test_every_op_passes(device):
+@pytest.mark.parametrize(("dtype", "tolerance"), selftest.TOLERANCES.items(), ids=str)
+def test_every_op_passes(device, dtype, tolerance):
+    state = torch.get_rng_state()
     with torch.inference_mode():
-        errors = selftest.compare(device)
-    assert set(errors) == {*ops.__all__, "standard_normal", "conditional_moments"}
-    assert all(0 < error < selftest.TOLERANCE for error in errors.values()), errors
+        errors = selftest.compare(device, dtype)
+    assert set(errors) >= {*ops.__all__, "standard_normal", "conditional_moments"}
+    assert max(errors.values()) < tolerance, errors
+    assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_wrong_gradient_is_reported(monkeypatch):
-    sound = ops.gaussian_kl
+def test_products_are_in_full_precision_whatever_the_caller_chose(monkeypatch):
+    matmul, seen = torch.backends.cuda.matmul, []
 
-    def faulty(mean, *rest):
-        return sound(mean + 0.01 * (mean - mean.detach()), *rest)
+    def spy(x):
+        seen.append(matmul.fp32_precision)
+        return x + 1
 
-    monkeypatch.setattr(ops, "gaussian_kl", faulty)
-    errors = selftest.compare("cpu")
-    assert [op for op, error in errors.items() if error > selftest.TOLERANCE] == ["gaussian_kl"]
+    check = cases.Check(spy, lambda x: x + 1, lambda draw: iter([cases.Call(draw.normal(2))]))
+    monkeypatch.setattr(selftest, "CHECKS", {"spy": check})
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        selftest.compare("cpu")
+        assert set(seen) == {"ieee"} and matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before
 
 
 def test_nan_and_a_wrong_shape_are_infinite_errors():

@@ -1,5 +1,6 @@
 """The commands that build and test the kernels."""
 
+import sys
 from typing import Annotated
 
 import torch
@@ -7,40 +8,78 @@ import typer
 
 from widegauss import native
 from widegauss.cli.runs.run import usable_device
-from widegauss.native import build as building
-from widegauss.native import cpu_plan
+from widegauss.native import architectures, cache, cpu_plan, cuda_library, cuda_plan
+from widegauss.native.build import find_ninja
 from widegauss.ops import selftest
 
 
-def doctor() -> None:
-    """Show the toolchain, the cache and the back ends, and test the kernels."""
-    for name, find in (
-        ("C++ compiler", lambda: " ".join(cpu_plan.find_compiler())),
-        ("ninja", building.find_ninja),
-    ):
+def _show_tools() -> None:
+    tools = {"C++ compiler": lambda: " ".join(cpu_plan.find_compiler()), "ninja": find_ninja}
+    if torch.version.cuda is not None:
+        tools["nvcc, for a GPU only"] = lambda: cuda_plan.find_toolkit().nvcc
+    for name, find in tools.items():
         try:
             print(f"{name}: {find()}")
         except native.BuildError as error:
             print(f"{name}: {error}")
+
+
+def _passes_self_test(device: str) -> bool:
+    healthy = True
+    for dtype, tolerance in selftest.TOLERANCES.items():
+        for op, error in selftest.compare(device, dtype).items():
+            passed = error <= tolerance
+            healthy &= passed
+            label = f"{op}, {str(dtype).removeprefix('torch.')}"
+            print(f"  self-test {label}: {'ok' if passed else 'FAILED'} (error {error:.1e})")
+    return healthy
+
+
+def doctor() -> None:
+    """Show the toolchain, the cache and the back ends, and test the kernels."""
+    _show_tools()
     healthy, cards = True, range(torch.cuda.device_count())
     for device in ("cpu", *(f"cuda:{card}" for card in cards)):
         info = native.backend_info(device)
         print(device, *(f"  {key}: {value}" for key, value in info.items()), sep="\n")
-        if info["backend"] != "native":
-            healthy = False
-            continue
-        for op, gap in selftest.compare(torch.device(device)).items():
-            passed = gap <= selftest.TOLERANCE
-            healthy &= passed
-            print(f"  self-test {op}: {'ok' if passed else 'FAILED'} (error {gap:.1e})")
+        healthy &= info["backend"] == "native" and _passes_self_test(device)
     if not cards:
         print("cuda: no card is visible")
     raise typer.Exit(0 if healthy else 1)
 
 
-def build(device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")] = "cpu") -> None:
-    """Compile the kernels ahead of their first use."""
-    info = native.backend_info(usable_device(device))
+def _build_and_load(device: torch.device) -> None:
+    info = native.backend_info(device)
     if info["backend"] != "native":
         raise native.BuildError(info["reason"])
-    print(f"The kernels are in {info['library']}")
+    print(f"The {device.type.upper()} kernels are in {info['library']}")
+
+
+def _build_for_cards(device: str) -> None:
+    cards, with_ptx = architectures.listed()
+    if cards:
+        library = cuda_library.built_for(cards, with_ptx)
+        if library.gap:
+            print(f"widegauss: {library.gap}, so that is left out", file=sys.stderr)
+        print(f"The CUDA kernels for {', '.join(library.codes)} are in {library.path}")
+    if torch.cuda.is_available():
+        _build_and_load(usable_device(device))
+    elif not cards:
+        raise native.BuildError(
+            "no card is visible: list the cards to build for in TORCH_CUDA_ARCH_LIST, "
+            "such as '8.0;9.0'"
+        )
+
+
+def build(
+    device: Annotated[
+        str, typer.Option(help="cpu, or cuda: for TORCH_CUDA_ARCH_LIST and the visible cards.")
+    ] = "cpu",
+) -> None:
+    """Compile the kernels ahead of their first use, even if an earlier build failed."""
+    if device.partition(":")[0] == "cuda":
+        cache.forget_failures("cuda")
+        _build_for_cards(device)
+        device = "cpu"  # a run on a card uses these too, and may have no compiler
+    cache.forget_failures("cpu")
+    _build_and_load(usable_device(device))

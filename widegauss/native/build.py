@@ -1,19 +1,26 @@
 """Turns a build plan into a shared library, with ninja."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 
 LIBRARY = "library.so"
+# A build that ends with one of these may well succeed next time.
+_BAD_LUCK = r"killed|(to|by) signal|interrupted by|out of memory|exhausted|no space left|quota"
 
 
 class BuildError(RuntimeError):
     """The kernels cannot be built or loaded. The message says why."""
+
+
+class CompilerError(BuildError):
+    """The compiler ran and failed, as it would again if nothing changed."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Plan:
 
     objects: Mapping[str, Sequence[str]]  # each object file, and the command that makes it
     link: Sequence[str]
+    causes: Mapping[str, str] = field(default_factory=dict)  # a pattern in the log, and its meaning
 
 
 def source_folder() -> Path:
@@ -55,6 +63,17 @@ def _edge(output: str, inputs: Sequence[str], command: Sequence[str]) -> str:
     return f"build {output}: run {' '.join(inputs)}\n  line = {line}\n"
 
 
+def _failure(plan: Plan, log: Path, killed: bool) -> BuildError:
+    text = log.read_text("utf-8", errors="replace")
+    lines = text.splitlines()
+    errors = [line for line in lines if "error:" in line.lower()] or lines[-8:]
+    shown = "\n".join(f"    {line[:300]}" for line in errors[:8])
+    known = [meaning for pattern, meaning in plan.causes.items() if re.search(pattern, text)]
+    message = "\n".join([*known, "the compiler failed:", shown, f"The whole log is {log}"])
+    unlucky = killed or re.search(_BAD_LUCK, text, re.IGNORECASE)
+    return BuildError(message) if unlucky else CompilerError(message)
+
+
 def run(plan: Plan, folder: Path, log: Path) -> Path:
     """Builds in `folder`, with every command and its output in `log`."""
     edges = [_edge(name, [], command) for name, command in plan.objects.items()]
@@ -69,8 +88,5 @@ def run(plan: Plan, folder: Path, log: Path) -> Path:
             stderr=subprocess.STDOUT,
         ).returncode
     if status != 0:
-        lines = log.read_text("utf-8", errors="replace").splitlines()
-        errors = [line for line in lines if "error:" in line.lower()] or lines[-8:]
-        shown = "\n".join(f"    {line[:300]}" for line in errors[:8])
-        raise BuildError(f"the compiler failed:\n{shown}\nThe whole log is {log}")
+        raise _failure(plan, log, killed=status < 0)
     return folder / LIBRARY

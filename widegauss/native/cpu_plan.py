@@ -70,15 +70,14 @@ def link_flags() -> list[str]:
 
 
 def _python_flags() -> list[str]:
+    """Empty if Python's headers or pybind11 are missing. Only the module of facts needs them."""
     try:
         import pybind11
     except ImportError:
-        raise BuildError("pybind11 is missing: run `pip install pybind11`") from None
+        return []
     include = Path(sysconfig.get_path("include"))
     if not (include / "Python.h").is_file():
-        raise BuildError(
-            f"Python.h is missing from {include}: install Python's headers (python3-dev)"
-        )
+        return []
     return ["-isystem", str(include), "-isystem", pybind11.get_include()]
 
 
@@ -102,9 +101,8 @@ def plan() -> Plan:
         source = str(root / "bindings" / f"{name}.cpp")
         return [*compiler, *COMMON_FLAGS, *flags, "-I", str(root), "-c", source, "-o", f"{name}.o"]
 
-    objects = {
-        "cpu.o": binding("cpu", ["-O1", *torch_flags()]),
-        "facts.o": binding("facts", ["-O0", *INSTRUCTION_FLAGS[instructions()], *_python_flags()]),
-        **kernel_commands(compiler, instructions()),
-    }
+    objects = {"cpu.o": binding("cpu", ["-O1", *torch_flags()])}
+    if python := _python_flags():
+        objects["facts.o"] = binding("facts", ["-O0", *INSTRUCTION_FLAGS[instructions()], *python])
+    objects |= kernel_commands(compiler, instructions())
     return Plan(objects, [*compiler, *objects, *link_flags(), "-o", LIBRARY])

@@ -7,12 +7,11 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from widegauss.native import cache, cpu_plan, cuda_plan, cuda_trial
+from widegauss.native import architectures, cache, cpu_plan, cuda_library, trial
 from widegauss.native.build import BuildError
 from widegauss.version import __version__
 
@@ -31,23 +30,29 @@ class Backend:
     warned: bool = False
 
 
-def _load_cpu(device: torch.device) -> Backend:
-    path = cache.library("cpu", cpu_plan.target(), cpu_plan.plan)
+def _compiler_facts(path: str) -> dict[str, str]:
+    """A library that was built without Python's headers has all its ops, but not these."""
     spec = importlib.util.spec_from_file_location("widegauss_facts", path)
     assert spec is not None and spec.loader is not None
-    facts = importlib.util.module_from_spec(spec)  # loading the library registers its ops
+    try:
+        facts = importlib.util.module_from_spec(spec)
+    except ImportError:
+        return {"instructions": cpu_plan.instructions(), "compiler": "unknown without Python.h"}
     spec.loader.exec_module(facts)
-    found = {"library": str(path), "instructions": facts.instructions, "compiler": facts.compiler}
-    return Backend(torch.ops.widegauss_cpu, facts=found)
+    return {"instructions": facts.instructions, "compiler": facts.compiler}
+
+
+def _load_cpu(device: torch.device) -> Backend:
+    path = str(cache.library("cpu", cpu_plan.target(), cpu_plan.plan))
+    torch.ops.load_library(path)
+    return Backend(torch.ops.widegauss_cpu, facts={"library": path, **_compiler_facts(path)})
 
 
 @functools.cache  # all cards share one library, whose ops can be registered only once
-def _cuda_library(architectures: tuple[int, ...]) -> Path:
-    path = cache.library(
-        "cuda", cuda_plan.target(architectures), lambda: cuda_plan.plan(architectures)
-    )
-    torch.ops.load_library(str(path))
-    return path
+def _cuda_library() -> cuda_library.Library:
+    library = cuda_library.for_cards(architectures.visible())
+    torch.ops.load_library(str(library.path))
+    return library
 
 
 def _load_cuda(device: torch.device) -> Backend:
@@ -59,25 +64,27 @@ def _load_cuda(device: torch.device) -> Backend:
             "widegauss cannot load and check its kernels while a CUDA graph is being captured: "
             "run the step once before capturing it"
         )
-    architectures, card = tuple(cuda_plan.cards()), torch.cuda.get_device_name(device)
-    path = _cuda_library(architectures)
-    cuda_trial.require_pass(torch.ops.widegauss_cuda, device, path, card)
-    found = {"library": str(path), "card": card, **cuda_plan.target(architectures)}
+    library, card = _cuda_library(), torch.cuda.get_device_name(device)
+    if not library.runs_on(architectures.of_card(device)):
+        raise BuildError(f"there are no kernels for {card}, because {library.gap}")
+    trial.require_pass(torch.ops.widegauss_cuda, device, library.path, card)
+    found = {"library": str(library.path), "card": card, "architectures": " ".join(library.codes)}
     return Backend(torch.ops.widegauss_cuda, facts=found)
 
 
 _LOADERS: dict[str, Callable[[torch.device], Backend]] = {"cpu": _load_cpu, "cuda": _load_cuda}
 _backends: dict[torch.device, Backend] = {}
-_lock = threading.RLock()
+_locks: dict[str, Any] = {}
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+def _renew_locks() -> None:
+    """One for each kind of device, since a card's trial may need the CPU's kernels."""
+    _locks.update({kind: threading.RLock() for kind in _LOADERS})
 
 
-if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in the child
-    os.register_at_fork(after_in_child=_renew_lock)
+_renew_locks()
+if hasattr(os, "register_at_fork"):  # the thread that held one does not exist in the child
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def mode() -> str:
@@ -88,15 +95,19 @@ def mode() -> str:
 
 
 def _backend(device: torch.device) -> Backend:
-    if device not in _backends:
-        with _lock:
-            if device not in _backends:
-                try:
-                    if device.type not in _LOADERS:
-                        raise BuildError(f"there are no kernels for {device.type} devices")
-                    _backends[device] = _LOADERS[device.type](device)
-                except (BuildError, OSError, ImportError) as error:
-                    _backends[device] = Backend(problem=str(error))
+    if device in _backends:
+        return _backends[device]
+    if device.type not in _LOADERS:
+        problem = f"there are no kernels for {device.type} devices"
+        return _backends.setdefault(device, Backend(problem=problem))
+    if device.type == "cuda" and trial.on_trial.ops is not None:
+        return Backend(trial.on_trial.ops)
+    with _locks[device.type]:
+        if device not in _backends:
+            try:
+                _backends[device] = _LOADERS[device.type](device)
+            except (BuildError, OSError) as error:
+                _backends[device] = Backend(problem=str(error))
     return _backends[device]
 
 

@@ -1,5 +1,7 @@
 """The differentiable ops, on the compiled kernels."""
 
+from widegauss import native
+from widegauss.ops import selftest
 from widegauss.ops.kl import gaussian_kl
 from widegauss.ops.moments import (
     activation_moments,
@@ -9,6 +11,8 @@ from widegauss.ops.moments import (
     output_moments,
 )
 from widegauss.ops.probability import error_probability, log_correct_probability
+
+native.set_trial(selftest.faults)
 
 __all__ = [
     "activation_moments",

@@ -143,6 +143,12 @@ dim3 thread_index() { return dim3(current); }
 dim3 block_index() { return dim3(block); }
 void set_reversed(bool value) { reversed = value; }
 
+void record_launch(const void* kernel) {
+  static const char* path = std::getenv("SHIM_LAUNCHES");
+  static std::FILE* file = path ? std::fopen(path, "a") : nullptr;
+  if (file) std::fprintf(file, "%p\n", kernel), std::fflush(file);
+}
+
 void barrier() {
   void* clock = &barrier_clocks[barriers % 2];
   release(clock);

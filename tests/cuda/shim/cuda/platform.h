@@ -29,6 +29,8 @@ void* shared_memory(const void* key, std::size_t bytes);
 bool run_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* context);
 // Runs blocks, and threads between barriers, from the last to the first.
 void set_reversed(bool reversed);
+// Appends the address to the file that SHIM_LAUNCHES names, if any.
+void record_launch(const void* kernel);
 
 }  // namespace shim
 
@@ -64,6 +66,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096);
+  shim::record_launch(reinterpret_cast<const void*>(kernel));
   const std::tuple<Parameters...> parameters(arguments...);
   auto call = [&] { std::apply(kernel, parameters); };
   const auto body = [](void* f) { (*static_cast<decltype(call)*>(f))(); };

@@ -1,10 +1,8 @@
-"""Compares a library's ops with the float64 reference, which runs on the CPU.
+"""Calls a library's ops as it registers them, and compares them with the float64 reference.
 
-The ops are called as the library registers them, with no autograd and no choice of back end, so
-the loader can try a library before anything else uses it.
+This goes below the Python layer, and so reaches strides and empty shapes that it never passes on.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,52 +11,10 @@ import torch
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.activations import ACTIVATIONS, Activation, resolve
+from widegauss.activations import Activation
 from widegauss.ops._registration.dispatch import wanted
+from widegauss.ops.selftest import Inputs, relative_error
 from widegauss.reference.lattice import lattice_steps
-
-TOLERANCE = 5e-5  # of `relative_error`, in float32
-
-
-def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest error in any tensor, over that tensor's largest entry. NaN gives infinity.
-
-    A 16-bit tensor is first forgiven the rounding of its own type.
-    """
-    worst = 0.0
-    for value, exact in zip(found, expected, strict=True):
-        if value.shape != exact.shape:
-            return math.inf
-        if exact.numel() == 0:
-            continue
-        exact = exact.detach()
-        gap = (value.detach().cpu().double() - exact).abs()
-        if value.element_size() == 2:
-            limits = torch.finfo(value.dtype)
-            gap = gap - 0.5 * limits.eps * exact.abs().clamp(min=limits.tiny)
-        error = float(gap.max() / exact.abs().max().clamp(min=1e-300))
-        worst = max(worst, math.inf if math.isnan(error) else error)
-    return worst
-
-
-class Inputs:
-    """Random tensors on the CPU, which leave torch's global generator alone."""
-
-    def __init__(self, dtype: torch.dtype, seed: int = 0) -> None:
-        self.dtype, self.generator = dtype, torch.Generator().manual_seed(seed)
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=self.dtype, device="cpu")
-
-    def gaussians(self, *shape: int) -> tuple[Tensor, Tensor]:
-        """Means, and positive numbers that serve as variances or as standard deviations."""
-        return self.normal(*shape), 0.1 + self.normal(*shape).abs()
-
-    def classification(self, rows: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-        root = self.normal(rows, classes, 2 * classes).double()
-        Q = (root @ root.mT / (2 * classes)).to(self.dtype)
-        target = torch.randint(classes, (rows,), generator=self.generator, device="cpu")
-        return self.normal(rows, classes), Q, target
 
 
 @dataclass
@@ -148,29 +104,3 @@ class Comparison:
             self._call("conditional_moments", *layer, *draws, phi.kind, phi.parameter),
             reference.conditional_moments(mean, var, weight_mean, weight_std, *draws, phi),
         )
-
-
-def errors(compare: Comparison) -> dict[str, float]:
-    """The error of each op, on small inputs that reach every kernel in both precisions."""
-    found: dict[str, float] = {}
-
-    def record(name: str, *args: Any) -> None:
-        found[name] = max(found.get(name, 0.0), getattr(compare, name)(*args))
-
-    for dtype in (torch.float32, torch.float64):
-        draw = Inputs(dtype)
-        hidden, relu = draw.gaussians(5, 301), resolve("relu")
-        for name in ACTIVATIONS:
-            record("activation_moments", hidden, resolve(name))
-        for q in (2, 4, 10, 16, 19):
-            record("output_moments", (*hidden, *draw.gaussians(q, 301)), relu)
-        for q in (2, 10):
-            record("error_probability", draw.classification(3, q), 40)
-            record("conditional_moments", (*hidden, *draw.gaussians(q, 301)), relu, 6)
-        record("gaussian_kl", (*hidden, *draw.gaussians(5, 301)))
-        record("standard_normal", 3, 6, 77, dtype)
-    for dtype in (torch.float16, torch.bfloat16):
-        draw = Inputs(torch.float32)
-        narrow = [t.to(dtype) for t in draw.gaussians(5, 301)]
-        record("output_moments", (*narrow, *draw.gaussians(3, 301)), relu)
-    return found

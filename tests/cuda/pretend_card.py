@@ -1,0 +1,193 @@
+"""A card for machines that have none: tensors that report cuda:0, and keep their values on the CPU.
+
+Under `PretendCard`, Python takes the branches that it takes for a real card, and a library such as
+the emulator serves the fused ops. As on a card, an op refuses tensors from both devices. Each op is
+logged, and so is each point at which the host would wait.
+"""
+
+import traceback
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from widegauss.native import loader
+
+CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
+# The device that torch's C++ sees. Autograd would ask the driver for a real card's streams.
+STAND_IN = torch.device("meta", 1)
+aten = torch.ops.aten
+COPIES = {aten._to_copy, aten.copy_}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+# The size of their result, or a check of it, is read back from the card.
+READ_BACK = {
+    aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount,
+    aten._unique2, aten.unique_consecutive, aten.unique_dim, aten._linalg_check_errors,
+    aten.repeat_interleave,
+}  # fmt: skip
+
+
+class OnCard(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device, is_cuda, is_meta = CARD, True, False
+
+    def __new__(cls, held):
+        tensor = cls._make_wrapper_subclass(
+            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=STAND_IN
+        )
+        tensor.held = held
+        return tensor
+
+    def __repr__(self):
+        return f"OnCard({self.held})"
+
+    def __format__(self, spec):
+        return format(self.detach().cpu(), spec)
+
+    def to(self, *args, **kwargs):
+        """Staying on the card makes no copy."""
+
+        def translated(arg):
+            names_card = isinstance(arg, str | torch.device) and torch.device(arg).type == "cuda"
+            return STAND_IN if names_card else arg
+
+        return super().to(*tree_map(translated, args), **tree_map(translated, kwargs))
+
+    def cuda(self):
+        return self
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return PretendCard.current.__torch_dispatch__(op, types, args, kwargs)
+
+
+def held(tree):
+    return tree_map_only(OnCard, lambda tensor: tensor.held, tree)
+
+
+def on_card(tree):
+    return tree_map_only(torch.Tensor, OnCard, tree)
+
+
+class Served:
+    """`library` in the shape of torch.ops.widegauss_cuda."""
+
+    def __init__(self, library, calls):
+        self.library, self.calls = library, calls
+
+    def __getattr__(self, name):
+        op = partial(self._call, name, getattr(self.library, name))
+        op.default = op
+        return op
+
+    def _call(self, name, op, *args):
+        assert all(t.is_cuda for t in tree_leaves(args) if isinstance(t, torch.Tensor)), name
+        self.calls.append(name)
+        with torch.utils._python_dispatch._disable_current_modes():
+            return on_card(op(*held(args)))
+
+
+class PretendCard(TorchDispatchMode):
+    """`library` has the CUDA library's ops, on CPU tensors. Without one, the reference runs.
+
+    `ops` lists what was dispatched for the card but views, a fused op counting once; `launches`
+    lists the calls into the library; and `waits` says where the host would have waited.
+    """
+
+    current = None
+
+    def __init__(self, library=None):
+        super().__init__()
+        self.ops, self.launches, self.waits = [], [], []
+        self.served = library and Served(library, self.launches)
+        self.depth, self.undo = 0, []
+
+    def __enter__(self):
+        if PretendCard.current is None:
+            self.undo.append(self._patch())
+        else:
+            self.undo.append(ExitStack())
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self.undo.pop().close()
+
+    def _patch(self):
+        undo = ExitStack()
+        backend = loader.Backend(self.served, "the card is pretended", warned=True)
+        for patch in (
+            mock.patch.object(PretendCard, "current", self),
+            mock.patch.dict(loader._backends, {CARD: backend}),
+            mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
+            mock.patch.object(torch.cuda, "current_device", lambda: 0),
+            mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+            mock.patch.object(torch.cuda, "synchronize", lambda *_: self._wait("synchronize")),
+        ):
+            undo.enter_context(patch)
+        # torch.tensor(..., device="cuda") is then made on the CPU, and copied by a visible op.
+        undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        return undo
+
+    def _wait(self, what):
+        ours = [frame for frame in traceback.extract_stack() if "/widegauss/" in frame.filename]
+        self.waits.append(f"{what} at {ours[-1].filename}:{ours[-1].lineno}" if ours else str(what))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        from_card, named = any(t.is_cuda for t in tensors), kwargs.get("device")
+        to_card = from_card if named is None else named.type == "cuda" or named == STAND_IN
+        if not (from_card or to_card):
+            return op(*args, **kwargs)
+        if self.depth == 0 and not op.is_view:
+            self.ops.append(str(op.overloadpacket))
+        if op.namespace == "widegauss":
+            return self._run_fused(op, args, kwargs)
+        if op.overloadpacket is aten.copy_:
+            to_card = args[0].is_cuda
+        self._check(op, args, kwargs, tensors, to_card)
+        on_host = {**kwargs, "device": HOST} if named else kwargs
+        results = op(*held(args), **held(on_host))
+        if not to_card:
+            return results
+        if not any(r.alias_info for r in op._schema.returns):
+            return on_card(results)
+        return return_and_correct_aliasing(op, args, kwargs, on_card(results))
+
+    def _run_fused(self, op, args, kwargs):
+        """Runs the op's own Python, which picks a back end."""
+        self.depth += 1
+        try:
+            with self:
+                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        finally:
+            self.depth -= 1
+
+    def _check(self, op, args, kwargs, tensors, to_card):
+        packet, on_host = op.overloadpacket, [t for t in tensors if not t.is_cuda]
+        generator = kwargs.get("generator")
+        if generator is not None and generator.device.type != "cuda":
+            raise RuntimeError(f"{op} on a card needs a generator there")
+        if packet in COPIES:
+            crosses = bool(on_host) or not to_card
+            blocking = not (kwargs.get("non_blocking") or args[2:] == (True,))
+            if crosses and blocking:
+                self._wait(op)
+        elif packet in INDEXING:
+            indices = [index for index in args[1] if index is not None]
+            if not args[0].is_cuda:
+                raise RuntimeError(f"{op}: indices on a card cannot index a tensor on the CPU")
+            if any(not index.is_cuda or index.dtype == torch.bool for index in indices):
+                self._wait(op)
+        elif packet in READ_BACK:
+            self._wait(op)
+        elif "device" not in kwargs and any(t.dim() > 0 for t in on_host):
+            raise RuntimeError(f"{op} expected all tensors to be on the same device")

@@ -1,0 +1,124 @@
+"""The calls that the self-test makes. Between them they reach every variant of every kernel.
+
+To add an op, write a function with its name that yields its calls. Odd widths put some rows at
+aligned addresses and others not.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from widegauss import reference
+from widegauss.activations import ACTIVATIONS, Activation, resolve
+from widegauss.ops import kl, moments, probability, sampling
+from widegauss.ops.selftest.measure import Call, Function, Inputs
+
+Calls = Iterator[Call]
+Cases = Callable[[Inputs], Calls]
+
+
+@dataclass(frozen=True)
+class Check:
+    op: Function
+    twin: Function
+    cases: Cases
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def checks(op: Function, twin: Function) -> Callable[[Cases], Cases]:
+    def register(cases: Cases) -> Cases:
+        CHECKS[cases.__name__] = Check(op, twin, cases)
+        return cases
+
+    return register
+
+
+@checks(moments.activation_moments, reference.activation_moments)
+def activation_moments(draw: Inputs) -> Calls:
+    mean, var = draw.gaussians(9, 151)
+    for name in ACTIVATIONS:
+        yield Call(mean, var, activation=name)
+    yield Call(mean, var[:, :1], central=True)
+    yield Call(mean.T, var.T, constant=[0])
+    yield Call(mean, torch.where(mean > 1, 0.0, var), constant=[1])  # relu's longer way
+
+
+@checks(moments.output_moments, reference.output_moments)
+def output_moments(draw: Inputs) -> Calls:
+    # Each size of the kernels for few outputs, and of their blocks of rows; then many outputs.
+    for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
+        yield Call(*draw.layer(rows, 301, outputs))
+    yield Call(*draw.layer(2, 21, 139))  # more than one panel of Q
+    for outputs in (3, 19):
+        mean, var, weight_mean, weight_std = layer = draw.layer(9, 45, outputs)
+        yield Call(*layer, covariance="diagonal")
+        yield Call(*layer, activation="erf", constant=[0, 1])
+        yield Call(*layer, constant=[2, 3])
+        yield Call(mean, var[:, :1], weight_mean, weight_std[0, 0])
+        if draw.dtype == torch.float32:
+            yield Call(mean.half(), var.half(), weight_mean, weight_std)
+            yield Call(mean.bfloat16(), var.bfloat16(), weight_mean, weight_std)
+    for name in ACTIVATIONS:
+        yield Call(*draw.layer(2, 21, 2), activation=name)
+    # Only at these sizes does a block go round its outer loop, and a warp add the slices up.
+    yield Call(*draw.layer(1, 2**19 + 301, 2), constant=range(4))
+    yield Call(*draw.layer(1, 2**14 + 45, 17), constant=range(4))
+    yield Call(*draw.layer(2**14 + 45, 3, 2))
+
+
+@checks(moments.network_moments, reference.network_moments)
+def network_moments(draw: Inputs) -> Calls:
+    for inputs in (5, 70):
+        x, (mean0, std0) = draw.normal(9, inputs), draw.gaussians(301, inputs)
+        yield Call(x, mean0, std0, *draw.gaussians(3, 301))
+        yield Call(x, mean0, std0[0, 0], *draw.gaussians(3, 301), constant=[0])
+
+
+@checks(moments.linear_moments, reference.linear_moments)
+def linear_moments(draw: Inputs) -> Calls:
+    yield Call(*draw.layer(9, 301, 3))
+
+
+@checks(probability.error_probability, reference.error_probability)
+def error_probability(draw: Inputs) -> Calls:
+    # A thread for each row, then a warp with its workspace in shared memory and in global memory.
+    for rows, classes in ((131, 2), (9, 5), (2, 21)):
+        yield Call(*draw.classification(rows, classes), points=40, seed=-(2**40) - 3)
+
+
+@checks(probability.log_correct_probability, reference.log_correct_probability)
+def log_correct_probability(draw: Inputs) -> Calls:
+    yield from error_probability(draw)
+
+
+@checks(kl.gaussian_kl, reference.gaussian_kl)
+def gaussian_kl(draw: Inputs) -> Calls:
+    (mean, std), (prior_mean, prior_std) = draw.gaussians(9, 301), draw.gaussians(9, 301)
+    yield Call(mean, std, prior_mean, prior_std)
+    yield Call(mean, std, prior_mean, prior_std[0, 0], constant=[2])
+    yield Call(mean, std[0, 0], prior_mean[0, 0], prior_std[0, 0])
+
+
+@checks(sampling.standard_normal, reference.standard_normal)
+def standard_normal(draw: Inputs) -> Calls:
+    seed, rows, count, units = torch.tensor(2**40 + 5, device="cpu"), 9, 6, 77
+    yield Call(seed, [1, 2**32 - rows, 7, 8], rows, count, units, draw.dtype)
+
+
+def _sampler(*args: Any, activation: Activation) -> Any:
+    return sampling.conditional_moments(*args, activation.kind, activation.parameter)
+
+
+@checks(_sampler, reference.conditional_moments)
+def conditional_moments(draw: Inputs) -> Calls:
+    draws = (torch.tensor(2**40 + 5, device="cpu"), [2, 11, 3, 4], 6)
+    layers = [draw.layer(9, 301, 2), draw.layer(9, 45, 10), draw.layer(2, 45, 23)]
+    layers.append(draw.layer(1, 2**13 + 45, 2))  # more than one slice
+    for layer in layers:
+        yield Call(*layer, *draws, activation=resolve("relu"), constant=range(4))
+    for name in ACTIVATIONS:
+        yield Call(*draw.layer(2, 45, 2), *draws, activation=resolve(name), constant=range(4))
