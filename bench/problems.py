@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Problem:
     inputs: int | None = None
     batch: int = BATCH
     scalar_std: bool = False  # std0 is one fixed number, as in the paper
+    covariance: str = "full"
     device: str = "cpu"
 
     @property
@@ -40,6 +42,7 @@ class Problem:
         ]
         parts += [] if self.inputs is None else [f"{self.inputs} inputs"]
         parts += [] if self.batch == BATCH else [f"batch {self.batch:,}"]
+        parts += ["diagonal"] * (self.covariance == "diagonal")
         return ", ".join(parts + ["scalar `std0`"] * self.scalar_std)
 
     @functools.cached_property
@@ -62,33 +65,40 @@ class Problem:
 
     @functools.cached_property
     def incoming(self) -> list[Tensor]:
-        shape = (self.batch, self.classes, self.classes)
-        return [torch.randn(shape[:2], device=self.device), torch.randn(shape, device=self.device)]
+        by_M = torch.randn(self.batch, self.classes, device=self.device)
+        if self.covariance == "diagonal":
+            return [by_M, torch.randn_like(by_M)]
+        return [by_M, torch.randn(*by_M.shape, self.classes, device=self.device)]
 
     def step(self, contender: str) -> Step:
         """Gives M, Q and the gradients, by "fused", "eager", "compiled" or "broadcast"."""
+        module, form = rivals, rivals.by_broadcast if contender == "broadcast" else rivals.by_pairs
         if contender == "fused":
-            function = functools.partial(getattr(wg, self.op), activation=self.activation)
-        else:
-            form = rivals.by_broadcast if contender == "broadcast" else rivals.by_pairs
-            function = functools.partial(
-                getattr(rivals, self.op), activation=self.activation, covariance=form
-            )
+            module, form = wg, self.covariance
+        elif self.covariance == "diagonal":
+            form = rivals.diagonal_only
+        op = getattr(module, self.op)
+        function = functools.partial(op, activation=self.activation, covariance=form)
         if contender == "compiled":
             torch.compiler.reset()  # or dynamo would stop compiling after eight shapes
             warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
             function = torch.compile(function, fullgraph=True, dynamic=False)
-        tensors, incoming = self.tensors, self.incoming
-        trained = [tensor for tensor in tensors if tensor.requires_grad]
-
-        def run() -> list[Tensor]:
-            results = function(*tensors)
-            gradients = torch.autograd.grad(results, trained, incoming)
-            return [*(result.detach() for result in results), *gradients]
-
-        return run
+        return both_ways(function, self.tensors, self.incoming)
 
 
+def both_ways(function: Callable[..., Any], tensors: list[Tensor], incoming: list[Tensor]) -> Step:
+    """Gives the results, and the gradients of those `tensors` that take one."""
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
+
+    def run() -> list[Tensor]:
+        results = function(*tensors)
+        results = (results,) if isinstance(results, Tensor) else results
+        return [*results, *torch.autograd.grad(results, trained, incoming)]
+
+    return run
+
+
+@torch.no_grad()
 def require_equal(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """To float32's rounding over a long sum, relative to each tensor's largest entry."""
     for i, (ours, theirs) in enumerate(zip(results, expected, strict=True)):

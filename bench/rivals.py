@@ -42,6 +42,10 @@ def by_broadcast(variance: Tensor, weight: Tensor) -> Tensor:
     return (variance[:, None] * weight) @ weight.T
 
 
+def diagonal_only(variance: Tensor, weight: Tensor) -> Tensor:
+    return variance @ weight.square().T
+
+
 def output_moments(
     mu: Tensor,
     v: Tensor,
@@ -52,8 +56,9 @@ def output_moments(
     covariance: Covariance = by_pairs,
 ) -> Moments:
     first, second = activation_moments(mu, v, activation)
-    noise = torch.diag_embed(second @ weight_std.square().T)
-    return first @ weight_mean.T, noise + covariance(second - first * first, weight_mean)
+    noise = second @ weight_std.square().T
+    spread = covariance(second - first * first, weight_mean)
+    return first @ weight_mean.T, spread + (noise if spread.dim() == 2 else torch.diag_embed(noise))
 
 
 def network_moments(
@@ -71,6 +76,21 @@ def network_moments(
     else:
         v = x.square() @ std0.square().T
     return output_moments(x @ mean0.T, v, mean1, std1, activation=activation, covariance=covariance)
+
+
+def linear_moments(mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor) -> Moments:
+    noise = (var + mean.square()) @ weight_std.square().T
+    return mean @ weight_mean.T, var @ weight_mean.square().T + noise
+
+
+def gaussian_kl(mean: Tensor, std: Tensor, prior_mean: Tensor, prior_std: Tensor) -> Tensor:
+    ratio, shift = std / prior_std, (mean - prior_mean) / prior_std
+    return (0.5 * (ratio.square() + shift.square() - 1) - ratio.log()).sum()
+
+
+def binary_error(M: Tensor, Q: Tensor, target: Tensor) -> Tensor:
+    lead = (M[:, 0] - M[:, 1]) * (1 - 2 * target)
+    return torch.special.ndtr(-lead * (Q[:, 0, 0] + Q[:, 1, 1] - Q[:, 0, 1] - Q[:, 1, 0]).rsqrt())
 
 
 def sampled_error(

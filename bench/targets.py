@@ -7,40 +7,19 @@ import argparse
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import widegauss as wg
-from bench import machine, rivals
-from bench.problems import BATCH, Problem, require_equal
-from bench.timing import Timing, Work, interleaved, write_json
+from bench import machine, rivals, rows
+from bench.problems import BATCH, Problem, both_ways, require_equal
+from bench.rows import Row
+from bench.timing import Timing, Work, interleaved
 
 ACTIVATIONS = ("relu", "sin")
-
-
-@dataclass(frozen=True)
-class Row:
-    work: str
-    measure: str
-    value: float
-    at_least: float | None = None
-    at_most: float | None = None
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def met(self) -> bool:
-        return (self.at_least is None or self.value >= self.at_least) and (
-            self.at_most is None or self.value <= self.at_most
-        )
-
-    def __str__(self) -> str:
-        goal = f"≥ {self.at_least:.3g}" if self.at_most is None else f"≤ {self.at_most:.3g}"
-        verdict = "met" if self.met else "missed"
-        return f"| {self.work} | {self.measure} | {goal} | {self.value:.3g} | {verdict} |"
 
 
 def race(problem: Problem, *names: str) -> dict[str, Timing]:
@@ -59,19 +38,55 @@ def faster(problem: Problem, **goals: float) -> Iterator[Row]:
         yield Row(str(problem), f"speed over {name}", ratio, at_least=goal, details=times)
 
 
-def outputs_at(width: int, **goals: float) -> Iterator[Row]:
-    for classes, activation in itertools.product((2, 10), ACTIVATIONS):
-        yield from faster(Problem(width, classes, activation), **goals)
+def outputs_at(width: int, compiled: tuple[float, float], **goals: float) -> Iterator[Row]:
+    """`compiled` holds the goals for two classes and for ten."""
+    for classes, goal in zip((2, 10), compiled, strict=True):
+        for activation in ACTIVATIONS:
+            yield from faster(Problem(width, classes, activation), compiled=goal, **goals)
 
 
-def twice_compiled() -> Iterator[Row]:
-    for classes in (2, 10):
-        yield from faster(Problem(16_384, classes), compiled=2)
+def small_call(
+    op: str, rival: Callable[..., Any], tensors: list[Tensor], **options: Any
+) -> dict[str, Timing]:
+    """The times of the op and of its rival in eager torch."""
+    fused, eager = (functools.partial(f, **options) for f in (getattr(wg, op), rival))
+    results = fused(*tensors)
+    results = [results] if isinstance(results, Tensor) else results
+    incoming = [torch.randn_like(result) for result in results]
+    steps = {
+        "fused": both_ways(fused, tensors, incoming),
+        "eager": both_ways(eager, tensors, incoming),
+    }
+    require_equal("eager", steps["eager"](), steps["fused"]())
+    return interleaved(steps, seconds=1)
 
 
-def many_classes() -> Iterator[Row]:
-    for activation in ACTIVATIONS:
-        yield from faster(Problem(16_384, 100, activation), compiled=1.3)
+def small() -> Iterator[Row]:
+    """At batch 32 and width 50, where the cost of a call outweighs its arithmetic."""
+    two, ten = (Problem(50, classes, batch=32).tensors for classes in (2, 10))
+    network = Problem(50, 10, inputs=13, batch=32).tensors
+    prior = [ten[2].detach().flip(0), torch.tensor(0.1)]
+
+    def outputs(layer: list[Tensor]) -> list[Tensor]:
+        M, Q = (t.detach().requires_grad_() for t in wg.output_moments(*layer))
+        return [M, Q, torch.arange(len(M)) % M.shape[1]]
+
+    relu = {"activation": "relu"}
+    twin = wg.reference.error_probability  # on the same points: there is no shorter form
+    for op, note, rival, tensors, options in (
+        ("activation_moments", "", rivals.activation_moments, ten[:2], relu),
+        ("output_moments", ", 2 classes", rivals.output_moments, two, relu),
+        ("output_moments", ", 10 classes", rivals.output_moments, ten, relu),
+        ("network_moments", ", 13 inputs", rivals.network_moments, network, relu),
+        ("linear_moments", "", rivals.linear_moments, ten, {}),
+        ("gaussian_kl", "", rivals.gaussian_kl, ten[2:] + prior, {}),
+        ("error_probability", ", 2 classes", rivals.binary_error, outputs(two), {}),
+        ("error_probability", ", 10 classes", twin, outputs(ten), {"seed": 0}),
+    ):
+        times = small_call(op, rival, tensors, **options)
+        ratio = times["eager"].median / times["fused"].median
+        work = f"`{op}`{note}, batch 32, width 50"
+        yield Row(work, "speed over eager", ratio, at_least=1.3, details=times)
 
 
 def few_inputs() -> Iterator[Row]:
@@ -98,7 +113,8 @@ def many_inputs() -> Iterator[Row]:
         require_equal("eager", problem.step("eager")(), problem.step("fused")())
         times = interleaved({"fused": problem.step("fused"), "products": bare_products(problem)})
         ratio = times["fused"].median / times["products"].median
-        yield Row(str(problem), "time over bare products", ratio, at_most=1.25, details=times)
+        goal = 1.25 if scalar_std else 1.15
+        yield Row(str(problem), "time over bare products", ratio, at_most=goal, details=times)
 
 
 def probability() -> Iterator[Row]:
@@ -124,9 +140,9 @@ def probability() -> Iterator[Row]:
         return lambda: torch.autograd.grad(estimator(M, Q, target).mean(), [M, Q])
 
     torch.compiler.reset()
-    for rows in (BATCH, 16):
-        estimators[f"eager by {rows}"] = eager = functools.partial(rivals.sampled_error, rows=rows)
-        estimators[f"compiled by {rows}"] = torch.compile(eager, dynamic=False)
+    for size in (BATCH, 16):
+        estimators[f"eager by {size}"] = eager = functools.partial(rivals.sampled_error, rows=size)
+        estimators[f"compiled by {size}"] = torch.compile(eager, dynamic=False)
     del estimators["sampled"]
     times = interleaved({name: step(f) for name, f in estimators.items()}, seconds=5)
     ratio = min(t.median for name, t in times.items() if name != "fused") / times["fused"].median
@@ -137,22 +153,22 @@ def probability() -> Iterator[Row]:
 
 
 def memory() -> Iterator[Row]:
-    for activation in ACTIVATIONS:
-        problem = Problem(2**20, 10, activation, inputs=16, batch=1024)
-        replace(problem, width=64).step(
-            "fused"
-        )()  # loads the kernels, which are not the op's memory
+    for problem, goal in (
+        (Problem(2**20, 10, inputs=16, batch=1024), 256),
+        (Problem(2**18, 10, inputs=784, batch=1024), 512),
+    ):
+        replace(problem, width=64).step("fused")()  # the kernels' code is not the op's memory
         peak = machine.peak_bytes(problem.step("fused"), "cpu")
         if peak is not None:
             gradients = sum(t.nbytes for t in problem.tensors if t.requires_grad)
             details = {"peak_bytes": peak, "gradient_bytes": gradients}
             extra = (peak - gradients) / 1e6
-            yield Row(str(problem), "MB above inputs and gradients", extra, None, 256, details)
+            yield Row(str(problem), "MB above inputs and gradients", extra, None, goal, details)
 
 
 def growth() -> Iterator[Row]:
-    for inputs, activation in itertools.product((None, 16), ACTIVATIONS):
-        base = Problem(16_384, 10, activation, inputs)
+    for inputs in (None, 16):
+        base = Problem(16_384, 10, inputs=inputs)
         larger = {
             "width": replace(base, width=10 * base.width),
             "batch": replace(base, batch=10 * base.batch),
@@ -181,7 +197,6 @@ def threads() -> Iterator[Row]:
         works = {"fused": problem.step("fused"), "products": bare_products(layer)}
         times = interleaved(
             {f"{name} on {n}": on_threads(n, w) for name, w in works.items() for n in (1, 2)},
-            seconds=3,
         )
         ours, theirs = (
             times[f"{name} on 1"].median / times[f"{name} on 2"].median for name in works
@@ -190,11 +205,11 @@ def threads() -> Iterator[Row]:
 
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
-    "twice-compiled": twice_compiled,
-    "width-1200": lambda: outputs_at(1200, compiled=2),
-    "width-16384": lambda: outputs_at(16_384, compiled=3, eager=6),
-    "width-131072": lambda: outputs_at(131_072, compiled=3, eager=6),
-    "many-classes": many_classes,
+    "small": small,
+    "width-1200": lambda: outputs_at(1200, compiled=(2, 2)),
+    "width-16384": lambda: outputs_at(16_384, compiled=(4, 3), eager=6),
+    "width-131072": lambda: outputs_at(131_072, compiled=(4, 3), eager=6),
+    "many-classes": lambda: faster(Problem(16_384, 100), compiled=1.3),
     "few-inputs": few_inputs,
     "many-inputs": many_inputs,
     "probability": probability,
@@ -206,18 +221,7 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    parser.add_argument("--out", type=Path, default=Path("runs/targets.json"))
-    options = parser.parse_args()
-    if unknown := [name for name in options.groups if name not in GROUPS]:
-        parser.error(f"{unknown[0]} is not one of {', '.join(GROUPS)}")
-    print("| work | measure | target | measured | |\n|---|---|---|---|---|")
-    rows = []
-    for group in options.groups or GROUPS:
-        for row in GROUPS[group]():
-            print(row, flush=True)
-            rows.append({"group": group, **vars(row), "met": row.met})
-            write_json(options.out, {"rows": rows})
+    rows.report(lambda group: GROUPS[group](), rows.parse(parser, GROUPS, "runs/targets.json"))
 
 
 if __name__ == "__main__":

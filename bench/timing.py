@@ -96,6 +96,7 @@ def environment(device: torch.device | str = "cpu") -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1),
         "system": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}",
+        "huge_pages_for_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         "python": platform.python_version(),
     }
     kept = ("widegauss", "torch", "device", "backend", "instructions", "compiler")
