@@ -55,6 +55,19 @@ struct Classification {
   const Index* steps;  // [classes - 2] lattice steps, each below 2^32
   Index points;        // 1 for two classes, where the result is exact
   bool log_correct;    // log P(correct) in place of P(error)
+  // M and Q, and their slopes, are the margins' means and Cholesky factor, of size classes - 1.
+  // There is no target.
+  bool factored = false;
+  Index first_example = 0;  // the number of row 0, which sets its lattice's shift
+};
+
+// Outputs that are independent of each other.
+template <class T>
+struct DiagonalClassification {
+  const T *M, *D;  // [rows, classes]
+  const Index* target;
+  Index rows, classes, points;
+  bool log_correct;
 };
 
 // The four arguments of gaussian_kl. Each is contiguous (stride 1) or one number (stride 0).
@@ -63,6 +76,25 @@ struct KlOperands {
   const T* data[4];  // mean, std, prior_mean, prior_std
   Index stride[4];
   Index size;
+};
+
+// One tensor of a network's weights, whose deviation is prior_std * exp(log_std_ratio).
+template <class T>
+struct GaussianTensor {
+  const T *mean, *log_std_ratio, *prior_mean;  // contiguous; a fixed deviation has a null ratio
+  const T* prior_std;                          // one number
+  Index size;
+  Pair<T> by;  // going back, the gradients of the mean and of the ratio, if there is one
+};
+
+template <class T>
+struct KlInversion {
+  const T *risk, *budget;  // [size]
+  Index size;
+  bool single;  // round up to a float32, whatever T is
+  // With `examples` > 0 this is the training objective, and `budget` holds the KL.
+  double cost = 0;
+  Index examples = 0;
 };
 
 // Which draws to make: see math/philox.h. `first_draw` is a multiple of 4.

@@ -29,8 +29,6 @@ from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
 from widegauss.workflows import Certified, learn_and_certify, learn_prior, search_priors
 
-reference.kl_inverse = kl_inverse  # type: ignore[attr-defined]
-
 __all__ = [
     "ACTIVATIONS",
     "Activation",

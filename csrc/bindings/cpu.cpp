@@ -98,10 +98,10 @@ Tensors network_moments_backward(const Tensor& by_M, const Tensor& by_Q, const T
 }
 
 TORCH_LIBRARY(widegauss_cpu, library) {
-  Ops<Cpu>::add_all(library);
-  Ops<Cpu>::add(library, "network_moments", network_moments);
-  Ops<Cpu>::add(library, "network_moments_backward", network_moments_backward);
-  Ops<Cpu>::add(library, "allocate", allocate);
+  add_shared_ops<Cpu>(library);
+  add_op<Cpu>(library, "network_moments", network_moments);
+  add_op<Cpu>(library, "network_moments_backward", network_moments_backward);
+  add_op<Cpu>(library, "allocate", allocate);
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ class Cuda final : cuda::Queue {
   static void check_labels(const Tensor&, Index) {}
 };
 
-TORCH_LIBRARY(widegauss_cuda, library) { Ops<Cuda>::add_all(library); }
+TORCH_LIBRARY(widegauss_cuda, library) { add_shared_ops<Cuda>(library); }
 
 }  // namespace
 }  // namespace wg::bindings

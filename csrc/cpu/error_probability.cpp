@@ -16,11 +16,7 @@ struct Points {
     return select(V::ramp() < V(count), x, otherwise);
   }
   static double total(V x) { return sum(x); }
-  static double highest(V x) {
-    Scalar<V> lanes[size];
-    x.store(lanes);
-    return *std::max_element(lanes, lanes + size);
-  }
+  static double highest(V x) { return wg::highest(x); }
 };
 
 template <>
@@ -48,7 +44,7 @@ class Example {
   // Tallies every point and, if `gradient`, sums their gradients in by_.
   Tally integrate(Index row, bool gradient) {
     for (Index i = 0; i + 1 < count_; i += 4)
-      lattice_shifts(*in_.seed, row, i, count_, shift_.data());
+      lattice_shifts(*in_.seed, in_.first_example + row, i, count_, shift_.data());
     if (gradient) std::fill(by_.begin(), by_.end(), V(0));
     Tally tally;
     for (Index first = 0; first < in_.points; first += P::size) {
@@ -88,7 +84,20 @@ class Example {
         steps_(count_),
         by_(size_) {}
 
+  void run_factored(Index row, T* out, Pair<T> slopes) {
+    const Index square = count_ * count_;
+    margins_.adopt(in_.M + row * count_, in_.Q + row * square);
+    const Tally tally = integrate(row, slopes.first);
+    out[row] = T(tally.result(in_.points, in_.log_correct));
+    if (!slopes.first) return;
+    for (Index i = 0; i < size_; ++i) by_values_[i] = P::total(by_[i]);
+    margins_.hand_back(by_values_.data(), by_values_.data() + count_,
+                       tally.gradient_scale(in_.points, in_.log_correct),
+                       slopes.first + row * count_, slopes.second + row * square);
+  }
+
   void run(Index row, T* out, Pair<T> slopes) {
+    if (in_.factored) return run_factored(row, out, slopes);
     const Index q = in_.classes;
     const bool valid = margins_.prepare(in_.M + row * q, in_.Q + row * q * q, in_.target[row]);
     const Tally tally = valid ? integrate(row, slopes.first) : Tally{};

@@ -47,10 +47,18 @@ struct Kernels {
 
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
+  void diagonal_error_probability(const DiagonalClassification<T>& in, T* out,
+                                  Pair<T> slopes) const;
 
   // The gradient of an operand of stride 0 is one number.
   void gaussian_kl(const KlOperands<T>& in, T* out) const;
   void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;
+  void total_gaussian_kl(const GaussianTensor<T>* tensors, Index count, T* out) const;
+  void total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
+                                  const T* by_out) const;
+
+  // `slopes` get the derivatives by the risk and by the budget.
+  void kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) const;
 
   // out is [rows, draws.count, units].
   void standard_normal(Index rows, Index units, const Draws& draws, T* out) const;

@@ -4,6 +4,7 @@
 // operations, and interleaving several hides their latency.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "math/philox.h"
@@ -201,6 +202,13 @@ template <class T, int K>
 WG_INLINE T sum(Vec<T, K> x) {
   WG_EACH(K - 1) x.part[0] += x.part[k + 1];
   return fold<T, kVectorBytes>(x.part[0]);
+}
+
+template <class T, int K>
+WG_INLINE T highest(Vec<T, K> x) {
+  T lanes[Vec<T, K>::size];
+  x.store(lanes);
+  return *std::max_element(lanes, lanes + Vec<T, K>::size);
 }
 
 // The sums of four vectors, each to the bit what `sum` gives.

@@ -1,8 +1,8 @@
 // Two classes: a thread owns an example, and walks its one point in float64.
 //
 // More classes: a block of one warp owns an example at a time. Its first lane orders and
-// factorises the margins, and then the lanes are lattice points. The workspace is in shared
-// memory if it fits, and otherwise in global memory.
+// factorises the margins, unless a library has, and then the lanes are lattice points. The
+// workspace is in shared memory if it fits, and otherwise in global memory.
 #include "cuda/sums.h"
 #include "math/orthant.h"
 
@@ -78,7 +78,7 @@ WG_DEVICE void run_example(const Problem<T>& p, Workspace<V> w, Index row, int l
   const Index count = w.margins.count, q = count + 1, y = p.in.target[row];
   int valid = lane == 0 && w.margins.prepare(p.in.M + row * q, p.in.Q + row * q * q, y);
   for (Index i = 4 * lane; i + 1 < count; i += 4 * Lanes)
-    lattice_shifts(*p.in.seed, row, i, count, w.shift);
+    lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
   if constexpr (Lanes > 1) valid = __shfl_sync(kAllLanes, valid, 0);
   wait_for_team<Lanes>();  // the margins are ready
   const Tally tally = valid ? integrate<Lanes>(p, w, lane) : Tally{};
@@ -94,6 +94,22 @@ WG_DEVICE void run_example(const Problem<T>& p, Workspace<V> w, Index row, int l
     for (Index i = 0; i < count + lower(count, 0); ++i) w.by_values[i] *= scale;
     w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q);
   }
+}
+
+template <class T>
+WG_DEVICE void run_factored(const Problem<T>& p, Workspace<T> w, Index row, int lane) {
+  const Index count = w.margins.count, square = count * count;
+  w.margins.adopt(p.in.M + row * count, p.in.Q + row * square, lane, kWarp);
+  for (Index i = 4 * lane; i + 1 < count; i += 4 * kWarp)
+    lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
+  __syncthreads();  // the margins are ready
+  const Tally tally = integrate<kWarp>(p, w, lane);
+  __syncthreads();  // the gradients are summed
+  if (lane == 0) p.out[row] = T(tally.result(p.in.points, p.in.log_correct));
+  if (!p.slopes.first) return;
+  w.margins.hand_back(w.by_values, w.by_values + count,
+                      tally.gradient_scale(p.in.points, p.in.log_correct),
+                      p.slopes.first + row * count, p.slopes.second + row * square, lane, kWarp);
 }
 
 template <class T>
@@ -135,13 +151,16 @@ struct alignas(16) Room {
   char bytes[12 << 10];  // 18 classes in float32, and 10 in float64
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarp)
+template <class T, bool Factored>
+__global__ void __launch_bounds__(kWarp, 1)
     error_probability_kernel(Grid grid, Problem<T> p, Layout<T> layout, char* overflow) {
   char* start = overflow ? overflow + grid.block() * layout.bytes : shared<Room>().bytes;
   const int lane = threadIdx.x;
   for (Index row = grid.block(); row < p.in.rows; row += grid.blocks) {
-    run_example<kWarp>(p, layout.at(start, lane), row, lane);
+    if constexpr (Factored)
+      run_factored(p, layout.at(start, lane), row, lane);
+    else
+      run_example<kWarp>(p, layout.at(start, lane), row, lane);
   }
 }
 
@@ -150,14 +169,16 @@ __global__ void __launch_bounds__(kWarp)
 template <class T>
 void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const {
   const Problem<T> p{in, out, slopes};
-  if (p.in.classes == 2) {
+  if (p.in.classes == 2 && !in.factored) {
     return launch(queue, error_probability_binary_kernel<T>, ceil_div(p.in.rows, kBinaryThreads),
                   kBinaryThreads, p);
   }
   const Layout<T> layout(p.in.classes);
   const bool fits = layout.bytes <= Index(sizeof(Room));
   const Index blocks = fits ? p.in.rows : smaller(p.in.rows, queue.wanted_blocks);
-  launch(queue, error_probability_kernel<T>, blocks, kWarp, p, layout,
+  const auto kernel =
+      in.factored ? error_probability_kernel<T, true> : error_probability_kernel<T, false>;
+  launch(queue, kernel, blocks, kWarp, p, layout,
          fits ? nullptr : scratch<char>(queue, blocks * layout.bytes));
 }
 

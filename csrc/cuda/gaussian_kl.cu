@@ -26,22 +26,6 @@ WG_DEVICE void for_each_pack(Grid grid, const KlOperands<T>& in, F f) {
   }
 }
 
-struct WarpSums {
-  double of[kSums][kThreads / kWarp];
-};
-
-// The whole block calls it, with a different `slot` each time.
-WG_DEVICE void write_block_sum(double x, int slot, double* out) {
-  auto& warps = shared<WarpSums>().of[slot];
-  x = sum_lanes(x, kWarp);
-  if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = x;
-  __syncthreads();  // every warp has written
-  if (threadIdx.x != 0) return;
-  double total = 0;
-  for (const double part : warps) total += part;
-  *out = total;
-}
-
 // In float32 an extreme ratio, or its square, would leave the range.
 template <class T>
 WG_DEVICE double of_stds(T std, T prior_std) {
@@ -67,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
   if (one_std && grid.block() == 0 && threadIdx.x == 0) {
     sum += double(in.size) * kl_of_stds<double>(*in.data[1], *in.data[3]);
   }
-  write_block_sum(sum, 0, parts + grid.block());
+  write_block_sum<kThreads>(sum, parts + grid.block());
 }
 
 // Each operand that is wanted has a gradient for every element, or the parts of one number.
@@ -96,7 +80,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   });
   WG_FOR(i, kSums) {
-    if (out.parts[i]) write_block_sum(sums[i], i, out.parts[i] + grid.block());
+    if (out.parts[i]) write_block_sum<kThreads>(sums[i], out.parts[i] + grid.block());
   }
 }
 

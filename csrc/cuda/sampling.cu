@@ -4,7 +4,9 @@
 //
 // conditional_moments: a warp owns one item, one slice of the units and up to ten outputs, and
 // the block's eight warps share the weights. The slices depend on the width alone, so an
-// example's result does not depend on the batch that it came in.
+// example's result does not depend on the batch that it came in. With more than ten outputs, a
+// thread first draws one unit of one item, for a group of items that stays in the L2 cache, and
+// the warps read those.
 #include "cuda/hidden.h"
 #include "cuda/sums.h"
 #include "cuda/weight_tile.h"
@@ -14,7 +16,7 @@ namespace wg::cuda {
 namespace {
 
 constexpr int kThreads = kTileUnits, kItems = kThreads / kWarp, kMostOutputs = 10;
-constexpr Index kSliceUnits = 1 << 13;
+constexpr Index kSliceUnits = 1 << 13, kDrawnPerBlock = 512;
 
 struct Item {
   Index row, group;
@@ -54,21 +56,49 @@ struct Problem {
   Hidden<T> in;
   Weights<T> weights;
   Draws draws;
-  Index item_blocks;
+  Index first_item, items;  // this launch's
   Slices slices;
   Parts<T> centre, spread;
+  Four<T>* drawn;  // [items, units]
 };
 
-template <class T, int Outputs>
+// One unit's activation in each of an item's draws.
+template <class T>
+WG_DEVICE Four<T> draw_unit(const Problem<T>& p, const Item& item, std::uint64_t seed, Index unit,
+                            T mu, T v) {
+  const Four<T> noise = item.normals<T>(p.draws, seed, unit);
+  const T sigma = sqrt(v);
+  const int kind = p.in.activation.kind;
+  Four<T> phi;
+  WG_FOR(k, 4) {
+    const T y = mu + sigma * noise.at[k];
+    phi.at[k] =
+        kind == kRelu ? Relu::apply(y, T(0)) : apply_any(kind, y, T(p.in.activation.parameter));
+  }
+  return phi;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) draw_units_kernel(Grid grid, Problem<T> p) {
+  const Index i = grid.block() * kThreads + threadIdx.x, unit = i % p.in.units;
+  if (i >= p.items * p.in.units) return;
+  const Item item(p.draws, p.first_item + i / p.in.units);
+  p.drawn[i] =
+      draw_unit(p, item, *p.draws.seed, unit, p.in.mean(item.row, unit), p.in.var(item.row, unit));
+}
+
+template <class T, int Outputs, bool Drawn>
 __global__ void __launch_bounds__(kThreads, 1) conditional_moments_kernel(Grid grid, Problem<T> p) {
   constexpr int N = kPack<T>;
   auto& tile = shared<WeightTile<T, Outputs>>();
-  const Index rest = grid.block() / p.item_blocks, slice = rest % p.slices.count;
+  const Index item_blocks = ceil_div(p.items, kItems);
+  const Index rest = grid.block() / item_blocks, slice = rest % p.slices.count;
   const Index q = p.weights.outputs, top = rest / p.slices.count * Outputs;
-  const Item item(p.draws, grid.block() % p.item_blocks * kItems + threadIdx.x / kWarp);
-  const Index end = p.slices.end(slice), mine = item.row < p.in.rows ? end : 0;
+  const Index number = grid.block() % item_blocks * kItems + threadIdx.x / kWarp;
+  const Item item(p.draws, p.first_item + number);
+  const Index end = p.slices.end(slice), mine = number < p.items ? end : 0;
   const std::uint64_t seed = *p.draws.seed;
-  const int lane = threadIdx.x % kWarp, kind = p.in.activation.kind;
+  const int lane = threadIdx.x % kWarp;
 
   T centre[4][Outputs] = {}, spread[4][Outputs] = {};
   for (Index first = p.slices.begin(slice); first < end; first += kTileUnits) {
@@ -80,25 +110,22 @@ __global__ void __launch_bounds__(kThreads, 1) conditional_moments_kernel(Grid g
       const Pack<T> mu = load<N>(p.in.mean, item.row, first + j, count);
       const Pack<T> v = load<N>(p.in.var, item.row, first + j, count);
       WG_FOR(u, N) {
-        const Four<T> noise = item.normals<T>(p.draws, seed, first + j + u);
-        const T sigma = sqrt(v[u]);
-        T phi[4];
-        WG_FOR(k, 4) {
-          const T y = mu[u] + sigma * noise.at[k];
-          phi[k] = kind == kRelu ? Relu::apply(y, T(0))
-                                 : apply_any(kind, y, T(p.in.activation.parameter));
-        }
+        Four<T> phi{};
+        if constexpr (!Drawn)
+          phi = draw_unit(p, item, seed, first + j + u, mu[u], v[u]);
+        else if (u < count)
+          phi = p.drawn[number * p.in.units + first + j + u];
         const UnitWeights<T, Outputs> w = tile.unit(j / N, u);
         WG_FOR(k, 4) WG_FOR(i, Outputs) {
-          centre[k][i] += phi[k] * w.mean[i];
-          spread[k][i] += phi[k] * phi[k] * w.variance[i];
+          centre[k][i] += phi.at[k] * w.mean[i];
+          spread[k][i] += phi.at[k] * phi.at[k] * w.variance[i];
         }
       }
     }
     __syncthreads();  // the tile is free
   }
 
-  if (item.row >= p.in.rows) return;
+  if (number >= p.items) return;
   WG_ROLLED
   for (int gap = kWarp / 2; gap > 0; gap /= 2) {
     WG_FOR(k, 4) WG_FOR(i, Outputs) {
@@ -127,19 +154,30 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
                                      const Draws& draws, Pair<T> out) const {
   const Index q = weights.outputs, size = in.rows * draws.count * q;
   const Slices slices{in.units, kSliceUnits, ceil_div(in.units, kSliceUnits)};
-  const Problem<T> p{in,
-                     weights,
-                     draws,
-                     ceil_div(in.rows * ceil_div(draws.count, 4), kItems),
-                     slices,
-                     {queue, out.first, slices.count, size},
-                     {queue, out.second, slices.count, size}};
-  with_capacity<2, kMostOutputs>(smaller<Index>(q, kMostOutputs), [&](auto capacity) {
-    launch(queue, conditional_moments_kernel<T, capacity()>,
-           p.item_blocks * slices.count * ceil_div(q, capacity()), kThreads, p);
+  const Index items = in.rows * ceil_div(draws.count, 4);
+  const Parts<T> centre(queue, out.first, slices.count, size),
+      spread(queue, out.second, slices.count, size);
+  Problem<T> p{in, weights, draws, 0, items, slices, centre, spread, nullptr};
+  const auto contract = [&](auto kernel, Index capacity) {
+    launch(queue, kernel, ceil_div(p.items, kItems) * slices.count * ceil_div(q, capacity),
+           kThreads, p);
+  };
+  const bool few = with_capacity<2, kMostOutputs>(q, [&](auto capacity) {
+    contract(conditional_moments_kernel<T, capacity(), false>, capacity());
   });
-  p.centre.finish(queue);
-  p.spread.finish(queue);
+  if (!few) {
+    // On a card the draws of a group take 16 MB in float32, unless one block's items need more.
+    const Index fitting = queue.wanted_blocks * kDrawnPerBlock / std::max<Index>(in.units, 1);
+    const Index group = std::max<Index>(fitting / kItems, 1) * kItems;
+    p.drawn = scratch<Four<T>>(queue, smaller(group, items) * in.units);
+    for (; p.first_item < items; p.first_item += group) {
+      p.items = smaller(group, items - p.first_item);
+      launch(queue, draw_units_kernel<T>, ceil_div(p.items * in.units, kThreads), kThreads, p);
+      contract(conditional_moments_kernel<T, kMostOutputs, true>, kMostOutputs);
+    }
+  }
+  centre.finish(queue);
+  spread.finish(queue);
 }
 
 template struct Kernels<float>;

@@ -15,6 +15,34 @@ WG_DEVICE T sum_lanes(T x, int lanes) {
   return x;
 }
 
+// Folds one number from each thread of a block. The whole block must call it, and every thread
+// gets the same bits.
+template <int Threads, class Combine>
+WG_DEVICE double fold_block(double x, Combine combine) {
+  struct Warps {
+    double parts[Threads / kWarp];
+  };
+  auto& parts = shared<Warps>().parts;
+  for (int gap = kWarp / 2; gap > 0; gap /= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, gap));
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = x;
+  __syncthreads();  // every warp has written
+  double total = parts[0];
+  for (int warp = 1; warp < Threads / kWarp; ++warp) total = combine(total, parts[warp]);
+  __syncthreads();  // every warp has read
+  return total;
+}
+
+template <int Threads>
+WG_DEVICE double sum_block(double x) {
+  return fold_block<Threads>(x, [](double a, double b) { return a + b; });
+}
+
+template <int Threads>
+WG_DEVICE void write_block_sum(double x, double* out) {
+  const double total = sum_block<Threads>(x);
+  if (threadIdx.x == 0) *out = total;
+}
+
 // out[i] = the sum of parts[slice * size + i] over the slices, in float64. Defined in sums.cu.
 template <class P, class T>
 void sum_slices(const Queue& queue, const P* parts, Index slices, Index size, T* out);

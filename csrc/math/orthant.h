@@ -44,6 +44,7 @@ struct Margins {
       }
       mean[slot] = key, rival[slot] = k;
     }
+    if (!valid) return false;
     for (Index k = 0; k < count; ++k) {  // by columns, whose entries do not wait for each other
       mean[k] = double(M[y]) - double(M[rival[k]]);
       const double variance = covariance(rival[k], rival[k]);
@@ -62,6 +63,27 @@ struct Margins {
       }
     }
     return valid;
+  }
+
+  // In place of `prepare`, takes margins that a library has ordered and factorised. Each of
+  // `lanes` callers copies its own columns.
+  template <class T>
+  WG_INLINE void adopt(const T* means, const T* L, int lane = 0, int lanes = 1) {
+    for (Index i = lane; i < count; i += lanes) mean[i] = means[i];
+    for (Index i = 0; i < count; ++i) {
+      for (Index k = lane; k <= i; k += lanes) factor[lower(i, k)] = L[i * count + k];
+    }
+  }
+
+  // In place of `pull_back`, leaves the rest of the chain rule to that library.
+  template <class T>
+  WG_INLINE void hand_back(const double* by_mean, const double* by_factor, double scale,
+                           T* by_means, T* by_L, int lane = 0, int lanes = 1) const {
+    for (Index i = lane; i < count; i += lanes) by_means[i] = T(scale * by_mean[i]);
+    for (Index i = 0; i < count; ++i) {
+      for (Index k = lane; k < count; k += lanes)
+        by_L[i * count + k] = k <= i ? T(scale * by_factor[lower(i, k)]) : T(0);
+    }
   }
 
   // From the gradients of `mean` and `factor` (which it overwrites) to those of M and Q.

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -80,6 +81,11 @@ def _like(tensor, *shape):
 
 def _gradients(tensors, needs):
     return [_like(t, *t.shape) if needs >> i & 1 else None for i, t in enumerate(tensors)]
+
+
+def _by_tensor(*lists):
+    """The first of each list, then the second of each, and so on. A short list ends in None."""
+    return [t if t is None else t.contiguous() for row in zip_longest(*lists) for t in row]
 
 
 class Emulator:
@@ -168,6 +174,40 @@ class Emulator:
         out = [_like(M, len(M)), *_gradients((M, Q), 3 * slopes)]
         options = (1 if M.shape[1] == 2 else points, log_correct)
         return self._run("error_probability", M.dtype, tensors, out, options)
+
+    def factored_error_probability(self, means, factor, seed, steps, *args):
+        points, log_correct, slopes, first = args
+        tensors = (means.contiguous(), factor.contiguous(), None, seed, steps)
+        out = [_like(means, len(means)), *_gradients((means, factor), 3 * slopes)]
+        options = (points, log_correct, first)
+        return self._run("factored_error_probability", means.dtype, tensors, out, options)
+
+    def diagonal_error_probability(self, M, D, target, points, log_correct, slopes):
+        tensors = [t.contiguous() for t in (M, D, target)]
+        out = [_like(M, len(M)), *_gradients((M, D), 3 * slopes)]
+        return self._run("diagonal_error_probability", M.dtype, tensors, out, (points, log_correct))
+
+    def _invert(self, risk, budget, single, cost, examples):
+        tensors, out = (risk.contiguous(), budget.contiguous()), _gradients([risk] * 3, 7)
+        options = (risk.numel(), single, examples)
+        return self._run("kl_inverse", risk.dtype, tensors, out, options, cost)
+
+    def kl_inverse(self, risk, budget, single):
+        return self._invert(risk, budget, single, 0.0, 0)
+
+    def invkl_objective(self, risk, kl, cost, examples):
+        return self._invert(risk, kl, False, cost, examples)
+
+    def total_gaussian_kl(self, means, *lists):
+        out = [*[None, None] * len(means), _like(means[0])]
+        inputs = _by_tensor(means, *lists)
+        return self._run("total_gaussian_kl", means[0].dtype, inputs, out, [len(means)])[0]
+
+    def total_gaussian_kl_backward(self, by_out, means, ratios, *priors):
+        by_means, by_ratios = _gradients(means, -1), _gradients(ratios, -1)
+        inputs, out = [by_out, *_by_tensor(means, ratios, *priors)], _by_tensor(by_means, by_ratios)
+        self._run("total_gaussian_kl_backward", by_out.dtype, inputs, out, [len(means)])
+        return [*by_means, *by_ratios]
 
     def _kl(self, op, incoming, operands, out):
         size = next((t.numel() for t in operands if t.dim()), 1)

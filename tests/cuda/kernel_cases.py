@@ -6,7 +6,12 @@ Each case takes a `Comparison` and an `Inputs`, and returns its relative error.
 import pytest
 import torch
 
+from widegauss import reference
 from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
+from widegauss.ops.selftest import relative_error
+from widegauss.reference.kl_inverse import invkl_objective, upper_bound
+from widegauss.reference.lattice import steps_on
+from widegauss.reference.probability import margins
 
 RELU = resolve("relu")
 PHIS = [LeakyReLU(0.2) if name == "leaky_relu" else resolve(name) for name in ACTIVATIONS]
@@ -146,6 +151,77 @@ def log_correct_far_in_the_tail(compare, draw, classes):
     return compare.error_probability((M, Q, target), 70, True)
 
 
+def with_slopes(twin, first, second, *rest, **options):
+    """The twin's result in float64, and its derivatives by the first two arguments."""
+    pair = [t.detach().double().requires_grad_() for t in (first, second)]
+    result = twin(*pair, *rest, **options)
+    return [result, *torch.autograd.grad(result.sum(), pair)]
+
+
+TWINS = {False: reference.error_probability, True: reference.log_correct_probability}
+
+
+@case((3, 4, 33, False), (4, 37, 7, True))
+def factored_error_probability(compare, draw, rows, classes, points, log_correct):
+    """The kernel is given all but the first row."""
+    M, Q, target = draw.classification(rows, classes)
+    seed, steps = torch.tensor(5), steps_on(M.device, points, classes - 2)
+    exact = with_slopes(TWINS[log_correct], M, Q, target, points=points, seed=seed)
+    pair = [t[1:].double().requires_grad_() for t in (M, Q)]
+    means, covariance = margins(*pair, target[1:])
+    factored = [means, torch.linalg.cholesky(covariance)]
+    given = [t.detach().to(M.dtype) for t in factored]
+    options = (seed, steps, points, log_correct, True, 1)
+    result, *slopes = compare._call("factored_error_probability", *given, *options)
+    by_pair = torch.autograd.grad(factored, pair, [t.cpu().double() for t in slopes])
+    return relative_error([result, *by_pair], [t[1:] for t in exact])
+
+
+# Rows, classes, points, and the label's lead. Above 128 classes a block has eight warps.
+@case((5, 3, 32, 0), (3, 37, 9, 3), (3, 5, 32, 12), (2, 5, 32, -8), (3, 300, 8, 5))
+def diagonal_error_probability(compare, draw, rows, classes, points, lead):
+    M, D = draw.gaussians(rows, classes)
+    target = torch.arange(rows) * 97 % classes
+    M[torch.arange(rows), target] += lead
+    errors = []
+    for log_correct in (False, True) if lead >= 0 else (True,):
+        exact = with_slopes(TWINS[log_correct], M, D + 1, target, points=points)
+        args = ("diagonal_error_probability", M, D + 1, target, points, log_correct)
+        found = compare._call(*args, False) + compare._call(*args, True)
+        errors.append(relative_error(found, [exact[0], *exact]))
+    return max(errors)
+
+
+@case((1,), (300,))
+def kl_inverse(compare, draw, size):
+    risk, budget = draw.normal(size).sigmoid(), draw.normal(size).exp() / 10
+    return max(
+        relative_error(
+            compare._call("kl_inverse", risk, budget, False),
+            with_slopes(upper_bound, risk, budget, False),
+        ),
+        relative_error(
+            compare._call("invkl_objective", 1.2 * risk, 900 * budget, 7.5, 100),
+            with_slopes(invkl_objective, 1.2 * risk, 900 * budget, 7.5, 100),
+        ),
+    )
+
+
+# The tensors' sizes, and how many have a learned deviation. One launch holds 60 tensors.
+@case(few=((5003, 0, 1, 1030), 2), fixed=((77,), 0), many=((3,) * 62, 61))
+def total_gaussian_kl(compare, draw, sizes, learned):
+    means, ratios, prior_means = ([draw.normal(size) for size in sizes] for _ in range(3))
+    lists = [means, ratios[:learned], prior_means, [draw.gaussians()[1] for _ in sizes]]
+    doubles = [[t.detach().double().requires_grad_() for t in tensors] for tensors in lists]
+    fixed = [None] * (len(sizes) - learned)
+    exact = reference.total_gaussian_kl(doubles[0], doubles[1] + fixed, *doubles[2:])
+    gradients = torch.autograd.grad(-2 * exact, doubles[0] + doubles[1])
+    placed = [list(map(compare.place, tensors)) for tensors in lists]
+    found = compare._call("total_gaussian_kl", *placed)
+    found += compare._call("total_gaussian_kl_backward", means[0].new_tensor(-2), *placed)
+    return relative_error(found, [exact, *gradients])
+
+
 @case((1e-35,), (1e-3,))
 def gaussian_kl_of_a_narrow_posterior(compare, draw, ratio):
     mean, std = draw.gaussians(1, 50)
@@ -167,7 +243,9 @@ def standard_normal(compare, draw, rows, count, units):
 
 
 # Rows, units, outputs and draws.
-@case((1, 1, 1, 1), (5, 259, 2, 7), (2, 300, 10, 4), (1, 37, 23, 5), (1, 8197, 2, 3))
+@case(
+    (1, 1, 1, 1), (5, 259, 2, 7), (2, 300, 10, 4), (1, 37, 23, 5), (9, 301, 11, 7), (1, 8197, 2, 3)
+)
 def conditional_moments(compare, draw, rows, units, outputs, count):
     return compare.conditional_moments(layer(draw, rows, units, outputs), RELU, count)
 

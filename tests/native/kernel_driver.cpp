@@ -55,6 +55,13 @@ struct Driver {
                          {1, 1, 1, 1},
                          q * kUnits},
                         result(1));
+    const Pair<T> by_diagonal = two(kRows * 3);
+    kernels.diagonal_error_probability(
+        {hidden.mean.data, hidden.var.data, target.data(), kRows, 3, 32, true}, result(kRows),
+        by_diagonal);
+    const GaussianTensor<T> tensor{top.mean.data,   hidden.mean.data, top.std.data,
+                                   hidden.var.data, q * kUnits,       {}};
+    kernels.total_gaussian_kl(&tensor, 1, result(1));
   }
 
   void write() {

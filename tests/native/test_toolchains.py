@@ -118,6 +118,8 @@ def driver_results(activation, q):
     M, Q = ops.output_moments(*layer, activation=activation)
     target = torch.zeros(rows, dtype=torch.long)
     log_correct = ops.log_correct_probability(M, Q, target, points=32, seed=seed)
+    independent = [t.flatten()[: 3 * rows].view(rows, 3) for t in (mean, var)]
+    log_diagonal = ops.log_correct_probability(*independent, target)
     return [
         M,
         Q,
@@ -129,6 +131,9 @@ def driver_results(activation, q):
         *torch.autograd.grad(log_correct.sum(), [M, Q]),
         log_correct,
         ops.gaussian_kl(mean1, std1, mean[:q], var[:q]),
+        *torch.autograd.grad(log_diagonal.sum(), independent),
+        log_diagonal,
+        ops.total_gaussian_kl([mean1], [mean[:q]], [std1], [var[0, 0]]),
     ]
 
 

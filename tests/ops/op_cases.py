@@ -5,6 +5,7 @@ import torch
 
 import widegauss as wg
 from widegauss.activations import ACTIVATIONS
+from widegauss.ops.kl import total_gaussian_kl
 
 DTYPES = [torch.float32, torch.float64]
 # Of a sum over the units, relative to the largest entry of the result.
@@ -46,6 +47,13 @@ def _labels(M):
     return torch.arange(M.shape[0], device=M.device) % M.shape[1]
 
 
+def _total_kl(ops, fixed, learned, log_std_ratio):
+    total = total_gaussian_kl if ops is wg else ops.total_gaussian_kl
+    prior_means = [torch.zeros_like(fixed), torch.ones_like(learned)]
+    prior_stds = [fixed.new_full((), 0.5), fixed.new_full((), 2.0)]
+    return total([fixed, learned], [None, log_std_ratio], prior_means, prior_stds)
+
+
 # name: (the inputs for a number of rows, the call on `wg` or `wg.reference`)
 CASES = {
     "activation_moments": (
@@ -75,6 +83,17 @@ CASES = {
     "log_correct_probability": (
         lambda r, rows: r.gaussians(rows, 4),
         lambda ops, M, Q: (ops.log_correct_probability(M, Q, _labels(M), points=16, seed=3),),
+    ),
+    "diagonal_error_probability": (
+        lambda r, rows: [r.normal(rows, 4), r.positive(rows, 4)],
+        lambda ops, M, D: (
+            ops.error_probability(M, D, _labels(M), points=64),
+            ops.log_correct_probability(M, D, _labels(M), points=64),
+        ),
+    ),
+    "total_gaussian_kl": (
+        lambda r, rows: [r.normal(rows, 7), r.normal(3), r.normal(3) / 2],
+        lambda ops, *t: (_total_kl(ops, *t),),
     ),
     "gaussian_kl": (
         lambda r, rows: [r.normal(rows, 7), r.positive(rows, 7), r.normal(rows, 7), r.positive(7)],

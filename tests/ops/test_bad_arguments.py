@@ -64,7 +64,7 @@ def test_network_shapes(ops, index, named, device):
     ("index", "change", "error", "message"),
     [
         (0, lambda t: t[:, :1], ValueError, "at least two classes"),
-        (1, lambda t: t[:, 0], ValueError, r"Q has shape \(4, 3\)"),
+        (1, lambda t: t[:, 0, 1:], ValueError, r"Q has shape \(4, 2\).*\(4, 3\) for its diagonal"),
         (2, lambda t: t[:3], ValueError, r"target has shape \(3,\)"),
         (2, lambda t: t.float(), TypeError, "labels must be integers"),
         (2, lambda t: t.tolist(), TypeError, "target is a list"),

@@ -22,7 +22,10 @@ COMPILED = [
     "network_moments",
     "error_probability",
     "log_correct_probability",
+    "diagonal_error_probability",
     "gaussian_kl",
+    "total_gaussian_kl",
+    "kl_inverse",
 ]
 
 
@@ -41,7 +44,10 @@ def raw_arguments(name, device):
         "activation_moments": [mean.T, var.T, 0, 0.0, True],
         "output_moments": [mean, var, *layer, 3, 0.0, False],
         "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
-        "kl_inverse": [var.T.double() / 2, var.T, torch.float32],
+        "kl_inverse": [var.T / 2, var.T, True],
+        "invkl_objective_and_slopes": [var.T, var.T * 9, 5.0, 100],
+        "diagonal_error_probability": [mean, var, random.labels(3, 5), 8],
+        "total_gaussian_kl": [[mean, var], [var], [var.detach()] * 2, [random.positive()] * 2],
         "dense": [mean, layer[1], True],
         "error_probability": classification,
         "log_correct_probability": classification,
@@ -57,7 +63,7 @@ def raw_arguments(name, device):
     [
         *COMPILED,
         "error_probability_and_slopes",
-        "kl_inverse",
+        "invkl_objective_and_slopes",
         "dense",
         "standard_normal",
         "conditional_moments",
@@ -80,7 +86,8 @@ def test_the_compiled_kernels_run(name, device):
     if name == "network_moments" and device.type != "cpu":
         kernel = "output_moments"
     calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
-    assert calls == ({kernel} if kernel == "error_probability" else {kernel, f"{kernel}_backward"})
+    finds_slopes = kernel.endswith(("probability", "inverse"))
+    assert calls == ({kernel} if finds_slopes else {kernel, f"{kernel}_backward"})
 
 
 def test_a_training_step_walks_the_lattice_once(device):

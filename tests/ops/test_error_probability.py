@@ -8,8 +8,10 @@ import pytest
 import torch
 from op_cases import Random, assert_near, both, doubled, every_dtype, leaves, values_and_gradients
 from scipy import integrate, stats
+from torch.profiler import ProfilerActivity, profile
 
 import widegauss as wg
+from widegauss.ops.factored import LIBRARY_CLASSES
 
 NAMES = ["error_probability", "log_correct_probability"]
 
@@ -214,3 +216,28 @@ def test_leading_dimensions_and_small_labels(ops, name, batch, device):
         [M.reshape(*batch, 3), Q.reshape(*batch, 3, 3)],
     )
     assert torch.equal(result, function(M, Q, y, seed=0).reshape(batch))
+
+
+@every_dtype
+@pytest.mark.parametrize("name", NAMES)
+def test_the_libraries_factorise_a_large_Q_and_the_kernel_takes_the_rest(
+    name, dtype, device, monkeypatch
+):
+    random, classes = Random(device, dtype), LIBRARY_CLASSES
+    (M, Q), target = random.gaussians(5, classes), random.labels(5, classes)
+    M[torch.arange(5), target] += 3
+    Q[1], Q[2, 0, 0] = 0, -1  # singular, and invalid
+    monkeypatch.setattr("widegauss.ops.factored._ENTRIES", 2 * classes**2)
+
+    def results():
+        return values_and_gradients(lambda *t: (getattr(wg, name)(*t, target, seed=1),), [M, Q])
+
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        found = results()
+    assert sum(e.name.endswith("::factored_error_probability") for e in trace.events()) == 3
+    monkeypatch.setattr("widegauss.ops.probability.LIBRARY_CLASSES", math.inf)
+    expected = results()
+    assert all(t[2].isnan().all() for t in found)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert torch.equal(ours[1], theirs[1])
+        assert_near([ours[[0, 3, 4]]], [theirs[[0, 3, 4]]])

@@ -8,6 +8,7 @@ from op_cases import Random, assert_near, both, doubled, every_dtype, leaves, va
 from torch.distributions import Normal, kl_divergence
 
 import widegauss as wg
+from widegauss.ops.kl import total_gaussian_kl
 
 
 def by_torch(mean, std, prior_mean, prior_std):
@@ -90,3 +91,53 @@ def test_no_elements(ops, device):
     results = values_and_gradients(lambda *t: (ops.gaussian_kl(*t),), inputs)
     assert not any(tensor.any() for tensor in results)
     assert wg.gaussian_kl(inputs[0], 1.0, 0.0, 2.0).item() == 0
+
+
+both_totals = pytest.mark.parametrize(
+    "total", [total_gaussian_kl, wg.reference.total_gaussian_kl], ids=["kernel", "reference"]
+)
+
+
+@both_totals
+@every_dtype
+@pytest.mark.parametrize("trained_prior", [False, True])
+def test_a_network_against_torch_distributions(total, trained_prior, dtype, device):
+    random, shapes = Random(device, dtype), [(70_001,), (0, 3), (), (31, 17)]
+    means, prior_means = ([random.normal(*shape) for shape in shapes] for _ in range(2))
+    means[3] = means[3].T.contiguous().T
+    prior_stds = [random.positive() for _ in shapes]
+
+    def expected(means, ratios, prior_means, prior_stds):
+        stds = [s if r is None else s * r.exp() for s, r in zip(prior_stds, ratios, strict=True)]
+        return sum(by_torch(*t)[0] for t in zip(means, stds, prior_means, prior_stds, strict=True))
+
+    def results(function, cast):
+        def of(third, last, prior_std, *means):
+            stds = [prior_std if trained_prior else prior_std.detach(), *cast(prior_stds[1:])]
+            kl = function(means, [None, None, third, last], cast(prior_means), stds)
+            return (kl + 0 * prior_std,)
+
+        return values_and_gradients(of, cast(inputs))
+
+    inputs = [random.normal(), random.normal(31, 17), prior_stds[0], *means]
+    assert_near(results(total, list), results(expected, doubled))
+
+
+@both_totals
+@pytest.mark.parametrize(
+    ("ratio", "prior_std", "expected"),
+    [(0, 1, 0), (1e-3, 1, 1.000667e-6), (-200, 1, 199.5), (200, 1, math.inf),
+     (math.nan, 1, math.nan), (0, 0, math.nan), (0, -1, math.nan)],
+)  # fmt: skip
+def test_a_network_at_the_edges(total, ratio, prior_std, expected, device):
+    mean = torch.ones(1, device=device)
+    found = total([mean], [ratio * mean], [mean], [prior_std * mean[0]]).item()
+    assert found == pytest.approx(expected, rel=3e-4, abs=0, nan_ok=True)
+
+
+def test_a_network_with_lists_that_do_not_match(device):
+    mean = torch.ones(3, device=device)
+    with pytest.raises(ValueError, match=r"lengths \[1, 0, 1, 1\]"):
+        total_gaussian_kl([mean], [], [mean], [mean[0]])
+    with pytest.raises(ValueError, match=r"prior_stds\[0\] has shape \(3,\)"):
+        total_gaussian_kl([mean], [None], [mean], [mean])

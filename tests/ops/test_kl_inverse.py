@@ -6,10 +6,11 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
-from op_cases import every_dtype, leaves
+from op_cases import assert_near, doubled, every_dtype, leaves, values_and_gradients
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import widegauss as wg
-from widegauss.ops.kl_inverse import _upper_root, kl_interval
+from widegauss.ops.kl_inverse import invkl_objective, kl_interval
 
 # Gaussian risk, penalty and Gaussian bound, from the paper's two tables.
 PAPER = [
@@ -61,9 +62,9 @@ def test_never_below_the_root_and_tight(dtype, device):
         assert less <= p or divergence(p, less) < b, (p, b)
 
 
-def test_the_form_that_a_gpu_runs_is_never_below_the_root(device):
+def test_the_twin_is_never_below_the_root(device):
     risk, budget = pairs().to(device)
-    upper = _upper_root(torch, risk, budget)
+    upper = wg.reference.kl_inverse(risk, budget)
     torch.testing.assert_close(upper, wg.kl_inverse(risk, budget), rtol=1e-14, atol=0)
     for p, b, u in zip(risk.tolist(), budget.tolist(), upper.tolist(), strict=True):
         assert u == 1 or divergence(p, u) >= b, (p, b)
@@ -124,3 +125,54 @@ def test_the_interval_holds_both_roots(mean, budget):
     assert 0 <= lower <= mean <= upper == wg.kl_inverse(mean, budget)
     assert lower == 0 or divergence(mean, lower) >= budget
     assert lower + 1e-12 > mean or divergence(mean, lower + 1e-12) < budget
+
+
+def test_a_float32_risk_with_a_float_budget_is_rounded_up(device):
+    risk = torch.linspace(0, 1, 200, device=device)
+    upper = wg.kl_inverse(risk, 0.01)
+    assert upper.dtype == torch.float32
+    assert (upper >= wg.kl_inverse(risk.double(), 0.01)).all()
+
+
+def test_floats_need_no_device():
+    with torch.device("meta"):
+        assert wg.kl_inverse(0.0, 0.5) == pytest.approx(1 - math.exp(-0.5))
+        assert wg.Objective(examples=100)(0.1, 3.0).item() < 1
+
+
+@every_dtype
+def test_the_objective_is_a_bound_that_always_has_a_gradient(dtype, device, monkeypatch):
+    grid = itertools.product([1e-3, 0.5, 0.9, 0.999, 1, 2.5], [0, 30, 300, 1000, 7000, 1e5])
+    inputs = list(torch.tensor(list(grid), dtype=dtype, device=device).T)
+    objective = wg.Objective("invkl", examples=2000)
+    found = values_and_gradients(lambda *t: (objective(*t),), inputs)
+    risk, kl = leaves(doubled(inputs))
+    tight = wg.kl_inverse(risk.clamp(max=1), objective.penalty(kl))
+    loose = wg.Objective("mcallester", examples=2000)(risk, kl)
+    bound = objective(risk, kl)
+    assert_near([bound], [torch.where(1 - tight > 0.01 * (1 - risk).clamp(min=0), tight, loose)])
+    assert (found[0] >= tight - 1e-15).all()
+    by_risk, by_kl = torch.autograd.grad(bound.sum(), [risk, kl])
+    assert by_risk.min() > 0.04 and by_kl.min() * 2000 > 0.01
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
+    assert_near(found, values_and_gradients(lambda *t: (objective(*t),), doubled(inputs)))
+
+
+def test_gradcheck_of_the_objective(device):
+    inputs = leaves(torch.tensor([[0.2, 0.9, 1.5], [9, 500, 9]], device=device).double())
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda risk, kl: invkl_objective(risk, kl, 5.0, 100), inputs)
+
+
+def test_the_objective_is_one_op(device):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(str(op.overloadpacket))
+            return op(*args, **(kwargs or {}))
+
+    risk, kl = leaves(torch.tensor([0.1, 30.0], device=device))
+    with Watch():
+        wg.Objective("invkl", examples=2000)(risk, kl)
+    assert seen == ["widegauss.invkl_objective_and_slopes"]

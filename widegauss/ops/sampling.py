@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.activations import ACTIVATIONS, Activation
+from widegauss.activations import Activation
 from widegauss.ops._registration.registry import define
 
 GENERATOR_VERSION = 1
@@ -49,7 +49,7 @@ def _fake_conditional(
 
 def _twin_conditional(*args: Any) -> tuple[Tensor, Tensor]:
     mean, var, weight_mean, weight_std, seed, where, count, kind, parameter = args
-    phi = Activation(ACTIVATIONS[kind], parameter)
+    phi = Activation.from_kind(kind, parameter)
     return reference.conditional_moments(
         mean, var, weight_mean, weight_std, seed, where, count, phi
     )

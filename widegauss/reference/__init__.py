@@ -2,7 +2,8 @@
 
 from widegauss.reference.activations import activation_moments
 from widegauss.reference.deep import deep_moments
-from widegauss.reference.kl import gaussian_kl
+from widegauss.reference.kl import gaussian_kl, total_gaussian_kl
+from widegauss.reference.kl_inverse import kl_inverse
 from widegauss.reference.moments import linear_moments, network_moments, output_moments
 from widegauss.reference.probability import error_probability, log_correct_probability
 from widegauss.reference.sampling import conditional_moments, standard_normal
@@ -13,9 +14,11 @@ __all__ = [
     "deep_moments",
     "error_probability",
     "gaussian_kl",
+    "kl_inverse",
     "linear_moments",
     "log_correct_probability",
     "network_moments",
     "output_moments",
     "standard_normal",
+    "total_gaussian_kl",
 ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,13 @@ DEFAULT_POINTS = 32  # with ten classes, a smaller error than that of 10,000 ran
 HALVES = (torch.float16, torch.bfloat16)
 
 
+class GaussianTensor(NamedTuple):
+    mean: Tensor
+    log_std_ratio: Tensor | None
+    prior_mean: Tensor
+    prior_std: Tensor
+
+
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
     kind = like.device.type
     on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -25,6 +32,16 @@ def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return torch.float32 if dtype in HALVES else dtype
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Apple's GPUs have no float64, so that part of a computation goes to the CPU."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def exact(tensor: Tensor) -> Tensor:
+    """In float64, on `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
 
 
 class Lead:
@@ -46,6 +63,8 @@ class Lead:
 
     def take(self, name: str, value: Operand, *, widen: bool = True) -> Tensor:
         """`value` as a tensor. As in torch, one with no dimensions counts as a number."""
+        if isinstance(value, Tensor) and value.dtype == self.dtype and value.device == self.device:
+            return value
         if isinstance(value, int | float):
             return torch.full((), value, dtype=self.dtype, device=self.device)
         if not isinstance(value, Tensor):
@@ -64,7 +83,7 @@ class Lead:
     ) -> Tensor:
         """`take`, for a value that must broadcast to `shape`. It is not expanded."""
         tensor = self.take(name, value, widen=widen)
-        if not broadcasts(tensor.shape, shape):
+        if tensor.shape != shape and not broadcasts(tensor.shape, shape):
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, "
                 f"which does not broadcast to {owner}'s {tuple(shape)}"
@@ -168,6 +187,40 @@ def kl_operands(
     ]
 
 
+def gaussian_tensors(
+    means: Sequence[Tensor],
+    log_std_ratios: Sequence[Tensor | None],
+    prior_means: Sequence[Tensor],
+    prior_stds: Sequence[Tensor],
+) -> list[GaussianTensor]:
+    """The lists of `total_gaussian_kl`, checked."""
+    lengths = [len(each) for each in (means, log_std_ratios, prior_means, prior_stds)]
+    if min(lengths) == 0 or min(lengths) != max(lengths):
+        raise ValueError(
+            f"means, log_std_ratios, prior_means and prior_stds have the lengths {lengths}, "
+            "but must have one length, of 1 or more"
+        )
+    lead = Lead("means[0]", means[0])
+
+    def take(name: str, value: Tensor, shape: Sequence[int]) -> Tensor:
+        tensor = lead.take(name, value)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but must have {tuple(shape)}"
+            )
+        return tensor
+
+    tensors = []
+    for i, ratio in enumerate(log_std_ratios):
+        mean = lead.take(f"means[{i}]", means[i])
+        if ratio is not None:
+            ratio = take(f"log_std_ratios[{i}]", ratio, mean.shape)
+        prior_mean = take(f"prior_means[{i}]", prior_means[i], mean.shape)
+        prior_std = take(f"prior_stds[{i}]", prior_stds[i], ())
+        tensors.append(GaussianTensor(mean, ratio, prior_mean, prior_std))
+    return tensors
+
+
 def seed_tensor(seed: Seed, device: torch.device) -> Tensor:
     """64 bits on `device`. None takes them from torch's global generator."""
     if seed is None:
@@ -182,17 +235,23 @@ def seed_tensor(seed: Seed, device: torch.device) -> Tensor:
     return torch.full((), bits - 2**64 if bits >= 2**63 else bits, dtype=torch.int64, device=device)
 
 
-def classification(
-    M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """M, Q and target with one batch dimension, and the seed."""
+def lattice_seed(seed: Seed, M: Tensor) -> Tensor:
+    """Two classes need no randomness, so they leave the global generator alone."""
+    return seed_tensor(0 if seed is None and M.shape[-1] == 2 else seed, M.device)
+
+
+def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[Tensor, ...]:
+    """M, Q and target with one batch dimension. Q is full, or a diagonal of M's shape."""
     lead = Lead("M", M)
     classes = units("M", M)
     if classes < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
     Q = lead.take("Q", Q)
-    if Q.shape != (*M.shape, classes):
-        raise ValueError(f"Q has shape {tuple(Q.shape)}, but M calls for {(*M.shape, classes)}")
+    if Q.shape != (M.shape if Q.dim() == M.dim() else (*M.shape, classes)):
+        raise ValueError(
+            f"Q has shape {tuple(Q.shape)}, but M calls for {(*M.shape, classes)}, "
+            f"or {tuple(M.shape)} for its diagonal alone"
+        )
     if not isinstance(target, Tensor):
         raise TypeError(f"target is a {type(target).__name__}, but must be a tensor of labels")
     if target.is_floating_point() or target.is_complex():
@@ -203,6 +262,5 @@ def classification(
             f"target has shape {tuple(target.shape)}, but M calls for {tuple(M.shape[:-1])}"
         )
     checks.whole("points", points, 1, 2**24)
-    # Two classes need no randomness, so they leave the global generator alone.
-    bits = seed_tensor(0 if classes == 2 and seed is None else seed, lead.device)
-    return rows_of(lead.take("M", M)), rows_of(Q, 2), rows_of(target.long(), 0), bits
+    Q = rows_of(Q, Q.dim() - target.dim())
+    return rows_of(lead.take("M", M)), Q, rows_of(target.long(), 0)

@@ -4,6 +4,8 @@ import functools
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
 
 
 @functools.lru_cache(maxsize=64)
@@ -29,3 +31,18 @@ def lattice_steps(points: int, dimensions: int) -> tuple[int, ...]:
         product *= 1 + 0.3 / (k + 1) ** 2 * bernoulli[best]
         steps.append(int(candidates[best]) * 2**32 // points % 2**32)
     return tuple(steps)
+
+
+@functools.cache  # never evicted: a captured CUDA graph copies from this address
+def _host_steps(points: int, dimensions: int, pinned: bool) -> np.ndarray:
+    steps = np.array(lattice_steps(points, dimensions), dtype=np.int64)
+    return torch.from_numpy(steps).pin_memory().numpy() if pinned else steps
+
+
+def steps_on(device: torch.device, points: int, dimensions: int) -> Tensor:
+    """`lattice_steps` as a tensor, without waiting for a card.
+
+    Nothing on the card is cached: under torch.compile, it could lie in a CUDA graph's pool.
+    """
+    pinned = device.type == "cuda" and dimensions > 0 and torch.cuda.is_available()
+    return torch.from_numpy(_host_steps(points, dimensions, pinned)).to(device, non_blocking=True)

@@ -7,29 +7,37 @@ from torch import Tensor
 
 from widegauss.reference import arguments
 from widegauss.reference.arguments import DEFAULT_POINTS, Seed
-from widegauss.reference.lattice import lattice_steps
+from widegauss.reference.diagonal import diagonal_log_correct
+from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
 
 
 def margins(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and covariance of F_y - F_k over the other classes k, the tightest first."""
-    others = torch.arange(M.shape[1] - 1, device=M.device)
-    rivals = others + (others >= target[:, None])
-    classes = torch.arange(M.shape[1], device=M.device)
-    contrast = (classes == target[:, None, None]).to(M.dtype) - (classes == rivals[..., None]).to(
-        M.dtype
-    )
-    mean, covariance = (
-        (contrast @ M[..., None])[..., 0],
-        contrast @ (0.5 * (Q + Q.mT)) @ contrast.mT,
-    )
-    variance = covariance.diagonal(dim1=1, dim2=2)
-    key = torch.where(
-        variance > 0, mean / variance.sqrt(), torch.where(mean > 0, math.inf, -math.inf)
-    )
-    order = key.argsort(dim=1, stable=True)
-    covariance = covariance.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
-    return mean.take_along_dim(order, 1), covariance
+    classes = M.shape[1]
+    label = target.clamp(0, classes - 1)[:, None]
+    others = torch.arange(classes - 1, device=M.device)
+    rivals = others + (others >= label)
+    Q = 0.5 * (Q + Q.mT)
+    with_label = Q.take_along_dim(label[..., None], 1)[:, 0]
+    own = with_label.gather(1, label)
+
+    gap = M.gather(1, label) - M
+    variance = (own - with_label) + (Q.diagonal(dim1=1, dim2=2) - with_label)
+    certain = torch.where(gap > 0, math.inf, -math.inf)
+    score = torch.where(variance > 0, gap / variance.sqrt(), certain)
+    rivals = rivals.gather(1, score.gather(1, rivals).argsort(dim=1, stable=True))
+
+    with_label = with_label.gather(1, rivals)
+    rows = Q.gather(1, rivals[:, :, None].expand(-1, -1, classes))
+    between = rows.gather(2, rivals[:, None].expand(-1, classes - 1, -1))
+    covariance = (own - with_label)[:, None] + (between - with_label[:, :, None])
+    return gap.gather(1, rivals), covariance
+
+
+def negligible_share(dtype: torch.dtype) -> float:
+    """A margin counts as determined by the earlier ones if they leave it less of its variance."""
+    return 1e-7 if dtype == torch.float32 else 1e-14
 
 
 def _quantile(log_p: Tensor) -> Tensor:
@@ -51,16 +59,15 @@ def _coordinates(seed: Tensor, rows: int, points: int, dimensions: int) -> Tenso
         torch.arange(-(-dimensions // 4), device=device),
     )
     shift = philox(seed, [block, example & WORD, example >> 32, block * 0]).flatten(1)
-    steps = torch.tensor(lattice_steps(points, dimensions), dtype=torch.int64, device=device)
+    steps = steps_on(device, points, dimensions)
     word = (
         torch.arange(points, device=device)[:, None] * steps + shift[:, None, :dimensions]
     ) & WORD
     return ((torch.minimum(word, WORD - word) >> 8).double() + 0.5) * 2**-23
 
 
-def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) -> Tensor:
+def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Tensor) -> Tensor:
     """[rows, points] in float64. The mean of their exponentials estimates P(correct)."""
-    M, Q, target, seed = arguments.classification(M, Q, target, points, seed)
     rows, classes = M.shape
     labelled = (target >= 0) & (target < classes)
     single = M.dtype == torch.float32
@@ -75,7 +82,7 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) 
     centre = (mean * flag)[:, None].expand(rows, points, classes - 1)
     log_weight = torch.zeros_like(centre[..., 0])
     for i in range(classes - 1):
-        free = (rest[:, 0, 0] > (1e-7 if single else 1e-14) * variance[:, i].abs())[:, None]
+        free = (rest[:, 0, 0] > negligible_share(M.dtype) * variance[:, i].abs())[:, None]
         pivot = torch.where(free, rest[:, 0, :1] * flag, 1.0).sqrt()
         log_mass = torch.special.log_ndtr((centre[..., 0] / pivot).clamp(-1e100, 1e100))
         certain = torch.where(centre[..., 0] > 0, 0.0, -math.inf)  # a tie is an error
@@ -88,25 +95,39 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) 
     return log_weight + (flag - 1)
 
 
+def _log_mean(log_weight: Tensor) -> Tensor:
+    error = -log_weight.expm1().mean(1)
+    hopeless = log_weight.amax(1) == -math.inf
+    finite = torch.where(hopeless[:, None], 0.0, log_weight)
+    far = torch.where(hopeless, -math.inf, finite.logsumexp(1) - math.log(log_weight.shape[1]))
+    return torch.where(error < 0.5, torch.log1p(-error.clamp(max=0.5)), far)
+
+
+def _probability(
+    M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed, log_correct: bool
+) -> Tensor:
+    flat = arguments.classification(M, Q, target, points)
+    device, shape = M.device, target.shape
+    M, Q, target = (t.to(arguments.float64_device(device)) for t in flat)
+    if Q.dim() == 2 and M.shape[1] > 2:
+        log_p = diagonal_log_correct(M.double(), Q.double(), target, points)
+        result = log_p if log_correct else 0 - log_p.expm1()
+    else:
+        Q = Q if Q.dim() == 3 else torch.diag_embed(Q)
+        log_weight = _log_weights(M, Q, target, points, arguments.lattice_seed(seed, M))
+        result = _log_mean(log_weight) if log_correct else -log_weight.expm1().mean(1)
+    return result.to(M.dtype).to(device).reshape(shape)
+
+
 def error_probability(
     M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
 ) -> Tensor:
     """The twin of `widegauss.error_probability`. A label out of range gives NaN."""
-    error = -_log_weights(M, Q, target, points, seed).expm1().mean(1)
-    return error.to(arguments.widened(M.dtype)).reshape(target.shape)
+    return _probability(M, Q, target, points, seed, log_correct=False)
 
 
 def log_correct_probability(
     M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
 ) -> Tensor:
     """The twin of `widegauss.log_correct_probability`. A label out of range gives NaN."""
-    log_weight = _log_weights(M, Q, target, points, seed)
-    error = -log_weight.expm1().mean(1)
-    hopeless = log_weight.amax(1) == -math.inf
-    far = torch.where(hopeless[:, None], 0.0, log_weight).logsumexp(1) - math.log(
-        log_weight.shape[1]
-    )
-    result = torch.where(
-        error < 0.5, torch.log1p(-error.clamp(max=0.5)), torch.where(hopeless, -math.inf, far)
-    )
-    return result.to(arguments.widened(M.dtype)).reshape(target.shape)
+    return _probability(M, Q, target, points, seed, log_correct=True)

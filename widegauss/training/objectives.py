@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.ops.kl_inverse import kl_inverse
+from widegauss.ops.kl_inverse import invkl_objective
+from widegauss.reference.arguments import float64_device
 
 OBJECTIVES = ("invkl", "mcallester", "quadratic", "lambda", "linear")
 _FLOOR = 1e-5
@@ -17,10 +18,18 @@ def confidence_cost(examples: int, delta: float, prior_choices: int) -> float:
     return math.log(2) + 0.5 * math.log(examples) + math.log(prior_choices) - math.log(delta)
 
 
+def _as_tensor(value: Tensor | float, beside: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    device = beside.device if isinstance(beside, Tensor) else torch.device("cpu")
+    dtype = torch.float64 if float64_device(device) == device else torch.float32
+    return torch.full((), value, dtype=dtype, device=device)
+
+
 class Objective(nn.Module):
     """Maps an empirical risk L and a KL to a bound. With pen = (KL + log(2 sqrt(m) K / delta)) / m:
 
-    invkl       kl_inverse(L, pen), the tightest
+    invkl       kl_inverse(L, pen), the tightest; mcallester where that is too near 1 to train on
     mcallester  L + sqrt(pen / 2)
     quadratic   (sqrt(L + pen / 2) + sqrt(pen / 2))^2
     lambda      (L + pen / lambda) / (1 - lambda / 2), with a parameter for lambda in (0, 1)
@@ -38,17 +47,18 @@ class Objective(nn.Module):
         if name == "lambda":
             self.logit = nn.Parameter(torch.zeros(()))
 
+    @property
+    def cost(self) -> float:
+        return confidence_cost(self.examples, self.delta, self.prior_choices)
+
     def penalty(self, kl: Tensor) -> Tensor:
-        return (kl + confidence_cost(self.examples, self.delta, self.prior_choices)) / self.examples
+        return (kl + self.cost) / self.examples
 
     def forward(self, risk: Tensor | float, kl: Tensor | float) -> Tensor:
-        risk, kl = (
-            x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in (risk, kl)
-        )
-        penalty = self.penalty(kl)
+        risk, kl = _as_tensor(risk, beside=kl), _as_tensor(kl, beside=risk)
         if self.name == "invkl":
-            # A surrogate can pass 1, where the bound is flat: the excess keeps a gradient.
-            return kl_inverse(risk.clamp(max=1), penalty) + (risk - 1).relu()
+            return invkl_objective(risk, kl, self.cost, self.examples)
+        penalty = self.penalty(kl)
         if self.name == "mcallester":
             return risk + (penalty / 2).sqrt()
         if self.name == "quadratic":

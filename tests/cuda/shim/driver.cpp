@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <string_view>
+#include <vector>
 
 #include "cuda/kernels.h"
 #include "cuda/platform.h"
@@ -106,6 +107,17 @@ struct Request final : cuda::Queue {
     for (int i = 0; i < 4; ++i) in.data[i] = pointer<T>(first + i), in.stride[i] = integers[1 + i];
     return in;
   }
+  // Six matrices for each tensor: its four inputs, and room for two gradients.
+  template <class T>
+  std::vector<GaussianTensor<T>> gaussians(int first, int count) const {
+    std::vector<GaussianTensor<T>> tensors;
+    for (int i = 0; i < count; ++i) {
+      const int in = first + 4 * i, out = first + 4 * count + 2 * i;
+      tensors.push_back({pointer<T>(in), pointer<T>(in + 1), pointer<T>(in + 2), pointer<T>(in + 3),
+                         matrices[in].rows * matrices[in].columns, pair<T>(out)});
+    }
+    return tensors;
+  }
   Draws draws(int seed, const Index* n) const {
     return {pointer<Index>(seed), n[0], n[1], n[2], n[3], n[4]};
   }
@@ -128,6 +140,21 @@ void call(std::string_view op, const Request& r) {
                                     r.pair<T>(8));
   } else if (op == "error_probability") {
     kernels.error_probability(r.classification<T>(0), r.pointer<T>(5), r.pair<T>(6));
+  } else if (op == "factored_error_probability") {
+    Classification<T> in = r.classification<T>(0);
+    in.classes += 1, in.factored = true, in.first_example = n[2];
+    kernels.error_probability(in, r.pointer<T>(5), r.pair<T>(6));
+  } else if (op == "diagonal_error_probability") {
+    kernels.diagonal_error_probability({r.pointer<T>(0), r.pointer<T>(1), r.pointer<Index>(2),
+                                        r.matrices[0].rows, r.matrices[0].columns, n[0], n[1] != 0},
+                                       r.pointer<T>(3), r.pair<T>(4));
+  } else if (op == "total_gaussian_kl") {
+    kernels.total_gaussian_kl(r.gaussians<T>(0, n[0]).data(), n[0], r.pointer<T>(6 * n[0]));
+  } else if (op == "total_gaussian_kl_backward") {
+    kernels.total_gaussian_kl_backward(r.gaussians<T>(1, n[0]).data(), n[0], r.pointer<T>(0));
+  } else if (op == "kl_inverse") {
+    kernels.kl_inverse({r.pointer<T>(0), r.pointer<T>(1), n[0], n[1] != 0, r.parameter, n[2]},
+                       r.pointer<T>(2), r.pair<T>(3));
   } else if (op == "gaussian_kl") {
     kernels.gaussian_kl(r.operands<T>(0), r.pointer<T>(4));
   } else if (op == "gaussian_kl_backward") {

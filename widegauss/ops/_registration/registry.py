@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from widegauss import native
-from widegauss.ops._registration.dispatch import Function, as_tuple, register, wanted, with_gradient
+from widegauss.ops._registration.autograd import with_gradient
+from widegauss.ops._registration.dispatch import Function, Op, as_tuple, register, wanted
 from widegauss.reference.arguments import no_autocast
 
 
@@ -24,7 +25,12 @@ def _dense(results: Any) -> Any:
     return type(results)(_dense(result) for result in results)
 
 
-def _vjp(
+def schema(arguments: Sequence[str], results: int) -> str:
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    return f"({', '.join(arguments)}) -> {returns}"
+
+
+def vjp(
     function: Function, args: Sequence[Any], chosen: list[int], by_results: Sequence[Tensor]
 ) -> list[Tensor]:
     """The gradients of `function` by the arguments at `chosen`."""
@@ -33,28 +39,35 @@ def _vjp(
         given = dict(zip(chosen, values, strict=True))
         return as_tuple(function(*[given.get(i, arg) for i, arg in enumerate(args)]))
 
-    return list(torch.func.vjp(restricted, *[args[i] for i in chosen])[1](tuple(by_results)))
+    pull_back = torch.func.vjp(restricted, *[args[i] for i in chosen])[1]
+    return list(pull_back(tuple(by_results)))
 
 
-def define(
+def define_op(
     name: str,
-    schema: str,
+    signature: str,
     *,
     fake: Function,
     twin: Function,
     kernel: Function | None = None,
     row_arguments: int = 0,
-) -> Function:
-    """An op with no gradient. `kernel(ops, *args)` stands in where the native op differs."""
+) -> Op:
+    """`kernel(ops, *args)` stands in where the native op differs."""
 
     def run(*args: Any) -> Any:
-        ops = native.kernels(args[0].device)
+        first = args[0][0] if isinstance(args[0], list) else args[0]
+        ops = native.kernels(first.device)
         if ops is None:
-            with no_autocast(args[0]):
+            with no_autocast(first):
                 return _dense(twin(*args))
         return kernel(ops, *args) if kernel else getattr(ops, name).default(*args)
 
-    return register(name, schema, run, fake=fake, row_arguments=row_arguments)
+    return register(name, signature, run, fake=fake, row_arguments=row_arguments)
+
+
+def define(name: str, signature: str, *, fake: Function, twin: Function) -> Function:
+    """An op with no gradient."""
+    return define_op(name, signature, fake=fake, twin=twin).dispatched
 
 
 def define_backward(
@@ -69,25 +82,26 @@ def define_backward(
     """`NAME_backward`, as the `gradients` of `with_gradient`. Its own go through `twin`."""
 
     def twin_backward(*args: Any) -> list[Tensor]:
-        return _vjp(twin, args[results:-1], wanted(args[-1]), args[:results])
+        by_results, arguments, needs = args[:results], args[results:-1], args[-1]
+        return vjp(twin, arguments, wanted(needs), by_results)
 
     def fake_backward(*args: Any) -> list[Tensor]:
-        return [args[results + i].new_empty(args[results + i].shape) for i in wanted(args[-1])]
+        arguments, needs = args[results:-1], args[-1]
+        return [arguments[i].new_empty(arguments[i].shape) for i in wanted(needs)]
+
+    def second_derivatives(by: Sequence[Tensor], args: Sequence[Any], needs: int) -> list[Tensor]:
+        return vjp(twin_backward, args, wanted(needs), by)
 
     incoming = [f"Tensor by_result{i}" for i in range(results)]
-    backward = with_gradient(
+    op = define_op(
         f"{name}_backward",
-        define(
-            f"{name}_backward",
-            f"({', '.join([*incoming, *tensors, *options])}, int needs) -> Tensor[]",
-            fake=fake_backward,
-            twin=twin_backward,
-            kernel=kernel,
-        ),
-        results + len(tensors),
-        lambda by, args, needs: _vjp(twin_backward, args, wanted(needs), by),
+        f"({', '.join([*incoming, *tensors, *options])}, int needs) -> Tensor[]",
+        fake=fake_backward,
+        twin=twin_backward,
+        kernel=kernel,
     )
-    return lambda by, args, needs: backward(*by, *args, needs)
+    backward = with_gradient(op, results + len(tensors), second_derivatives)
+    return lambda by_results, args, needs: backward(*by_results, *args, needs)
 
 
 def define_differentiable(
@@ -103,14 +117,13 @@ def define_differentiable(
     row_arguments: int = 0,
 ) -> Function:
     """An op and its backward op."""
-    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    forward = define(
+    forward = define_op(
         name,
-        f"({', '.join([*tensors, *options])}) -> {returns}",
+        schema([*tensors, *options], results),
         fake=fake,
         twin=twin,
         kernel=kernel,
         row_arguments=row_arguments,
     )
     gradients = define_backward(name, tensors, options, results, twin=twin, kernel=backward_kernel)
-    return with_gradient(name, forward, len(tensors), gradients)
+    return with_gradient(forward, len(tensors), gradients)

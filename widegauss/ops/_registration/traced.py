@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from widegauss.ops._registration.dispatch import TRANSFORMABLE
+from widegauss.ops._registration.context import TRANSFORMABLE
 
 
 @torch.compiler.allow_in_graph

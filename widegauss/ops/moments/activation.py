@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.activations import ACTIVATIONS, Activation, resolve
+from widegauss.activations import Activation, ActivationLike, resolve
 from widegauss.ops._registration.registry import define_differentiable
 from widegauss.ops.moments.shared import ACTIVATION, expanded, has_kernel
 from widegauss.reference.arguments import Lead, Operand, rows_of
@@ -15,14 +15,14 @@ activation_moments_op = define_differentiable(
     2,
     fake=lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape)),
     twin=lambda mean, var, kind, parameter, central: reference.activation_moments(
-        mean, var, activation=Activation(ACTIVATIONS[kind], parameter), central=central
+        mean, var, activation=Activation.from_kind(kind, parameter), central=central
     ),
     row_arguments=2,
 )
 
 
 def activation_moments(
-    mean: Tensor, var: Operand, *, activation: str | Activation = "relu", central: bool = False
+    mean: Tensor, var: Operand, *, activation: ActivationLike = "relu", central: bool = False
 ) -> tuple[Tensor, Tensor]:
     """E[phi] and E[phi^2] for phi = activation(N(mean, var)); with `central`, E[phi] and Var[phi].
 

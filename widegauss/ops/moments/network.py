@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.activations import Activation, resolve
+from widegauss.activations import ActivationLike, resolve
 from widegauss.ops._registration.registry import define_differentiable
 from widegauss.ops.dense import dense
 from widegauss.ops.moments.output import output_moments_op
@@ -51,7 +51,7 @@ def network_moments(
     mean1: Tensor,
     std1: Operand,
     *,
-    activation: str | Activation = "relu",
+    activation: ActivationLike = "relu",
     bias_mean0: Operand | None = None,
     bias_std0: Operand | None = None,
     bias_mean1: Operand | None = None,

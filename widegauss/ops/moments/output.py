@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.activations import Activation, resolve
+from widegauss.activations import ActivationLike, resolve
 from widegauss.ops._registration.registry import define_differentiable
 from widegauss.ops.moments.shared import (
     ACTIVATION,
@@ -33,7 +33,7 @@ def output_moments(
     weight_mean: Tensor,
     weight_std: Operand,
     *,
-    activation: str | Activation = "relu",
+    activation: ActivationLike = "relu",
     bias_mean: Operand | None = None,
     bias_std: Operand | None = None,
     covariance: str = "full",

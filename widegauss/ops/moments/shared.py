@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from widegauss.activations import ACTIVATIONS, Activation
+from widegauss.activations import Activation
 
 ACTIVATION = ["int kind", "float parameter"]
 
@@ -16,7 +16,7 @@ def has_kernel(phi: Activation) -> bool:
 
 def twin_options(kind: int, parameter: float, diagonal: bool) -> dict[str, Any]:
     return {
-        "activation": Activation(ACTIVATIONS[kind], parameter),
+        "activation": Activation.from_kind(kind, parameter),
         "covariance": "diagonal" if diagonal else "full",
     }
 

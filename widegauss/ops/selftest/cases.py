@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
 from widegauss.ops import kl, moments, probability, sampling
+from widegauss.ops import kl_inverse as inverse
+from widegauss.ops.factored import LIBRARY_CLASSES
 from widegauss.ops.selftest.measure import Call, Function, Inputs
+from widegauss.reference.kl_inverse import invkl_objective as twin_objective
 
 Calls = Iterator[Call]
 Cases = Callable[[Inputs], Calls]
@@ -83,11 +87,21 @@ def linear_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(9, 301, 3))
 
 
+def _with_a_lead(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the label a fair chance among many classes, and in the last rows a near certainty."""
+    lead = torch.linspace(4, 9, len(M), dtype=M.dtype, device="cpu")
+    return M.scatter(1, target[:, None], lead[:, None]), Q, target
+
+
 @checks(probability.error_probability, reference.error_probability)
 def error_probability(draw: Inputs) -> Calls:
     # A thread for each row, then a warp with its workspace in shared memory and in global memory.
     for rows, classes in ((131, 2), (9, 5), (2, 21)):
         yield Call(*draw.classification(rows, classes), points=40, seed=-(2**40) - 3)
+    yield Call(*_with_a_lead(*draw.classification(2, LIBRARY_CLASSES)), points=8, seed=1)
+    for rows, classes in ((9, 5), (3, 301)):  # a diagonal, on one warp and on several
+        target = torch.arange(rows, device="cpu") * 97 % classes
+        yield Call(*_with_a_lead(*draw.gaussians(rows, classes), target), points=16)
 
 
 @checks(probability.log_correct_probability, reference.log_correct_probability)
@@ -101,6 +115,28 @@ def gaussian_kl(draw: Inputs) -> Calls:
     yield Call(mean, std, prior_mean, prior_std)
     yield Call(mean, std, prior_mean, prior_std[0, 0], constant=[2])
     yield Call(mean, std[0, 0], prior_mean[0, 0], prior_std[0, 0])
+
+
+def _of_two_tensors(total: Function) -> Function:
+    """Each tensor is its mean, ratio, prior mean and prior deviation."""
+    return lambda *tensors: total(*zip(tensors[:4], tensors[4:], strict=True))
+
+
+@checks(_of_two_tensors(kl.total_gaussian_kl), _of_two_tensors(reference.total_gaussian_kl))
+def total_gaussian_kl(draw: Inputs) -> Calls:
+    fixed = (draw.normal(9, 301), None, draw.normal(9, 301), draw.gaussians()[1])
+    learned = (draw.normal(1301), draw.normal(1301), draw.normal(1301), draw.gaussians()[1])
+    yield Call(*fixed, *learned, constant=[2, 3, 6, 7])
+
+
+@checks(inverse.kl_inverse, reference.kl_inverse)
+def kl_inverse(draw: Inputs) -> Calls:
+    yield Call(draw.normal(151).sigmoid(), draw.normal(151).exp() / 10)
+
+
+@checks(inverse.invkl_objective, twin_objective)
+def invkl_objective(draw: Inputs) -> Calls:
+    yield Call(1.2 * draw.normal(151).sigmoid(), 90 * draw.normal(151).exp(), 7.5, 100)
 
 
 @checks(sampling.standard_normal, reference.standard_normal)

@@ -1,0 +1,259 @@
+// P(output y is the largest) for independent outputs N(M_k, D_k):
+//
+//   P = the integral of d(t) exp(-G(t)),   G(t) = -(the sum over k != y of log N(a_k + b_k t)),
+//   a_k = (M_y - M_k) / sigma_k,   b_k = sigma_y / sigma_k.
+//
+// The integrand is log-concave. Its left side may be nearly a step, so the midpoint rule runs over
+// its support in the square root of the distance from the left end. Where an error is rare, 1 - P
+// would lose its digits, and the rule runs evenly over the t that make an error. The slopes are
+// the same rule's for the integrand's derivatives.
+//
+// A Team spreads one example's classes over lanes. It has
+//   V                       what one caller holds: a vector, or a number
+//   each(f)                 calls f(k) for this caller's classes, V's worth at a time
+//   read(row, k, y, other)  from an argument, with `other` for class y and past the end
+//   load(at), store(at, x)  on the workspace
+//   write(row, k, x)        to a result
+//   sum(x), highest(x)      over all the lanes, as a double; every caller gets the same
+//   owns(k)                 whether class k is this caller's
+#pragma once
+
+#include "arguments.h"
+
+namespace wg {
+
+// The support ends where the integrand has fallen by this many nats.
+inline constexpr double kSupportDrop = 16;
+// An error is rare if the union bound on it is below this.
+inline constexpr double kRareError = 0.01;
+inline constexpr double kFarScore = 1e15;
+inline constexpr int kModeSteps = 12, kLeftSteps = 5, kRightSteps = 2;
+inline constexpr int kDiagonalArrays = 5;
+
+template <class T, class Team>
+class DiagonalExample {
+  using V = typename Team::V;
+  const Team& team_;
+  const DiagonalClassification<T>& in_;
+  const T *M_, *D_;
+  const Index y_;
+  // One entry for each class. A class that is no rival has a = kFarScore and b = 0.
+  T *a_, *b_, *hazard_, *mean_hazard_, *mean_hazard_t_;
+  T sigma_y_ = 0, least_sigma_ = 0;
+
+  struct Rule {
+    double start, length;
+    bool graded;
+  };
+
+  // The log of the integrand, but for a constant, with its slope and minus its second derivative.
+  struct Shape {
+    double height, slope, curvature;
+  };
+
+  WG_INLINE V a(Index k) const { return team_.load(a_ + k); }
+  WG_INLINE V b(Index k) const { return team_.load(b_ + k); }
+  WG_INLINE V own_sigma(Index k) const { return sqrt(team_.read(D_, k, y_, T(1))); }
+
+  template <class F>
+  WG_INLINE double sum(F term) const {
+    V total = V(0);
+    team_.each([&](Index k) { total = total + term(k); });
+    return team_.sum(total);
+  }
+  template <class F>
+  WG_INLINE double highest(F term) const {
+    V most = V(-INFINITY);
+    team_.each([&](Index k) { most = at_least(most, term(k)); });
+    return team_.highest(most);
+  }
+
+  WG_INLINE bool is_valid() const {
+    if (y_ < 0 || y_ >= in_.classes) return false;
+    const double zero_or_nan = sum([&](Index k) {
+      const V mean = team_.read(M_, k, -1, T(0)), variance = team_.read(D_, k, -1, T(0));
+      return V(0) * mean + V(0) * sqrt(variance);
+    });
+    return zero_or_nan == 0;
+  }
+
+  // Fills a and b. False if a rival with no noise is level with a label that has none, or ahead.
+  WG_INLINE bool prepare() {
+    sigma_y_ = sqrt(D_[y_]);
+    // The nodes could not follow a steeper step.
+    least_sigma_ = sigma_y_ / T(in_.points < 32 ? 32 : in_.points);
+    const V own_mean = V(M_[y_]), far = V(kFarScore);
+    const double certain_winners = sum([&](Index k) {
+      const V gap = own_mean - team_.read(M_, k, y_, T(-INFINITY));
+      const V sigma = at_least(own_sigma(k), V(least_sigma_));
+      const auto noisy = sigma > V(0);
+      const V score = select(noisy, at_least(at_most(gap / sigma, far), -far), far);
+      team_.store(a_ + k, score);
+      team_.store(b_ + k, select(score < far, V(sigma_y_) / sigma, V(0)));
+      return select(noisy, V(0), select(gap > V(0), V(0), V(1)));
+    });
+    return certain_winners == 0;
+  }
+
+  WG_INLINE Shape shape_at(double t) const {
+    V height = V(0), slope = V(0), curvature = V(0);
+    team_.each([&](Index k) {
+      const V z = a(k) + b(k) * V(t);
+      const LogCdf<V> mass = normal_log_cdf(z);
+      const V bend = select(z < V(-30), V(1), mass.slope * (mass.slope + z));  // or it would cancel
+      height = height + mass.value;
+      slope = slope + b(k) * mass.slope;
+      curvature = curvature + b(k) * b(k) * bend;
+    });
+    return {team_.sum(height) - 0.5 * t * t, team_.sum(slope) - t, team_.sum(curvature) + 1};
+  }
+
+  // How many of its deviations the margin over rival k lies above zero.
+  WG_INLINE V margin(Index k) const { return a(k) / sqrt(V(1) + b(k) * b(k)); }
+
+  // In the plane of t and its own noise, a rival wins beyond a line. The rule covers the part of
+  // each such half plane that lies inside a circle.
+  WG_INLINE Rule over_errors() const {
+    const double nearest = at_most(-highest([&](Index k) { return -margin(k); }), double(kFarTail));
+    const double radius = sqrt(nearest * nearest + 2 * kSupportDrop);
+    const double end = highest([&](Index k) {
+      const V z = at_most(margin(k), V(radius));
+      const V chord = sqrt((V(radius) - z) * (V(radius) + z));
+      const V reach = (chord - z * b(k)) / sqrt(V(1) + b(k) * b(k));
+      return select(z < V(radius), reach, V(-radius));
+    });
+    return {-radius, at_least(end + radius, 1.0), false};
+  }
+
+  // The slope is convex, so Newton's method climbs to the mode from the left. The curvature falls
+  // from left to right, which brackets both ends: far in the tail, rounding is all that their
+  // steps see.
+  WG_INLINE Rule over_support() const {
+    const auto lone_mode = [&](Index k) { return -a(k) * b(k) / (V(1) + b(k) * b(k)); };
+    double mode = at_least(highest(lone_mode), 0.0);
+    Shape top{};
+    for (int i = 0; i <= kModeSteps; ++i) {
+      if (i > 0) mode += top.slope / top.curvature;
+      top = shape_at(mode);
+    }
+    const double widest = sqrt(2 * kSupportDrop), width = widest / sqrt(top.curvature);
+
+    const double radius = sqrt(2 * (kSupportDrop - top.height));
+    const double wall = highest(
+        [&](Index k) { return select(b(k) > V(0), -(V(radius) + a(k)) / b(k), V(-INFINITY)); });
+    double left = at_least(at_most(mode - wall, width), 0.0);
+    for (int i = 0; i < kLeftSteps; ++i) {  // on the root of the drop, which is nearly straight
+      const Shape at = shape_at(mode - left);
+      const double drop = top.height - at.height;
+      if (drop > kSupportDrop && at.slope > 0)
+        left = at_least(left - 2 * (drop - sqrt(drop * kSupportDrop)) / at.slope, 0.0);
+    }
+
+    double right = width;
+    for (int i = 0; i < kRightSteps; ++i) {
+      const Shape at = shape_at(mode + right);
+      if (at.slope < 0) right += (top.height - at.height - kSupportDrop) / at.slope;
+      right = at_most(at_least(right, width), widest);
+    }
+    return {mode - left, left + right, true};
+  }
+
+  // log P. With `slopes`, it leaves the means of each hazard, and of t times it, under the
+  // integrand, and `scale` turns them from sums to those means.
+  WG_INLINE double integrate(const Rule& rule, bool slopes, double& scale) const {
+    double misses = 0, scaled = 0, peak = -INFINITY;
+    team_.each([&](Index k) {
+      team_.store(mean_hazard_ + k, V(0));
+      team_.store(mean_hazard_t_ + k, V(0));
+    });
+    const double step = 1 / double(in_.points);
+    for (Index node = 0; node < in_.points; ++node) {
+      const double u = (double(node) + 0.5) * step;
+      const double t = rule.start + rule.length * (rule.graded ? u * u : u);
+      const double dt = rule.length * step * (rule.graded ? 2 * u : 1);
+      const double log_product = sum([&](Index k) {
+        const LogCdf<V> mass = normal_log_cdf(a(k) + b(k) * V(t));
+        team_.store(hazard_ + k, mass.slope);
+        return mass.value;
+      });
+      const double log_mass = log(dt) - 0.5 * t * t - kLogSqrt2Pi;
+      if (!rule.graded) misses -= exp(log_mass) * expm1(log_product);
+      // Sums are kept over e^peak, the largest weight so far.
+      const double log_weight = log_mass + log_product, fall = exp(-abs(log_weight - peak));
+      const double shrink = log_weight > peak ? fall : 1, weight = log_weight > peak ? 1 : fall;
+      peak = at_least(peak, log_weight);
+      scaled = scaled * shrink + weight;
+      if (!slopes) continue;
+      team_.each([&](Index k) {
+        const V share = V(weight) * team_.load(hazard_ + k);
+        team_.store(mean_hazard_ + k, V(shrink) * team_.load(mean_hazard_ + k) + share);
+        team_.store(mean_hazard_t_ + k, V(shrink) * team_.load(mean_hazard_t_ + k) + V(t) * share);
+      });
+    }
+    const double log_p = rule.graded ? at_most(peak + log(scaled), 0.0) : log_one_plus(-misses);
+    scale = rule.graded ? 1 / scaled : exp(peak - log_p);
+    return log_p;
+  }
+
+  // A variance that is zero, or that was raised, has the slope 0.
+  WG_INLINE void write_slopes(double scale, T* by_M, T* by_D) const {
+    V by_own_mean = V(0), by_own_sigma = V(0);
+    team_.each([&](Index k) {
+      const V own = own_sigma(k), sigma = at_least(own, V(least_sigma_));
+      const V inverse = select(sigma > V(0), V(1) / sigma, V(0));
+      const V by_a = V(scale) * team_.load(mean_hazard_ + k);
+      const V by_b = V(scale) * team_.load(mean_hazard_t_ + k);
+      const V by_variance = V(-0.5) * (by_a * a(k) + by_b * b(k)) * inverse * inverse;
+      team_.write(by_M, k, -by_a * inverse);
+      team_.write(by_D, k, select(own > V(least_sigma_), by_variance, V(0)));
+      by_own_mean = by_own_mean + by_a * inverse;
+      by_own_sigma = by_own_sigma + by_b * inverse;
+    });
+    const double mean_total = team_.sum(by_own_mean), sigma_total = team_.sum(by_own_sigma);
+    if (!team_.owns(y_)) return;
+    by_M[y_] = T(mean_total);
+    by_D[y_] = sigma_y_ > 0 ? T(0.5 * sigma_total / sigma_y_) : T(0);
+  }
+
+  WG_INLINE void fill_slopes(T value, T* by_M, T* by_D) const {
+    team_.each([&](Index k) {
+      team_.write(by_M, k, V(value));
+      team_.write(by_D, k, V(value));
+    });
+  }
+
+ public:
+  // `workspace` holds kDiagonalArrays arrays, `stride` apart.
+  WG_INLINE DiagonalExample(const Team& team, const DiagonalClassification<T>& in, Index row,
+                            T* workspace, Index stride)
+      : team_(team),
+        in_(in),
+        M_(in.M + row * in.classes),
+        D_(in.D + row * in.classes),
+        y_(in.target[row]),
+        a_(workspace),
+        b_(workspace + stride),
+        hazard_(workspace + 2 * stride),
+        mean_hazard_(workspace + 3 * stride),
+        mean_hazard_t_(workspace + 4 * stride) {}
+
+  // The result. `by_M` and `by_D` are this example's rows, or null.
+  WG_INLINE T run(T* by_M, T* by_D) {
+    if (!is_valid()) {
+      if (by_M) fill_slopes(T(NAN), by_M, by_D);
+      return T(NAN);
+    }
+    if (!prepare()) {
+      if (by_M) fill_slopes(T(0), by_M, by_D);
+      return in_.log_correct ? T(-INFINITY) : T(1);
+    }
+    const double union_bound = sum([&](Index k) { return normal_cdf(-margin(k)); });
+    const Rule rule = union_bound < kRareError ? over_errors() : over_support();
+    double scale;
+    const double log_p = integrate(rule, by_M != nullptr, scale);
+    if (by_M) write_slopes(in_.log_correct ? scale : -exp(log_p) * scale, by_M, by_D);
+    return T(in_.log_correct ? log_p : abs(expm1(log_p)));
+  }
+};
+
+}  // namespace wg
