@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import Activation
-from widegauss.reference import linear
+from widegauss.reference import tiles
 
 WORD = 2**32 - 1
 
@@ -71,15 +71,23 @@ def conditional_moments(
     activation: Activation,
 ) -> tuple[Tensor, Tensor]:
     """Draws the hidden units, and gives the outputs' means and variances given them."""
-    rows, units = mean.shape
-    centre, spread = (mean.new_empty(rows, count, len(weight_mean)) for _ in range(2))
-    stream, example, unit, draw = where
-    step = max(1, 2**20 // max(1, count * units))
-    for first in range(0, rows, step):
-        part = slice(first, first + step)
-        at = (stream, example + first, unit, draw)
-        noise = standard_normal(seed, at, len(mean[part]), count, units, mean.dtype)
-        phi = activation(mean[part, None] + var[part, None].sqrt() * noise).double()
-        centre[part] = phi @ weight_mean.double().T
-        spread[part] = linear.weighted_squares(phi.square(), weight_std.double())
-    return centre, spread
+    (rows, width), (stream, example, unit, draw) = mean.shape, where
+    shape = (rows, count, len(weight_mean))
+    centre, spread = (mean.new_zeros(shape, dtype=torch.float64) for _ in range(2))
+    var, weight_std = var.expand_as(mean), weight_std.expand_as(weight_mean)
+    # A user's function may have a parameter for each unit, so it gets them all at once.
+    tile = width if activation.kind is None else tiles.units_in_a_tile(mean, count)
+    tile = max(1, min(tile, width))
+    step = max(1, tiles.elements_in_a_tile(mean) // max(1, count * tile))
+    for first_unit in range(0, width, tile):
+        units = slice(first_unit, first_unit + tile)
+        means, variances = weight_mean[:, units].double(), weight_std[:, units].double().square()
+        for first in range(0, rows, step):
+            part = slice(first, first + step)
+            mu, sigma = mean[part, None, units], var[part, None, units].sqrt()
+            at = (stream, example + first, unit + first_unit, draw)
+            y = mu + sigma * standard_normal(seed, at, len(mu), count, mu.shape[-1], mean.dtype)
+            phi = activation(y.flatten(0, 1)).reshape(y.shape).double()
+            centre[part] += phi @ means.T
+            spread[part] += phi.square() @ variances.T
+    return centre.to(mean.dtype), spread.to(mean.dtype)
