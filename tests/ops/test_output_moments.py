@@ -20,6 +20,7 @@ from op_cases import (
 
 import widegauss as wg
 from widegauss.activations import resolve
+from widegauss.ops.moments import contraction, tiles
 from widegauss.ops.moments.network import FUSED_INPUTS
 
 BIASES = ("bias_mean0", "bias_std0", "bias_mean1", "bias_std1")
@@ -236,3 +237,65 @@ def test_bad_values_spoil_their_own_row_only(ops, which, value, device):
     for result in ops.output_moments(*inputs):
         assert result[5].isnan().all() and result.isnan().sum() == result[5].numel()
     assert ops.linear_moments(*inputs)[1].isnan().any(1).nonzero().tolist() == [[5]]
+
+
+def small_tiles(monkeypatch, device, kept_bytes):
+    monkeypatch.setitem(tiles.TILE_ENTRIES, device.type, 1)
+    monkeypatch.setattr(tiles, "KEPT_BYTES", kept_bytes)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 15_000, 2**20], ids=["none", "some", "all"])
+@pytest.mark.parametrize("std_shape", [(), (70,), (300, 1), (300, 70)], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_tiles_that_are_kept_or_made_again(biased, std_shape, kept_bytes, device, monkeypatch):
+    small_tiles(monkeypatch, device, kept_bytes)
+    random = Random(device)
+    inputs = random.network(7, 70, 300, 3) + (biases(random, 300, 3) if biased else [])
+    inputs[2] = random.positive(*std_shape) / 8
+    ours, theirs = (
+        with_biases(ops) if biased else ops.network_moments for ops in (wg, wg.reference)
+    )
+    assert_near(values_and_gradients(ours, inputs), values_and_gradients(theirs, inputs))
+
+
+@pytest.mark.parametrize("trained", range(7))
+@pytest.mark.parametrize("outputs", [3, 260])
+def test_tiles_give_one_gradient_alone(trained, outputs, device, monkeypatch):
+    small_tiles(monkeypatch, device, 15_000)
+    random = Random(device)
+    inputs = random.network(7, 70, 300, outputs) + biases(random, 300, outputs)
+
+    def results(ops):
+        network = with_biases(ops, covariance="diagonal")
+        return values_and_gradients(
+            lambda t: network(*inputs[:trained], t, *inputs[trained + 1 :]), [inputs[trained]]
+        )
+
+    assert_near(results(wg), results(wg.reference))
+
+
+def test_what_is_kept_for_backward_stays_within_the_budget(device, monkeypatch):
+    small_tiles(monkeypatch, device, 15_000)
+    inputs = leaves(Random(device).network(200, 70, 1000, 3))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda t: t):
+        wg.network_moments(*inputs)
+    assert sum(saved) - sum(t.nbytes for t in inputs) == 15_000
+
+
+@every_dtype
+@pytest.mark.parametrize("std_shape", [(), (37,), (300, 1), (300, 37)], ids=str)
+def test_many_diagonal_outputs_go_to_the_blas(std_shape, dtype, device):
+    random = Random(device, dtype)
+    *inputs, _ = random.output(5, 37, 300)
+    std = random.positive(*std_shape)
+    assert contraction.is_for_the_blas(inputs[0], inputs[2], diagonal=True)
+    assert_matches_reference("output_moments", [*inputs, std], covariance="diagonal")
+    found, expected = (
+        values_and_gradients(
+            lambda *t, ops=ops: ops.output_moments(*t, std.to(t[0].dtype), covariance="diagonal"),
+            given,
+        )
+        for ops, given in ((wg, inputs), (wg.reference, doubled(inputs)))
+    )
+    assert_near(found, expected)

@@ -6,25 +6,21 @@ standard deviation takes no temporary of the weights' size.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from widegauss.ops import products
 from widegauss.ops._registration.registry import define_differentiable
 from widegauss.reference.arguments import no_autocast
 from widegauss.reference.linear import plain_product
 
 
-def _empty(ops: Any, like: Tensor, *shape: int) -> Tensor:
-    return ops.allocate.default(shape, like) if like.is_cpu else like.new_empty(shape)
-
-
 def _product(ops: Any, left: Tensor, right: Tensor) -> Tensor:
     with no_autocast(left):
-        return torch.mm(left, right, out=_empty(ops, left, left.shape[0], right.shape[1]))
+        return products.product(ops, left, right)
 
 
 def _factor(ops: Any, weight: Tensor, squared: bool) -> Tensor:
-    return torch.mul(weight, weight, out=_empty(ops, weight, *weight.shape)) if squared else weight
+    return products.squared(ops, weight) if squared else weight
 
 
 def _backward(

@@ -1,27 +1,42 @@
 """A full Q with many classes: LAPACK or cuSOLVER factorises it, and the kernel only walks."""
 
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss.reference.probability import margins, negligible_share
+from widegauss.reference.probability import class_order, margins_of_last, negligible_share, permuted
 
 LIBRARY_CLASSES = 128  # from here on, the libraries are faster than the kernel's own factorisation
 _ENTRIES = 2**22  # of Q, in each group of rows
 
 
-def _factorise(M: Tensor, Q: Tensor, target: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The margins' means and Cholesky factor, and whether each row has such a factor."""
-    means, covariance = margins(M.double(), Q.double(), target)
+def _factorise(M: Tensor, Q: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The margins' means and Cholesky factor in float64, and whether each row has such a factor."""
+    means, covariance = margins_of_last(*(t.double() for t in permuted(M, Q, order)))
     factor, failure = torch.linalg.cholesky_ex(covariance)
-    pivots, variances = (t.diagonal(dim1=1, dim2=2) for t in (factor, covariance))
+    pivots, variances = factor.diagonal(0, 1, 2), covariance.diagonal(0, 1, 2)
     regular = (pivots.square() > negligible_share(M.dtype) * variances).all(1) & (failure == 0)
-    labelled = (target >= 0) & (target < M.shape[1])
-    valid = labelled & means.isfinite().all(1) & (Q.diagonal(dim1=1, dim2=2) >= 0).all(1)
-    return (means.to(M.dtype), factor.to(M.dtype)), regular & valid
+    valid = means.isfinite().all(1) & (Q.diagonal(0, 1, 2) >= 0).all(1)
+    return means, factor, regular & valid
+
+
+def _with_the_label(by_margins: Tensor, dim: int) -> Tensor:
+    """A margin is the label's output minus a rival's, and the label comes last."""
+    return torch.cat([-by_margins, by_margins.sum(dim, keepdim=True)], dim)
+
+
+def _pull_back(
+    by_means: Tensor, by_factor: Tensor, factor: Tensor, order: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The slopes by M and Q."""
+    inner = (factor.mT @ by_factor.double()).tril_()
+    inner = 0.5 * (inner + inner.tril(-1).mT)
+    inner = torch.linalg.solve_triangular(factor.mT, inner, upper=True)
+    by_covariance = torch.linalg.solve_triangular(factor, inner, upper=False, left=False)
+    by_Q = _with_the_label(_with_the_label(by_covariance, 1), 2).to(by_factor.dtype)
+    return permuted(_with_the_label(by_means, 1), by_Q, order.argsort(dim=1))
 
 
 def walk_with_library_factors(
@@ -45,17 +60,18 @@ def walk_with_library_factors(
     results = [M.new_empty(len(M))]
     if slopes:
         results += [M.new_empty(M.shape), Q.new_empty(Q.shape)]
-    regular = M.new_empty(len(M), dtype=torch.bool)
+    regular = (target >= 0) & (target < M.shape[1])
     for first in range(0, len(M), group):
         rows = slice(first, first + group)
-        factorise = functools.partial(_factorise, target=target[rows])
-        factored, pull_back, regular[rows] = torch.func.vjp(
-            factorise, M[rows], Q[rows], has_aux=True
+        order = class_order(M[rows].double(), Q[rows].double(), target[rows])
+        means, factor, has_factor = _factorise(M[rows], Q[rows], order)
+        regular[rows] &= has_factor
+        found = ops.factored_error_probability.default(
+            means.to(M.dtype), factor.to(M.dtype), *lattice, first
         )
-        found = ops.factored_error_probability.default(*factored, *lattice, first)
         results[0][rows] = found[0]
         if slopes:
-            results[1][rows], results[2][rows] = pull_back(tuple(found[1:]))
+            results[1][rows], results[2][rows] = _pull_back(found[1], found[2], factor, order)
     left_over = torch.where(regular[:, None], math.nan, M)
     others = ops.error_probability.default(left_over, Q, target, *lattice)
     for ours, theirs in zip(results, others, strict=True):

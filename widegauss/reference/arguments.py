@@ -24,7 +24,7 @@ class GaussianTensor(NamedTuple):
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    kind = like.device.type
+    kind = "cpu" if like.is_cpu else like.device.type
     on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if on else nullcontext()
 
@@ -238,6 +238,13 @@ def seed_tensor(seed: Seed, device: torch.device) -> Tensor:
 def lattice_seed(seed: Seed, M: Tensor) -> Tensor:
     """Two classes need no randomness, so they leave the global generator alone."""
     return seed_tensor(0 if seed is None and M.shape[-1] == 2 else seed, M.device)
+
+
+def label_and_rivals(target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Each row's label [rows, 1], brought into range, and its other classes [rows, classes - 1]."""
+    label = target.clamp(0, classes - 1)[:, None]
+    others = torch.arange(classes - 1, device=target.device)
+    return label, others + (others >= label)
 
 
 def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[Tensor, ...]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.special import erfcx, log_ndtr
 
+from widegauss.reference.arguments import label_and_rivals
+
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
 _FAR_SCORE = 1e15
@@ -89,11 +91,8 @@ def _root(variance: Tensor, least: Tensor | float) -> Tensor:
 
 
 def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> Tensor:
-    classes = M.shape[1]
-    label = target.clamp(0, classes - 1)[:, None]
+    label, rivals = label_and_rivals(target, M.shape[1])
     valid = (label[:, 0] == target) & (M.isfinite() & D.isfinite() & (D >= 0)).all(1)
-    others = torch.arange(classes - 1, device=M.device)
-    rivals = others + (others >= label)
 
     gap = M.gather(1, label) - M.gather(1, rivals)
     own_sigma = _root(D.gather(1, label), 0.0)

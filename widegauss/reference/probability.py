@@ -12,27 +12,33 @@ from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
 
 
+def class_order(M: Tensor, Q: Tensor, target: Tensor) -> Tensor:
+    """[rows, classes]: the label's rivals, the tightest margin first, and then the label."""
+    label, rivals = arguments.label_and_rivals(target, M.shape[1])
+    at_label = label[..., None]
+    with_label = 0.5 * (Q.take_along_dim(at_label, 1)[:, 0] + Q.take_along_dim(at_label, 2)[..., 0])
+    gap = M.gather(1, label) - M
+    variance = (with_label.gather(1, label) - with_label) + (Q.diagonal(0, 1, 2) - with_label)
+    certain = torch.where(gap > 0, math.inf, -math.inf)
+    score = torch.where(variance > 0, gap / variance.sqrt(), certain).gather(1, rivals)
+    return torch.cat([rivals.gather(1, score.argsort(dim=1, stable=True)), label], 1)
+
+
+def permuted(M: Tensor, Q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    rows = Q.gather(1, order[:, :, None].expand_as(Q))
+    return M.gather(1, order), rows.gather(2, order[:, None].expand_as(Q))
+
+
+def margins_of_last(M: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and covariance of the last output minus each of the others."""
+    Q = 0.5 * (Q + Q.mT)
+    covariance = (Q[:, -1:, -1:] - Q[:, -1:, :-1]) + (Q[:, :-1, :-1] - Q[:, :-1, -1:])
+    return M[:, -1:] - M[:, :-1], covariance
+
+
 def margins(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and covariance of F_y - F_k over the other classes k, the tightest first."""
-    classes = M.shape[1]
-    label = target.clamp(0, classes - 1)[:, None]
-    others = torch.arange(classes - 1, device=M.device)
-    rivals = others + (others >= label)
-    Q = 0.5 * (Q + Q.mT)
-    with_label = Q.take_along_dim(label[..., None], 1)[:, 0]
-    own = with_label.gather(1, label)
-
-    gap = M.gather(1, label) - M
-    variance = (own - with_label) + (Q.diagonal(dim1=1, dim2=2) - with_label)
-    certain = torch.where(gap > 0, math.inf, -math.inf)
-    score = torch.where(variance > 0, gap / variance.sqrt(), certain)
-    rivals = rivals.gather(1, score.gather(1, rivals).argsort(dim=1, stable=True))
-
-    with_label = with_label.gather(1, rivals)
-    rows = Q.gather(1, rivals[:, :, None].expand(-1, -1, classes))
-    between = rows.gather(2, rivals[:, None].expand(-1, classes - 1, -1))
-    covariance = (own - with_label)[:, None] + (between - with_label[:, :, None])
-    return gap.gather(1, rivals), covariance
+    return margins_of_last(*permuted(M, Q, class_order(M, Q, target)))
 
 
 def negligible_share(dtype: torch.dtype) -> float:

@@ -24,7 +24,7 @@ def with_gradient(op: Op, tensors: int, gradients: Function, *, kept: int = 0) -
     """`op`, whose first `tensors` arguments are tensors, as a differentiable function.
 
     gradients(by_results, args, needs) lists the gradients that `needs` asks for. The op's last
-    `kept` results are not returned: they are saved for that call, at the end of its `args`.
+    `kept` results are not returned: they are saved, and follow the tensors in that call's `args`.
     """
     name, dispatched, direct = op.name, op.dispatched, op.direct
 
@@ -38,17 +38,17 @@ def with_gradient(op: Op, tensors: int, gradients: Function, *, kept: int = 0) -
 
     def save(ctx: Any, args: Sequence[Any], results: Any) -> None:
         ctx.save_for_backward(*args[:tensors], *(results[-kept:] if kept else ()))
-        ctx.options = args[tensors:]
+        ctx.options = tuple(args[tensors:])
+        ctx.returns = len(results) - kept if kept else None
 
     def backward(ctx: Any, *by_results: Any) -> tuple[Tensor | None, ...]:
         if isinstance(by_results[0], list):  # as the dispatcher passes those of a Tensor[]
             by_results = tuple(by_results[0])
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        needed = ctx.needs_input_grad
         needs = 0
         for i in range(tensors):
             needs |= needed[i] << i
-        args = (*saved[:tensors], *ctx.options, *saved[tensors:])
-        found = iter(gradients(by_results, args, needs))
+        found = iter(gradients(by_results[: ctx.returns], ctx.saved_tensors + ctx.options, needs))
         return tuple([next(found) if is_needed else None for is_needed in needed])
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -78,11 +78,17 @@ def define_backward(
     *,
     twin: Function,
     kernel: Function | None = None,
+    kept: int = 0,
 ) -> Function:
-    """`NAME_backward`, as the `gradients` of `with_gradient`. Its own go through `twin`."""
+    """`NAME_backward`, as the `gradients` of `with_gradient`. Its own go through `twin`.
+
+    What the forward op `kept` comes between the tensors and the options. The twin needs none of it.
+    """
+    end = results + len(tensors)
 
     def twin_backward(*args: Any) -> list[Tensor]:
-        by_results, arguments, needs = args[:results], args[results:-1], args[-1]
+        by_results, needs = args[:results], args[-1]
+        arguments = (*args[results:end], *args[end + kept : -1])
         return vjp(twin, arguments, wanted(needs), by_results)
 
     def fake_backward(*args: Any) -> list[Tensor]:
@@ -93,14 +99,15 @@ def define_backward(
         return vjp(twin_backward, args, wanted(needs), by)
 
     incoming = [f"Tensor by_result{i}" for i in range(results)]
+    saved = [f"Tensor kept{i}" for i in range(kept)]
     op = define_op(
         f"{name}_backward",
-        f"({', '.join([*incoming, *tensors, *options])}, int needs) -> Tensor[]",
+        f"({', '.join([*incoming, *tensors, *saved, *options])}, int needs) -> Tensor[]",
         fake=fake_backward,
         twin=twin_backward,
         kernel=kernel,
     )
-    backward = with_gradient(op, results + len(tensors), second_derivatives)
+    backward = with_gradient(op, end + kept, second_derivatives)
     return lambda by_results, args, needs: backward(*by_results, *args, needs)
 
 
@@ -115,15 +122,22 @@ def define_differentiable(
     kernel: Function | None = None,
     backward_kernel: Function | None = None,
     row_arguments: int = 0,
+    kept: int = 0,
 ) -> Function:
-    """An op and its backward op."""
+    """An op and its backward op. The kernel and the fake give `kept` more results, for that op."""
+
+    def twin_and_kept(*args: Any) -> tuple[Tensor, ...]:
+        return *as_tuple(twin(*args)), *fake(*args)[-kept:]
+
     forward = define_op(
         name,
-        schema([*tensors, *options], results),
+        schema([*tensors, *options], results + kept),
         fake=fake,
-        twin=twin,
+        twin=twin_and_kept if kept else twin,
         kernel=kernel,
         row_arguments=row_arguments,
     )
-    gradients = define_backward(name, tensors, options, results, twin=twin, kernel=backward_kernel)
-    return with_gradient(forward, len(tensors), gradients)
+    gradients = define_backward(
+        name, tensors, options, results, twin=twin, kernel=backward_kernel, kept=kept
+    )
+    return with_gradient(forward, len(tensors), gradients, kept=kept)

@@ -51,9 +51,10 @@ def define_with_slopes(
     afresh = define_backward(name, tensors, options, 1, twin=twin, kernel=backward_kernel)
 
     def from_slopes(by_results: Sequence[Tensor], args: Sequence[Any], needs: int) -> Any:
+        end = len(tensors)
         if torch.is_grad_enabled():  # for a second derivative, to which the slopes are constants
-            return afresh(by_results[:1], args[:-2], needs)
-        return _scaled(by_results[0], args[-2:], needs)
+            return afresh(by_results, (*args[:end], *args[end + 2 :]), needs)
+        return _scaled(by_results[0], args[end : end + 2], needs)
 
     plain_op = define_op(
         name,

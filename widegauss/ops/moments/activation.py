@@ -1,5 +1,6 @@
 """The moments of an activation of a Gaussian."""
 
+import torch
 from torch import Tensor
 
 from widegauss import reference
@@ -32,6 +33,10 @@ def activation_moments(
     if not has_kernel(phi):
         return reference.activation_moments(mean, var, activation=phi, central=central)
     var = expanded(lead.fitting("var", var, "mean", mean.shape), mean)
-    matrices = [rows_of(t if t.dim() else t[None]) for t in (lead.take("mean", mean), var)]
-    first, second = activation_moments_op(*matrices, phi.kind, phi.parameter, bool(central))
+    mean, options = lead.take("mean", mean), (phi.kind, phi.parameter, bool(central))
+    if mean.dim() == 2:
+        first, second = activation_moments_op(mean, var, *options)
+        return first, second
+    matrices = [rows_of(torch.atleast_1d(t)) for t in (mean, var)]
+    first, second = activation_moments_op(*matrices, *options)
     return first.reshape(mean.shape), second.reshape(mean.shape)

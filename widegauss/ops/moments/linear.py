@@ -1,10 +1,38 @@
 """The moments of a dense layer."""
 
+from typing import Any
+
 from torch import Tensor
 
-from widegauss.ops.dense import dense
-from widegauss.reference import linear
-from widegauss.reference.arguments import Operand
+from widegauss import reference
+from widegauss.ops import products
+from widegauss.ops._registration.registry import define_differentiable
+from widegauss.ops.moments.shared import as_matrix, batched, expanded, fake_moments
+from widegauss.reference import arguments, linear
+from widegauss.reference.arguments import Operand, no_autocast, rows_of
+
+
+def _forward(ops: Any, mean: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    with no_autocast(mean):
+        return products.linear_moments(ops, mean, *rest)
+
+
+def _backward(ops: Any, by_centre: Tensor, *rest: Any) -> list[Tensor]:
+    with no_autocast(by_centre):
+        return products.linear_moments_backward(ops, by_centre, *rest)
+
+
+linear_moments_op = define_differentiable(
+    "linear_moments",
+    ["Tensor mean", "Tensor var", "Tensor weight_mean", "Tensor weight_std"],
+    [],
+    2,
+    fake=lambda mean, var, weight_mean, _: fake_moments(mean.shape[0], weight_mean, diagonal=True),
+    twin=lambda *args: reference.linear_moments(*args),
+    kernel=_forward,
+    backward_kernel=_backward,
+    row_arguments=2,
+)
 
 
 def linear_moments(
@@ -21,4 +49,10 @@ def linear_moments(
     `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
     `var` is 0; `output_moments` gives their covariance.
     """
-    return linear.propagate(dense, mean, var, weight_mean, weight_std, bias_mean, bias_std)
+    mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
+        mean, var, weight_mean, weight_std, bias_mean, bias_std
+    )
+    centre, spread = linear_moments_op(
+        rows_of(mean), rows_of(expanded(var, mean)), weight_mean, as_matrix(weight_std)
+    )
+    return batched(mean, *linear.add_bias(centre, spread, bias_mean, bias_std))

@@ -5,6 +5,7 @@ from torch import Tensor
 from widegauss import reference
 from widegauss.activations import ActivationLike, resolve
 from widegauss.ops._registration.registry import define_differentiable
+from widegauss.ops.moments.contraction import contract, contract_backward
 from widegauss.ops.moments.shared import (
     ACTIVATION,
     batched,
@@ -23,6 +24,8 @@ output_moments_op = define_differentiable(
     2,
     fake=lambda *args: fake_moments(args[0].shape[0], args[2], args[-1]),
     twin=lambda *args: reference.output_moments(*args[:4], **twin_options(*args[4:])),
+    kernel=contract,
+    backward_kernel=contract_backward,
     row_arguments=2,
 )
 

@@ -30,6 +30,11 @@ def expanded(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.shape == like.shape else tensor.expand_as(like)
 
 
+def as_matrix(std: Tensor) -> Tensor:
+    """A number or a vector as one row."""
+    return std if std.dim() == 2 else std.reshape(1, std.numel())
+
+
 def batched(like: Tensor, M: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
     """M and Q with the leading dimensions of `like`."""
     if like.dim() == 2:
