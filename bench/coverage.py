@@ -16,7 +16,7 @@ from torch import Tensor
 
 import widegauss as wg
 from bench.timing import write_json
-from widegauss.certificates.certificate import monte_carlo_upper
+from widegauss.certificates.inequalities import monte_carlo_upper
 
 INPUTS = torch.tensor([[1.0, 0.2], [0.5, 1.2], [-1.1, 0.4], [-0.3, -1.3]])
 CLASS_ONE = torch.tensor([0.9, 0.8, 0.15, 0.1], dtype=torch.float64)  # P(y = 1) at each input

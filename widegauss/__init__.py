@@ -1,12 +1,18 @@
 """Train wide stochastic networks on fused kernels, and certify how well they generalise."""
 
 from widegauss import diagnostics, distributed, features, nn, reference
+from widegauss._utils.moved import forward_old_paths
 from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
 from widegauss.certificates import (
     Certificate,
+    DeclaredRowsWarning,
     RedrawWarning,
+    RepeatsWarning,
+    Single,
     VerificationError,
     certify,
+    certify_held_out,
+    certify_single,
     evaluate,
     verify,
 )
@@ -24,10 +30,12 @@ from widegauss.ops import (
     output_moments,
 )
 from widegauss.ops.kl_inverse import kl_inverse
-from widegauss.training import Jitter, fit
+from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
 from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
-from widegauss.workflows import Certified, learn_and_certify, learn_prior, search_priors
+from widegauss.workflows import Certified, learn_and_certify, search_priors
+
+forward_old_paths()
 
 __all__ = [
     "ACTIVATIONS",
@@ -35,17 +43,23 @@ __all__ = [
     "BuildError",
     "Certificate",
     "Certified",
+    "DeclaredRowsWarning",
     "FallbackWarning",
     "Jitter",
     "LeakyReLU",
     "Objective",
     "RedrawWarning",
+    "RepeatsWarning",
+    "Single",
+    "TrainingWarning",
     "VerificationError",
     "WideNet",
     "__version__",
     "activation_moments",
     "backend_info",
     "certify",
+    "certify_held_out",
+    "certify_single",
     "deep_moments",
     "diagnostics",
     "distributed",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from widegauss import ops
 from widegauss._utils import checks
-from widegauss.certificates.berry_esseen import hidden_tiles, third_moments
+from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moments
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.reference.arguments import Seed
@@ -31,9 +31,9 @@ class Movement:
 
 
 def _with_independent_units(net: Network) -> None:
-    if net.head.hidden is None or net.sampled_body is not None or net.shards.size > 1:
+    if len(net.head.layers) != 2 or net.sampled_body is not None or net.shards.size > 1:
         raise ValueError(
-            "this diagnostic needs a hidden layer, in one process, with no stochastic layer "
+            "this diagnostic needs one hidden layer, in one process, with no stochastic layer "
             "below it"
         )
 
@@ -67,7 +67,7 @@ def gaussian_distance(net: Network, x: Any, *, draws: int = 10_000, seed: Seed =
     what `central_limit_bound` bounds from above.
     """
     _with_independent_units(net)
-    checks.whole("draws", draws)
+    checks.size("draws", draws, "draws")
     x = net.place(x)
     M, Q = (t.double() for t in net(x))
     outputs = net.sample(x, draws=draws, seed=seed).double()

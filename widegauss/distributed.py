@@ -1,5 +1,6 @@
 """A WideNet whose hidden units are split over processes."""
 
+import copy
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,8 @@ from widegauss._utils.files import StrPath
 from widegauss._utils.ranks import Ranks
 from widegauss.nn import saving
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
+from widegauss.nn.heads import GaussianHead, Head
+from widegauss.nn.scalers import Scaler
 from widegauss.nn.wide import WideNet
 
 
@@ -18,20 +21,16 @@ def _unit_dimension(name: str) -> int | None:
     """The dimension of a state_dict entry that runs over hidden units."""
     if name.rpartition(".")[2] not in ("mean", "log_std_ratio", "prior_mean"):
         return None
-    return (
-        0
-        if name.startswith("head.hidden.")
-        else 1
-        if name.startswith("head.output.weight.")
-        else None
-    )
+    if name.startswith("head.hidden."):
+        return 0
+    return 1 if name.startswith("head.output.weight.") else None
 
 
-def _fill(net: WideNet, state: dict[str, Tensor]) -> None:
+def _fill(net: WideNet, state: dict[str, Tensor], scaler: Scaler | None) -> None:
     """Loads a state whose prior was checked before it was cut or joined, and seals it anew."""
+    net.scaler = copy.deepcopy(scaler)
     net.load_state_dict(state, assign=True)
-    for tensor in gaussians(net):
-        tensor.prior_seal = tensor._seal(net.provenance.stamp())
+    net.prior.seal_gaussians()
 
 
 class ShardedWideNet(WideNet):
@@ -49,11 +48,18 @@ class ShardedWideNet(WideNet):
             raise RuntimeError(
                 "call torch.distributed.init_process_group before making a ShardedWideNet"
             )
-        self.shards = Ranks(dist.group.WORLD if group is None else group)
+        self._ranks = Ranks(dist.group.WORLD if group is None else group)
         super().__init__(*args, **kwargs)
 
-    def _own_units(self, width: int) -> range:
-        return self.shards.share(checks.whole("width", width, self.shards.size))
+    @property
+    def shards(self) -> Ranks:  # type: ignore[override]
+        return Ranks(self._ranks.group, self.device)
+
+    def _make_head(self, inputs: int, widths: list[Any], outputs: int, **options: Any) -> Head:
+        if len(widths) > 1:
+            raise ValueError(f"width is {widths}, but only one hidden layer can be sharded")
+        units = self._ranks.share(checks.whole("width", widths[0], self._ranks.size))
+        return GaussianHead(inputs, widths[0], outputs, units=units, **options)
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:
         shared: Gaussian | None = self.head.output.bias  # every process has a copy
@@ -72,25 +78,19 @@ class ShardedWideNet(WideNet):
     def whole(self) -> WideNet | None:
         """The plain WideNet, in the first process's host memory; None on the others."""
         self.check_prior()
-        own = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
-        copies = [t.tolist() for name, t in own.items() if name.startswith("head.output.bias.")]
+        state = self.state_dict()
+        copies = [t.tolist() for name, t in state.items() if name.startswith("head.output.bias.")]
         self.shards.agree("output biases", copies)
-        states: Any = [None] * self.shards.size if self.shards.rank == 0 else None
-        dist.gather_object(
-            own, states, dist.get_global_rank(self.shards.group, 0), self.shards.group
-        )
-        if states is None:
+        for name, tensor in state.items():
+            if (dimension := _unit_dimension(name)) is None:
+                state[name] = tensor.to("cpu", copy=True)
+            elif (slices := self.shards.on_first(tensor)) is not None:
+                state[name] = torch.cat(slices, dimension)
+        if self.shards.rank > 0:
             return None
-        for name in own:
-            dimension = _unit_dimension(name)
-            own[name] = (
-                own[name].clone()
-                if dimension is None
-                else torch.cat([state[name] for state in states], dimension)
-            )
         with torch.device("meta"):
             net = WideNet(**self.settings())
-        _fill(net, own)
+        _fill(net, state, self.scaler)
         return net
 
     @classmethod
@@ -108,10 +108,10 @@ class ShardedWideNet(WideNet):
                 tensor if dimension is None else tensor.narrow(dimension, units.start, len(units))
             )
             state[name] = part.clone(memory_format=torch.contiguous_format)
-        _fill(shard, state)
+        _fill(shard, state, net.scaler)
         return shard
 
     @classmethod
     def load(cls, path: StrPath, *, group: Any = None) -> Self:
         """This process's slice of a saved WideNet, however many processes saved it."""
-        return cls.of(saving.load(path), group=group)  # type: ignore[arg-type]
+        return cls.of(saving.load(path), group=group)

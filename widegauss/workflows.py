@@ -1,6 +1,6 @@
-"""Priors that depend on the data, and pay for it: by a share of the rows, or by log K."""
+"""From data to a certificate in one call, with a prior that is learned or searched for."""
 
-import math
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,12 @@ from torch import nn
 
 from widegauss._utils import checks
 from widegauss.certificates import Certificate, certify, evaluate
-from widegauss.certificates.certificate import pac_bayes_bound
-from widegauss.data.examples import Examples, as_examples
-from widegauss.nn.gaussian import gaussians
-from widegauss.nn.network import Network, Standardize, as_network
-from widegauss.ops.sampling import Draws, Stream
-from widegauss.reference.arguments import seed_tensor
-from widegauss.training import History, fit
+from widegauss.certificates.certify import check_confidence
+from widegauss.certificates.inequalities import pac_bayes_bound
+from widegauss.data.examples import as_examples
+from widegauss.data.split import random_split
+from widegauss.nn.network import Network, as_network
+from widegauss.training import History, fit, learn_prior, weights
 
 Options = Mapping[str, Any] | None
 
@@ -28,79 +27,19 @@ class Certified:
     history: History
 
 
-def _untrained(net: nn.Module) -> Network:
-    if not isinstance(getattr(net, "module", net), Network):
-        raise TypeError(
-            f"net is a {type(net).__name__}, but only a WideNet or a DeepNet can record what "
-            "its prior saw"
-        )
-    network = as_network(net)
-    network.check_prior()
-    with torch.no_grad():
-        if network.kl(torch.float64) != 0:
-            raise ValueError(
-                "net has been trained, on data that is not recorded: start from a new one"
-            )
-    if len(network.provenance.seen):
-        raise ValueError("the prior has already been learned: start from a new network")
-    return network
+def _with_defaults(function: Callable[..., Any], options: Options) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(None, None, **(options or {}))
+    bound.apply_defaults()
+    return bound.arguments
 
 
-def _fit_scaler(net: Network, examples: Examples) -> Standardize:
-    if net.body is not None:
-        raise ValueError("standardize applies to a WideNet only")
-    with torch.no_grad():
-        x = torch.cat(
-            [net.head.check_input(net.prepare(net.place(x))) for _, x, _ in examples.batches()]
-        ).double()
-    scaler, std = Standardize(x.shape[1]).to(net.device, net.dtype), x.std(0, correction=0)
-    scaler.shift.copy_(x.mean(0))
-    # A column that barely varies in these rows must not blow up in others.
-    scaler.scale.copy_(
-        torch.where(std > 0, torch.maximum(std, (x - x.mean(0)).abs().amax(0) / 3), 1.0)
-    )
-    return scaler
-
-
-def learn_prior(
-    net: nn.Module,
-    x: Any,
-    y: Any = None,
-    *,
-    share: float = 0.5,
-    standardize: bool = False,
-    seed: int = 0,
-    **training: Any,
-) -> Examples:
-    """Learns the prior's means on a random `share` of the rows, and returns the rest as a Dataset.
-
-    The split ignores the labels. With `standardize`, a scaler is fitted on the same share.
-    `training` goes to `fit`, by default with no KL and the "log" risk. The network records the
-    rows, so `certify` leaves them out.
-    """
-    network = _untrained(net)
-    examples = as_examples(x, y, network.out_features)
-    taken = math.floor(checks.probability("share", share) * len(examples))
-    if taken == 0:
-        raise ValueError(
-            f"a share of {share} of {len(examples)} examples leaves none for the prior"
-        )
-    draws = Draws(seed_tensor(seed, torch.device("cpu")), 1)
-    order = (
-        draws.normals(Stream.SPLIT, 1, len(examples), torch.float64).flatten().argsort(stable=True)
-    )
-    seen, held_out = (
-        examples.subset(rows.sort().values) for rows in (order[:taken], order[taken:])
-    )
-    # Recorded first, so that an interrupted call leaves nothing unaccounted for.
-    network.provenance.record(seen, held_out)
-    if standardize:
-        network.scaler = _fit_scaler(network, seen)
-        network.fixed_seal = network._seal()
-    fit(net, seen, **{"objective": None, "risk": "log", "seed": seed, **training})
-    for tensor in gaussians(network):
-        tensor._adopt_prior(network.provenance.stamp())
-    return held_out
+def _check_before_training(posterior: Options, certifying: Options) -> None:
+    """A mistake in the options of a later stage should not cost the earlier ones."""
+    checks.size("epochs", _with_defaults(fit, posterior)["epochs"], "epochs", 0)
+    options = _with_defaults(certify, certifying)
+    check_confidence(options["delta"], options["delta_mc"], options["method"])
+    if options["passes"] is not None:
+        checks.size("passes", options["passes"], "passes")
 
 
 def learn_and_certify(
@@ -114,10 +53,16 @@ def learn_and_certify(
 ) -> Certified:
     """`learn_prior` on one part of the data, then `fit` and `certify` on the other part only.
 
-    `prior`, `posterior` and `certifying` are the options of those three.
+    `prior`, `posterior` and `certifying` are the options of those three. A `sample_weight` in
+    either of the first two has one for each row given here.
     """
-    held_out = learn_prior(net, x, y, **(prior or {}))
-    history = fit(net, held_out, **{"warmup_epochs": 0, **(posterior or {})})
+    _check_before_training(posterior, certifying)
+    prior, posterior = dict(prior or {}), {"warmup_epochs": 0, **(posterior or {})}
+    if posterior.get("sample_weight") is not None:
+        count, split = len(as_examples(x, y)), _with_defaults(learn_prior, prior)
+        _, rest = random_split(count, split["share"], split["seed"])
+        posterior["sample_weight"] = weights.of_rows(posterior["sample_weight"], count, rest)
+    history = fit(net, learn_prior(net, x, y, **prior), **posterior)
     return Certified(as_network(net), certify(net, x, y, **certifying), history)
 
 
@@ -140,11 +85,13 @@ def search_priors(
     choices = checks.whole("the number of candidates", len(candidates)) * checks.whole(
         "prior_choices", prior_choices
     )
+    _check_before_training(posterior, {"delta": delta, **certifying})
     best: tuple[float, Network, History] | None = None
     for candidate in candidates:
         net = make(**candidate)
         net.provenance.prior_choices *= choices
-        examples = net.provenance.unseen(as_examples(x, y, net.out_features))
+        given = as_examples(x, y, net.out_features)
+        examples = net.prior.count(given, fresh=certifying.get("fresh", False)).examples
         history = fit(net, examples, **{"delta": delta, **(posterior or {})})
         with torch.no_grad():
             score = pac_bayes_bound(

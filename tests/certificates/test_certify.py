@@ -7,8 +7,8 @@ from tasks import blobs, every_weight_outputs, trained
 
 import widegauss as wg
 from widegauss.activations import resolve
-from widegauss.certificates import berry_esseen
-from widegauss.certificates.certificate import pac_bayes_bound
+from widegauss.certificates.inequalities import pac_bayes_bound
+from widegauss.certificates.kinds import berry_esseen
 
 
 def root(p, budget):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import coverage
-from widegauss.certificates import berry_esseen
+from widegauss.certificates.kinds import berry_esseen
 
 
 @pytest.mark.parametrize("shape", coverage.NARROW)

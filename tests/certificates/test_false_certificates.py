@@ -153,20 +153,22 @@ def test_autocast_and_reduced_precision_are_switched_off_and_put_back(request):
 
     class Spy(nn.Module):
         def forward(self, x):
+            precisions = (switch.fp32_precision for switch in switches)
             seen.append(
-                (torch.is_autocast_enabled("cpu"), *(switch.fp32_precision for switch in switches))
+                (torch.is_autocast_enabled("cpu"), torch.backends.cudnn.enabled, *precisions)
             )
-            return x
+            with torch.backends.cudnn.flags(enabled=False):
+                return x
 
-    switches = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul]
-    for switch, setting in zip(switches, ("tf32", "tf32", "bf16"), strict=True):
+    switches = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    for switch, setting in zip(switches, ("tf32", "bf16"), strict=True):
         request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
         switch.fp32_precision = setting
     net = wg.nn.DeepNet(Spy(), wg.nn.GaussianHead(6, 8, 3), seen=None)
     with torch.autocast("cpu"):
         quick(net, *blobs())
-    assert set(seen) == {(False, "ieee", "ieee", "ieee")}
-    assert [switch.fp32_precision for switch in switches] == ["tf32", "tf32", "bf16"]
+    assert set(seen) == {(False, False, "ieee", "ieee")}
+    assert [switch.fp32_precision for switch in switches] == ["tf32", "bf16"]
     with pytest.raises(TypeError, match="bfloat16"):
         quick(net.bfloat16(), *blobs())
 

@@ -7,8 +7,8 @@ import torch
 from tasks import trained
 
 import widegauss as wg
-from widegauss.certificates.certificate import monte_carlo_upper, pac_bayes_bound
-from widegauss.nn.description import weights_hash
+from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
+from widegauss.nn.formats.format2 import weights_hash
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,8 @@ def test_changed_data_or_weights_fail(honest):
 def test_a_prior_moved_to_the_posterior_fails_with_every_hash_redone(honest):
     cert, net, x, y = honest
     net = copy.deepcopy(net)
-    net.head.hidden.weight._adopt_prior(None)
+    net.head.hidden.weight.prior_mean.copy_(net.head.hidden.weight.mean.detach())
+    net.prior.seal_gaussians()
     forged = consistent(cert, weights_hash=weights_hash(net), kl=net.kl(torch.float64).item())
     with pytest.raises(wg.VerificationError, match="not the one that its seed"):
         wg.verify(forged, net, x, y)
@@ -93,7 +94,7 @@ def test_berry_esseen_is_redone():
     [
         (lambda record: json.dumps(record)[:-20], "cut off"),
         (lambda record: "[1]", "not a widegauss certificate"),
-        (lambda record: json.dumps({**record, "format_version": 2}), "format version 2"),
+        (lambda record: json.dumps({**record, "format_version": 3}), "format version 3"),
         (lambda record: json.dumps({**record, "kl": "small"}), "no valid kl"),
     ],
 )

@@ -132,7 +132,7 @@ def test_compiles_and_exports_whole():
         ({"width": 0}, ValueError, "width is 0"),
         ({"width": 2.5}, TypeError, "width is 2.5"),
         ({"width": 10**13}, MemoryError, "GiB"),
-        ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+        ({"activation": "tan"}, ValueError, "activation is 'tan'"),
         ({"prior_std": 0}, ValueError, "prior_std is 0"),
         ({"prior_mean_scale": (1, 2, 3)}, ValueError, "one for each of two layers"),
     ],

@@ -7,7 +7,14 @@ import os
 from collections.abc import Collection
 
 # Past these, a setting is a slip of the hand: no machine would finish.
-LIMITS = {"classes": 10**6, "epochs": 10**6, "passes": 2**30, "draws": 2**30, "width": 2**32}
+LIMITS = {
+    "candidates": 10**6,
+    "classes": 10**6,
+    "epochs": 10**6,
+    "passes": 2**30,
+    "draws": 2**30,
+    "width": 2**32,
+}
 
 
 def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:

@@ -3,7 +3,8 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,29 @@ from widegauss.version import __version__
 StrPath = str | os.PathLike[str]
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
-    """After a crash or a full disk, `path` holds either all of `content` or what it held before."""
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yields a file to write, which becomes `path` on success.
+
+    After a crash or a full disk, `path` holds either all of it or what it held before.
+    """
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    temporary.touch(exist_ok=False)
     try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
+        yield temporary
+        with temporary.open("ab") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: StrPath, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def check_version(path: StrPath, found: object, known: int) -> None:
@@ -65,6 +75,13 @@ def write_tensors(
 def read_tensors(
     path: StrPath, kind: str, version: int
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    return read_versioned(path, kind, version)[:2]
+
+
+def read_versioned(
+    path: StrPath, kind: str, version: int
+) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """The tensors, the header, and the file's format version, which is at most `version`."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {kind} file {path}")
     try:
@@ -72,11 +89,12 @@ def read_tensors(
             metadata = file.metadata() or {}
             if metadata.get("format") != f"widegauss.{kind}":
                 raise ValueError(f"{path} is a safetensors file, but not a widegauss {kind}")
-            check_version(path, json.loads(metadata["format_version"]), version)
+            found = json.loads(metadata["format_version"])
+            check_version(path, found, version)
             header = json.loads(metadata["header"])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is cut off, or is not a widegauss {kind}: {error}") from None
     if hash_tensors(tensors, header) != metadata.get("sha256"):
         raise ValueError(f"the weights or settings in {path} were changed: its checksum is wrong")
-    return tensors, header
+    return tensors, header, found

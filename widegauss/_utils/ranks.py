@@ -1,5 +1,6 @@
 """The few collective operations that training and certifying need, also for one process alone."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+_PIECE = 2**22
 
 
 class _Sum(torch.autograd.Function):
@@ -30,13 +32,19 @@ class Ranks:
     """A process group of torch.distributed, or with `group=None` this process alone."""
 
     group: Any = None
+    device: torch.device | None = None  # where this process keeps its network
 
     @classmethod
     def of_data(cls, net: nn.Module) -> "Ranks":
         """The processes that split the examples: those of a DistributedDataParallel wrapper."""
-        return cls(
-            net.process_group if isinstance(net, nn.parallel.DistributedDataParallel) else None
-        )
+        if not isinstance(net, nn.parallel.DistributedDataParallel):
+            return cls()
+        return cls(net.process_group, next(net.parameters()).device)
+
+    def _on_own_card(self) -> AbstractContextManager[Any]:
+        """NCCL sends objects through the current card, by default the first on every rank."""
+        on_card = self.device is not None and self.device.type == "cuda"
+        return torch.cuda.device(self.device) if on_card else nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
@@ -62,8 +70,29 @@ class Ranks:
         """Every process's `value`, in order of rank."""
         values = [value] * self.size
         if self.group is not None:
-            dist.all_gather_object(values, value, group=self.group)
+            with self._on_own_card():
+                dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def on_first(self, tensor: Tensor) -> list[Tensor] | None:
+        """Every process's tensor, in the first one's host memory; None on the others.
+
+        They pass through its card one at a time and in pieces, so that they need no room there.
+        """
+        shapes = self.gather(tensor.shape)
+        carrier = self.device if dist.get_backend(self.group) == "nccl" else "cpu"
+        if self.rank > 0:
+            for piece in tensor.detach().flatten().split(_PIECE):
+                dist.send(piece.to(carrier), dist.get_global_rank(self.group, 0), self.group)
+            return None
+        found = [tensor.detach().cpu()]
+        for rank, shape in enumerate(shapes[1:], 1):
+            found.append(torch.empty(shape, dtype=tensor.dtype, device="cpu"))
+            for piece in found[-1].view(-1).split(_PIECE):
+                received = torch.empty_like(piece, device=carrier)
+                dist.recv(received, dist.get_global_rank(self.group, rank), self.group)
+                piece.copy_(received)
+        return found
 
     def agree(self, what: str, value: object) -> None:
         if any(other != value for other in self.gather(value)):

@@ -1,58 +1,57 @@
-"""The certificate: its fields, its arithmetic, its wording and its file."""
+"""The record that every kind of certificate shares, and its file."""
 
+import dataclasses
 import json
-import math
-from dataclasses import asdict, dataclass, fields
+import typing
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+
+import torch
 
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
-from widegauss.ops.kl_inverse import kl_inverse
-from widegauss.training.objectives import confidence_cost
+from widegauss.certificates import wording
+from widegauss.certificates.kind import Kind
+from widegauss.nn.single import SingleNet
+from widegauss.ops.sampling import GENERATOR_VERSION
+from widegauss.version import __version__
 
-FORMAT_VERSION = 1
-METHODS = ("monte_carlo", "berry_esseen")
-_UP = 1 + 2**-48  # covers the rounding of a few float64 operations
-
-
-def monte_carlo_upper(errors: int, draws: int, delta_mc: float, attempts: int = 1) -> float:
-    """Hoeffding's bound, in its kl form, on the mean of `draws` independent losses."""
-    budget = (math.log(attempts) - math.log(delta_mc)) / draws
-    return kl_inverse(min(1.0, errors / draws * _UP), budget * _UP)
-
-
-def pac_bayes_bound(
-    empirical_upper: float, kl: float, examples: int, delta: float, prior_choices: int
-) -> float:
-    return kl_inverse(
-        empirical_upper, (kl + confidence_cost(examples, delta, prior_choices)) / examples * _UP
-    )
-
-
-def _percent(share: float, rounding: str) -> str:
-    return f"{(math.ceil if rounding == 'up' else math.floor)(round(share * 1e4, 9)) / 100:g}%"
+FORMAT_VERSION = 2
+# What a file of each version must hold. A list never changes; a new field needs a default.
+_FORMAT1 = (
+    "bound", "vote_bound", "confidence", "method", "empirical_risk", "empirical_upper", "kl",
+    "examples", "excluded", "passes", "draws", "errors", "allowance", "delta", "delta_mc",
+    "prior_choices", "attempts", "seed", "replayed", "data_hash", "weights_hash", "versions",
+)  # fmt: skip
+_FORMAT2 = (
+    "evidence", "copied_rows", "class_counts", "class_errors", "class_bounds", "class_names",
+    "details",
+)  # fmt: skip
+_REQUIRED = {1: _FORMAT1, 2: _FORMAT1 + _FORMAT2}
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """With probability `confidence`, the stochastic network's true error is at most `bound`."""
+    """With probability `confidence`, the true error of the classifier is at most `bound`.
+
+    `method` says which classifier that is, and which theorem gives the bound.
+    """
 
     bound: float
     vote_bound: float  # for the plurality vote of real draws
     confidence: float
     method: str
-    empirical_risk: (
-        float  # the share of draws that erred, or the sum of the Gaussian margins' risks
-    )
+    empirical_risk: float  # the share of draws that erred, or the Gaussian margins' summed risks
     empirical_upper: float  # a bound on the expected error over the examples
-    kl: float
+    kl: float  # for one drawn network, the log of its density ratio
     examples: int
     excluded: int  # rows left out because the prior saw them
     passes: int
     draws: int  # passes * examples
     errors: int
-    allowance: float  # in empirical_upper, for the generator's cut-off tails and for rounding
+    allowance: float  # for the generator's cut-off tails, and for rounding
     delta: float
     delta_mc: float
     prior_choices: int
@@ -62,29 +61,56 @@ class Certificate:
     data_hash: str
     weights_hash: str
     versions: dict[str, str]
+    evidence: str = "unrecorded"  # why the examples are taken to be new to the prior
+    copied_rows: int = 0  # that look like copies of others
+    class_counts: tuple[int, ...] = ()
+    class_errors: tuple[float, ...] = ()  # the measured share of each class that is missed
+    class_bounds: tuple[float, ...] = ()
+    class_names: tuple[str, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)  # what only this method records
+
+    @classmethod
+    def issue(cls, method: str, **measured: Any) -> "Certificate":
+        """From the fields that were asked for or measured. Its kind works out the rest."""
+        versions = {
+            "widegauss": __version__,
+            "torch": str(torch.__version__),
+            "generator": str(GENERATOR_VERSION),
+        }
+        blank = dict.fromkeys(("bound", "vote_bound", "empirical_risk", "empirical_upper"), 1.0)
+        blank |= dict.fromkeys(("confidence", "kl", "allowance", "delta_mc"), 0.0)
+        unused = {
+            "passes": 0,
+            "draws": 0,
+            "errors": 0,
+            "attempts": 1,
+            "seed": None,
+            "replayed": False,
+        }
+        draft = cls(**{**blank, **unused, **measured}, method=method, versions=versions)
+        return dataclasses.replace(draft, **Kind.of(method).derived(draft))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"details": {}, **state})  # a pickle of format 1 has none
 
     def __str__(self) -> str:
-        how = f"{self.draws:,} independent draws" if self.draws else "Berry-Esseen, no sampling"
-        lines = [
-            f"With confidence {_percent(self.confidence, 'down')}, the stochastic network errs "
-            f"on at most {_percent(self.bound, 'up')} of new examples",
-            "from the distribution that the data was independently drawn from. That network draws",
-            "its weights afresh for each prediction. A plurality vote of such draws errs on at "
-            "most",
-            f"{_percent(self.vote_bound, 'up')}. The network with the mean weights is not covered.",
-            f"  bound           {math.ceil(self.bound * 1e5) / 1e5:.5f}",
-            f"  empirical risk  {self.empirical_risk:.5f}, at most "
-            f"{math.ceil(self.empirical_upper * 1e5) / 1e5:.5f} ({how})",
-            f"  KL              {self.kl:,.1f}, and {math.log2(self.prior_choices):.4g} bits "
-            "for the choice of prior",
-            f"  examples        {self.examples:,}"
-            + (f", without the {self.excluded:,} that the prior saw" if self.excluded else ""),
-        ]
-        if self.replayed:
-            lines.append(
-                "The seed was given: this holds only if it was picked without regard to the result."
-            )
-        return "\n".join(lines)
+        return wording.text(self)
+
+    def guarantee(self) -> str:
+        """What is promised, in plain words."""
+        return Kind.of(self.method).guarantee(self)
+
+    def assumptions(self) -> list[str]:
+        """What the theorem needs, and no program can check."""
+        return wording.assumptions(self)
+
+    def declarations(self) -> list[str]:
+        """What rests on the user's word."""
+        return wording.declarations(self)
+
+    def cautions(self) -> list[str]:
+        """What a reader of the bound alone would miss, such as a class that is given up."""
+        return wording.cautions(self)
 
     def save(self, path: StrPath) -> None:
         record = {
@@ -106,10 +132,29 @@ class Certificate:
         if not isinstance(record, dict) or record.get("format") != "widegauss.certificate":
             raise ValueError(f"{path} is not a widegauss certificate")
         files.check_version(path, record.get("format_version"), FORMAT_VERSION)
-        for field in fields(cls):
-            kind: Any = {float: int | float, dict[str, str]: dict}.get(
-                cast(Any, field.type), field.type
-            )
-            if field.name not in record or not isinstance(record[field.name], kind):
-                raise ValueError(f"the certificate {path} has no valid {field.name}")
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return _from_record(record, record["format_version"], f"the certificate {path}")
+
+
+def _is_a(value: object, annotation: Any) -> bool:
+    """For a value from JSON, which has lists for tuples and may write 1.0 as 1."""
+    if typing.get_origin(annotation) is tuple:
+        item = typing.get_args(annotation)[0]
+        return isinstance(value, list) and all(_is_a(each, item) for each in value)
+    if typing.get_origin(annotation) is dict:
+        return isinstance(value, dict)
+    return isinstance(value, int | float if annotation is float else annotation)
+
+
+def _from_record(
+    record: Mapping[str, Any], version: int = FORMAT_VERSION, name: str = "the certificate"
+) -> Certificate:
+    annotations = {each.name: each.type for each in fields(Certificate)}
+    values: dict[str, Any] = {}
+    for key in _REQUIRED[version]:
+        if key not in record or not _is_a(record[key], annotations[key]):
+            raise ValueError(f"{name} has no valid {key}")
+        values[key] = tuple(record[key]) if isinstance(record[key], list) else record[key]
+    return Certificate(**values)
+
+
+SingleNet.read_certificate = _from_record

@@ -1,7 +1,8 @@
 """Labelled examples from tensors, arrays, a Dataset or a DataLoader, checked as they are read."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,66 +11,83 @@ from torch import Tensor
 from torch.utils import data
 
 from widegauss._utils.hashing import raw_bytes
+from widegauss.data import loaders
+from widegauss.data.tensors import UNKNOWN, Batch, as_labels, as_tensor, checked, input_and_label
 
-Batch = tuple[Tensor, Tensor]
+__all__ = ["UNKNOWN", "Batch", "Examples", "as_examples", "as_tensor", "checked"]
+
+ROUNDED, LABEL, EXACT = range(3)  # the columns of `Examples.row_keys`
 _CHUNK_VALUES = 2**20
+_PROBED_ROWS = 256
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach()
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} has dtype {array.dtype}, but must hold numbers")
-    if array.dtype.kind == "u" and array.itemsize > 1:
-        array = array.astype(np.int64)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+def row_numbers(*span: int) -> Tensor:
+    """`torch.arange`. Row numbers stay on the CPU, whatever the default device."""
+    return torch.arange(*span, device="cpu")
 
 
-def checked(x: Tensor, y: Tensor, classes: int | None) -> Batch:
-    if x.dim() < 2 or x.is_complex():
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} and dtype {x.dtype}, but must be real, with shape "
-            "(examples, ...)"
-        )
-    if y.shape != x.shape[:1]:
-        raise ValueError(
-            f"y has shape {tuple(y.shape)}, but x has {len(x)} examples, so it must be ({len(x)},)"
-        )
-    if y.is_floating_point() or y.is_complex():
-        raise TypeError(f"y has dtype {y.dtype}, but labels must be integers")
-    if x.is_floating_point() and x.numel() and not torch.stack(x.aminmax()).isfinite().all():
-        raise ValueError("x holds NaN or infinity")
-    y = y.long()
-    if classes is not None and len(y):
-        for label in map(int, y.aminmax()):
-            if not 0 <= label < classes:
-                raise ValueError(
-                    f"y holds the label {label}, but with {classes} classes labels run from 0 "
-                    f"to {classes - 1}"
-                )
-    return x, y
+def _hashes(x: Tensor) -> Tensor:
+    rows = raw_bytes(x + 0.0).reshape(len(x), -1)  # adding 0 turns -0 into 0
+    hashes = b"".join(hashlib.sha256(row.data).digest()[:8] for row in rows)
+    return torch.from_numpy(np.frombuffer(hashes, "<i8").copy())
+
+
+def _keys(x: Tensor, y: Tensor) -> Tensor:
+    x = x.cpu().reshape(len(x), -1)
+    rounded = _hashes(x.float())
+    exact = rounded.clone()
+    if x.element_size() > 2 and x.dtype != torch.float32:
+        finer = ((x.float().double() != x.double()) & ~x.isnan()).any(1)
+        if finer.any():
+            exact[finer] = _hashes(x[finer].double())
+    return torch.stack([rounded, y.cpu(), exact], 1)
 
 
 class Examples(data.Dataset[Batch]):
     """A fixed sequence of examples. `fetch` turns row numbers into a checked batch."""
 
-    def __init__(self, count: int, fetch: Callable[[Tensor], Batch], *, in_memory: bool) -> None:
+    def __init__(
+        self, count: int, fetch: Callable[[Tensor], Batch], *, in_memory: bool, table: bool = False
+    ) -> None:
         if count == 0:
             raise ValueError("there are no examples")
-        self.count, self.fetch, self.in_memory = count, fetch, in_memory
+        self.count, self.fetch, self.in_memory, self.table = count, fetch, in_memory, table
+
+    @classmethod
+    def of_table(cls, x: Any, y: Any) -> "Examples":
+        """Rows in which NaN stands for an empty cell, and `UNKNOWN` for a class with no output."""
+        cells, labels = checked(as_tensor("x", x), as_labels(y), None, table=True)
+        cells = cells.double().masked_fill(cells.isnan(), torch.nan)  # one bit pattern, for hashes
+        return cls(len(cells), lambda rows: (cells[rows], labels[rows]), in_memory=True, table=True)
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> Batch:
-        x, y = self.fetch(torch.tensor([range(self.count)[index]]))
+        row = range(self.count)[index]
+        x, y = self.fetch(row_numbers(row, row + 1))
         return x[0], y[0]
 
+    def _with(self, count: int, fetch: Callable[[Tensor], Batch]) -> "Examples":
+        return Examples(count, fetch, in_memory=self.in_memory, table=self.table)
+
     def subset(self, rows: Tensor) -> "Examples":
-        return Examples(
-            len(rows), lambda chosen: self.fetch(rows[chosen]), in_memory=self.in_memory
-        )
+        part = self._with(len(rows), lambda chosen: self.fetch(rows[chosen]))
+        if "row_keys" in vars(self):
+            part.row_keys = self.row_keys[rows]
+        return part
+
+    def mapped(self, function: Callable[[Tensor, Tensor], Batch]) -> "Examples":
+        return self._with(self.count, lambda rows: function(*self.fetch(rows)))
+
+    def with_classes(self, classes: int | None) -> "Examples":
+        """The same rows, whose labels are checked against that number as they are read."""
+        return self.mapped(functools.partial(checked, classes=classes, table=self.table))
+
+    def spread(self, most: int) -> Batch:
+        """A few rows, evenly spread."""
+        count = min(self.count, most)
+        return self.fetch(row_numbers(count) * self.count // count)
 
     def batches(
         self, size: int = 1024, part: int = 0, parts: int = 1
@@ -78,7 +96,13 @@ class Examples(data.Dataset[Batch]):
         size = max(1, min(size, _CHUNK_VALUES // max(1, self[0][0].numel())))
         begin, end = self.count * part // parts, self.count * (part + 1) // parts
         for first in range(begin, end, size):
-            yield first, *self.fetch(torch.arange(first, min(first + size, end)))
+            yield first, *self.fetch(row_numbers(first, min(first + size, end)))
+
+    def is_repeatable(self) -> bool:
+        """Whether reading some of the rows twice gives the same."""
+        if self.in_memory:
+            return True
+        return all(map(torch.equal, self.spread(_PROBED_ROWS), self.spread(_PROBED_ROWS)))
 
     def sha256(self) -> str:
         """Of the values as float64 and the labels, in order."""
@@ -88,75 +112,35 @@ class Examples(data.Dataset[Batch]):
             labels.update(raw_bytes(y).data)
         return hashlib.sha256(inputs.digest() + labels.digest()).hexdigest()
 
+    @functools.cached_property
+    def row_keys(self) -> Tensor:
+        """[examples, 3]: a hash of each input in float32, its label, and a hash of its exact value.
+
+        Neither hash depends on dtype or shape, and they are equal where float32 holds the row.
+        """
+        return torch.cat([_keys(x, y) for _, x, y in self.batches()])
+
     def keys(self) -> Tensor:
-        """[examples, 2]: a hash of each input, whatever its dtype and shape, and its label."""
-        keys = []
-        for _, x, y in self.batches():
-            rows = raw_bytes(x.float() + 0.0).reshape(len(x), -1)  # adding 0 turns -0 into 0
-            hashes = b"".join(hashlib.sha256(row.data).digest()[:8] for row in rows)
-            keys.append(
-                torch.stack([torch.from_numpy(np.frombuffer(hashes, "<i8").copy()), y.cpu()], 1)
-            )
-        return torch.cat(keys)
+        """[examples, 2]: the float32 hash and the label. Saved models and votes depend on them."""
+        return self.row_keys[:, :EXACT]
+
+    def labels(self) -> Tensor:
+        return self.row_keys[:, LABEL]
 
 
-def _origins(dataset: Any, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Which rows of which underlying data sets `rows` of `dataset` are."""
-    if isinstance(dataset, data.Subset):
-        below: Any = dataset.dataset
-        yield from _origins(below, np.asarray(dataset.indices, np.int64)[rows] % len(below))
-    elif isinstance(dataset, data.ConcatDataset):
-        starts = [0, *dataset.cumulative_sizes]
-        for part, start, end in zip(dataset.datasets, starts, starts[1:], strict=False):
-            yield from _origins(part, rows[(rows >= start) & (rows < end)] - start)
-    else:
-        yield id(dataset), rows
-
-
-def _refuse_repeats(dataset: Any) -> None:
-    if not isinstance(dataset, data.Subset | data.ConcatDataset):
-        return
-    sources: dict[int, list[np.ndarray]] = {}
-    for source, rows in _origins(dataset, np.arange(len(dataset))):
-        sources.setdefault(source, []).append(rows)
-    for rows in map(np.concatenate, sources.values()):
-        if len(np.unique(rows)) < len(rows):
-            raise ValueError(
-                "the data set resamples: it repeats rows, and repeats are not independent examples"
-            )
-
-
-def _loader_dataset(loader: data.DataLoader[Any]) -> Any:
-    """The examples that one pass of `loader` stands for, each once, a dropped last batch too."""
-    advice = "Pass the data set itself."
-    if isinstance(loader.dataset, data.IterableDataset):
-        return loader.dataset
-    if type(loader.batch_sampler) is not data.BatchSampler:
+def _stacked(items: list[Any]) -> Batch:
+    inputs, labels = zip(*map(input_and_label, items), strict=True)
+    if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
         raise ValueError(
-            f"the loader has its own batch_sampler, which may resample or drop examples. {advice}"
+            f"the rows of the data set have the shapes {min(shapes)} and {max(shapes)}: pad or "
+            "resize them to one"
         )
-    if loader.collate_fn is not data.default_collate:
-        raise ValueError(
-            f"the loader has its own collate_fn, which may mix or augment examples. {advice}"
-        )
-    sampler = loader.batch_sampler.sampler
-    if type(sampler) is data.SubsetRandomSampler:
-        return data.Subset(loader.dataset, sampler.indices)
-    plain = type(sampler) is data.SequentialSampler or (
-        type(sampler) is data.RandomSampler and not sampler.replacement
-    )
-    if not plain or len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
-        action = (
-            "weights" if isinstance(sampler, data.WeightedRandomSampler) else "may repeat or drop"
-        )
-        raise ValueError(
-            f"the loader resamples: its {type(sampler).__name__} {action} examples, "
-            f"so they are not an independent sample. {advice}"
-        )
-    return loader.dataset
+    return torch.stack(inputs), torch.stack(labels)
 
 
-def _from_dataset(dataset: Any, classes: int | None, strict: bool) -> Examples:
+def _from_dataset(
+    dataset: Any, classes: int | None, strict: bool, collate: Callable[..., Any] = _stacked
+) -> Examples:
     if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
         raise ValueError(
             "the data set is a stream, which may repeat examples and cannot be read again: "
@@ -164,26 +148,28 @@ def _from_dataset(dataset: Any, classes: int | None, strict: bool) -> Examples:
         )
 
     def fetch(rows: Tensor) -> Batch:
-        items = [dataset[row] for row in rows.tolist()]
-        if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
-            raise ValueError("each item of the data set must be a pair (x, label)")
-        x, y = (
-            torch.stack([as_tensor(name, item[i]) for item in items]) for i, name in enumerate("xy")
-        )
-        return checked(x, y, classes)
+        batch = collate([dataset[row] for row in rows.tolist()])
+        return checked(*input_and_label(batch), classes)
 
     examples = Examples(len(dataset), fetch, in_memory=False)
     if strict:
-        _refuse_repeats(dataset)
-        probe = torch.linspace(
-            0, len(dataset) - 1, min(len(dataset), 256), dtype=torch.float64
-        ).long()
-        if not all(map(torch.equal, fetch(probe), fetch(probe))):
+        loaders.refuse_repeats(dataset)
+        if not examples.is_repeatable():
             raise ValueError(
                 "the data set augments: reading an example twice gave two results. Turn its "
                 "random transforms off."
             )
     return examples
+
+
+def from_loader(
+    loader: data.DataLoader[Any], classes: int | None, *, in_any_epoch: bool = False
+) -> Examples:
+    """What the loader gives, through its own sampler and `collate_fn`."""
+    rows = loaders.rows_read(loader, in_any_epoch=in_any_epoch)
+    if loader.batch_sampler is None or loader.collate_fn is data.default_collate:
+        return as_examples(rows, None, classes, strict=False)
+    return _from_dataset(rows, classes, False, loader.collate_fn)
 
 
 def as_examples(
@@ -193,19 +179,21 @@ def as_examples(
     if isinstance(x, data.Dataset | data.DataLoader) and y is not None:
         raise TypeError(f"x is a {type(x).__name__}, which holds the labels, so y must be left out")
     if isinstance(x, Examples):
-        fetch = x.fetch
-        return Examples(len(x), lambda rows: checked(*fetch(rows), classes), in_memory=x.in_memory)
+        return x.with_classes(classes)
     if isinstance(x, data.DataLoader):
-        x = _loader_dataset(x) if strict else x.dataset
+        if not strict:
+            return from_loader(x, classes)
+        x = loaders.independent_rows(x)
     if type(x) is data.TensorDataset and len(x.tensors) == 2:
         x, y = x.tensors
+    elif y is None and isinstance(x, Mapping):
+        x, y = input_and_label(x)
     if y is None:
-        if isinstance(x, Tensor | np.ndarray) or not (
-            isinstance(x, data.Dataset) or hasattr(x, "__getitem__")
-        ):
+        is_array = isinstance(x, Tensor | np.ndarray) or hasattr(x, "columns")
+        if is_array or not (isinstance(x, data.Dataset) or hasattr(x, "__getitem__")):
             raise TypeError(
                 "y is missing: give labels, or a Dataset or DataLoader of (x, label) pairs"
             )
         return _from_dataset(x, classes, strict)
-    inputs, labels = checked(as_tensor("x", x), as_tensor("y", y), classes)
+    inputs, labels = checked(as_tensor("x", x), as_labels(y), classes)
     return Examples(len(inputs), lambda rows: (inputs[rows], labels[rows]), in_memory=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .step import Step
-from .windows import gaussian, offsets, separable
+from .windows import beside, gaussian, offsets, separable
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class SharpenChannels(Step):
         channels = x.shape[1]
         distance = offsets(channels).abs()
         weights = _average(torch.minimum(distance, channels - distance), self.sigma)
-        blurred = x.movedim(1, -1) @ weights.to(x.dtype).to(x.device).T
+        blurred = x.movedim(1, -1) @ beside(x, weights).T
         return x - self.amount * blurred.movedim(-1, 1)
 
 

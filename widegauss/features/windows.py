@@ -22,8 +22,13 @@ def gaussian(offset: Tensor, sigma: float) -> Tensor:
     return density * (offset.abs() <= 5 * sigma)
 
 
+def beside(x: Tensor, matrix: Tensor) -> Tensor:
+    """`matrix` in the dtype and on the device of `x`, with no wait for a card."""
+    return matrix.to(x.dtype).to(x.device, non_blocking=x.is_cuda)
+
+
 def separable(x: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """`vertical @ x @ horizontal.T` on the last two axes, in the dtype and on the device of `x`."""
-    vertical, horizontal = (matrix.to(x.dtype).to(x.device) for matrix in (vertical, horizontal))
+    vertical, horizontal = beside(x, vertical), beside(x, horizontal)
     # Multiplying from the right makes each side one large product, not one for every image.
     return ((x @ horizontal.T).mT.contiguous() @ vertical.T).mT

@@ -1,14 +1,15 @@
 """A tensor of independent Gaussian weights, with its prior."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from widegauss import ops
 from widegauss._utils import checks
 from widegauss._utils.hashing import seal
+from widegauss.ops.kl import total_gaussian_kl
 from widegauss.ops.sampling import Stream, standard_normal
 from widegauss.reference import arguments
 
@@ -20,6 +21,8 @@ def prior_means(seed: int, tensor: int, rows: int, units: range, scale: float) -
         checks.fits_in_memory(
             f"a layer of {rows:,} x {len(units):,} weights", 20 * rows * len(units)
         )
+    if device.type != "meta":
+        checks.size("the width of a layer", max(rows, len(units)), "width")
     out = torch.zeros(rows, len(units))
     if scale and device.type != "meta":
         bits, step = arguments.seed_tensor(seed, device), max(1, 2**22 // rows)
@@ -34,17 +37,25 @@ def prior_means(seed: int, tensor: int, rows: int, units: range, scale: float) -
     return out
 
 
+def _as_float(count: int, like: Tensor) -> Tensor:
+    """A whole number of any size as (mantissa, exponent), rounded up."""
+    exponent = max(0, count.bit_length() - 62)
+    return torch.tensor([-(-count >> exponent), exponent], device=like.device)
+
+
 class Gaussian(nn.Module):
     """Weights (mean + std * noise) / sqrt(fan_in), which start at their prior.
 
     `mean` and `std` are of unit scale, so one learning rate suits any width. A learned `std` is
-    `prior_std * exp(log_std_ratio)`. `prior_seal` shows whether the prior has been changed, or
-    parted from the record of the rows that it saw.
+    `prior_std * exp(log_std_ratio)`. Two buffers follow the prior wherever it is copied:
+    `prior_seal` shows whether it has been changed, or parted from the record of the rows that it
+    saw, and `prior_choices` is the size of the family that it was picked from.
     """
 
     prior_mean: Tensor
     prior_std: Tensor
     prior_seal: Tensor
+    prior_choices: Tensor
 
     def __init__(self, mean: Tensor, std: float, fan_in: int, learn_std: bool) -> None:
         super().__init__()
@@ -53,50 +64,63 @@ class Gaussian(nn.Module):
         self.log_std_ratio = nn.Parameter(torch.zeros_like(self.mean)) if learn_std else None
         self.register_buffer("prior_mean", self.mean.detach().clone())
         self.register_buffer("prior_std", mean.new_full((), checks.positive("prior_std", std)))
-        self.register_buffer("prior_seal", self._seal())
+        self.register_buffer("prior_seal", self.seal_for(None))
+        self.register_buffer("prior_choices", _as_float(1, mean))
 
-    def _seal(self, stamp: Tensor | None = None) -> Tensor:
-        sealed = {"mean": self.prior_mean, "std": self.prior_std}
-        return seal(sealed if stamp is None else {**sealed, "seen": stamp}).to(self.mean.device)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "prior_choices" not in self._buffers:  # pickled in format 1
+            self.register_buffer("prior_choices", _as_float(1, self.mean))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (seal := state_dict.get(f"{prefix}prior_seal")) is not None:  # format 1 has no count
+            own = _as_float(1, seal) if self.prior_choices.is_meta else self.prior_choices
+            state_dict.setdefault(f"{prefix}prior_choices", own)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def seal_for(self, stamp: Tensor | None) -> Tensor:
+        """The seal of this prior, had it seen the rows that `stamp` stands for."""
+        prior = {"mean": self.prior_mean, "std": self.prior_std}
+        return seal(prior if stamp is None else {**prior, "seen": stamp}).to(self.mean.device)
 
     def prior_is_intact(self, stamp: Tensor | None = None) -> bool:
         """Whether it is as sealed, having seen either no rows or those that `stamp` stands for."""
-        if stamp is not None and torch.equal(self.prior_seal, self._seal(stamp)):
+        if stamp is not None and torch.equal(self.prior_seal, self.seal_for(stamp)):
             return True
-        return torch.equal(self.prior_seal, self._seal())
+        return torch.equal(self.prior_seal, self.seal_for(None))
 
-    @torch.no_grad()
-    def _adopt_prior(self, stamp: Tensor | None) -> None:
-        """Makes the present means the prior's. `stamp` stands for the rows that they saw."""
-        self.prior_mean.copy_(self.mean)
-        if self.log_std_ratio is not None:
-            self.log_std_ratio.zero_()
-        self.prior_seal = self._seal(stamp)
+    @property
+    def choices(self) -> int:
+        mantissa, exponent = self.prior_choices.tolist()
+        return int(mantissa << exponent)
+
+    @choices.setter
+    def choices(self, count: int) -> None:
+        self.prior_choices = _as_float(count, self.mean)
 
     @property
     def std(self) -> Tensor:
-        return (
-            self.prior_std
-            if self.log_std_ratio is None
-            else self.prior_std * self.log_std_ratio.exp()
-        )
+        if self.log_std_ratio is None:
+            return self.prior_std
+        return self.prior_std * self.log_std_ratio.exp()
+
+    def exact_std(self, index: Any = ...) -> Tensor:
+        """A slice of `std` in float64. A float32 `exp` would differ from device to device."""
+        if self.log_std_ratio is None:
+            return self.prior_std.double()
+        return self.prior_std.double() * self.log_std_ratio[index].double().exp()
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The weights' true means and standard deviations."""
         return self.mean * self.scale, self.std * self.scale
 
     def exact_moments(self, index: slice | tuple[slice, ...]) -> tuple[Tensor, Tensor]:
-        """A slice of `moments()`, in float64."""
-        std = (
-            self.prior_std
-            if self.log_std_ratio is None
-            else self.prior_std * self.log_std_ratio[index].exp()
-        )
+        """A slice of `moments()` in float64, the same on every device."""
+        std = self.exact_std(index).to(self.mean.dtype)
         return (self.mean[index] * self.scale).double(), (std * self.scale).double()
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:
-        operands = (self.mean, self.std, self.prior_mean, self.prior_std)
-        return ops.gaussian_kl(*[t if dtype is None else t.to(dtype) for t in operands])
+        return total_kl([self], dtype)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.mean.shape)}, learn_std={self.log_std_ratio is not None}"
@@ -107,21 +131,14 @@ def gaussians(module: nn.Module) -> Iterator[Gaussian]:
     return (child for child in module.modules() if isinstance(child, Gaussian))
 
 
-def total_kl(tensors: Iterator[Gaussian], dtype: torch.dtype | None = None) -> Tensor:
-    terms = [tensor.kl(dtype) for tensor in tensors]
-    if not terms:
+def total_kl(tensors: Iterable[Gaussian], dtype: torch.dtype | None = None) -> Tensor:
+    """In one launch each way."""
+    operands = [(t.mean, t.log_std_ratio, t.prior_mean, t.prior_std) for t in tensors]
+    if not operands:
         raise ValueError("the module has no Gaussian layer: convert it with widegauss.stochastic")
-    return sum(terms[1:], terms[0])
-
-
-def fixed_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers that have no distribution."""
-    return {
-        name: tensor
-        for prefix, child in module.named_modules()
-        if not isinstance(child, Gaussian)
-        for name, tensor in (
-            *child.named_parameters(prefix, recurse=False),
-            *child.named_buffers(prefix, recurse=False),
-        )
-    }
+    dtype = dtype or arguments.widened(operands[0][0].dtype)
+    lists: list[Any] = [
+        [t if t is None or t.dtype == dtype else t.to(dtype) for t in column]
+        for column in zip(*operands, strict=True)
+    ]
+    return total_gaussian_kl(*lists)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,22 +10,8 @@ from torch.nn import functional
 
 from widegauss._utils import checks
 from widegauss.nn.gaussian import Gaussian, prior_means
+from widegauss.nn.noise import current_source, fresh_weights
 from widegauss.reference import linear
-
-
-class NoiseSource(Protocol):
-    """Supplies the standard normals of one pass, in place of torch's generator."""
-
-    def of_weights(self, tensor: Gaussian) -> Tensor: ...
-    def of_outputs(self, layer: "GaussianLinear", x: Tensor) -> Tensor | None:
-        """Noise for the layer's outputs, if that is as exact as drawing its weights."""
-
-
-NOISE: ContextVar[NoiseSource | None] = ContextVar("noise", default=None)
-
-
-def _noise_source() -> NoiseSource | None:
-    return None if torch.compiler.is_compiling() else NOISE.get()
 
 
 class GaussianLayer(nn.Module):
@@ -34,6 +19,9 @@ class GaussianLayer(nn.Module):
 
     weight: Gaussian
     bias: Gaussian | None
+    # Set where it replaces a plain layer, whose parent or hooks may read `.weight`. While the body
+    # runs, they get the weights that were drawn.
+    stands_in = False
 
     def _start_at(
         self, weight: Tensor, bias: Tensor | None, fan_in: int, prior_std: float, learn_std: bool
@@ -72,19 +60,26 @@ class GaussianLayer(nn.Module):
         layer._start_at(weight, bias, fan_in, prior_std, learn_std)
         return layer
 
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if self.stands_in and isinstance(found, Gaussian) and (source := current_source()):
+            return source.weights(found)
+        return found
+
+    def tensors(self) -> list[Gaussian]:
+        """The weight and, if there is one, the bias."""
+        return [tensor for tensor in self._modules.values() if isinstance(tensor, Gaussian)]
+
+    def moments(self) -> list[Tensor]:
+        """The weights' true means and deviations and then, if there is a bias, its own."""
+        return [moment for tensor in self.tensors() for moment in tensor.moments()]
+
     def bias_moments(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         return (None, None) if self.bias is None else self.bias.moments()
 
-    def _drawn(self) -> tuple[Tensor, Tensor | None]:
-        source = _noise_source()
-
-        def draw(tensor: Gaussian) -> Tensor:
-            mean, std = tensor.moments()
-            return torch.addcmul(
-                mean, std, torch.randn_like(mean) if source is None else source.of_weights(tensor)
-            )
-
-        return draw(self.weight), None if self.bias is None else draw(self.bias)
+    def _drawn(self) -> list[Any]:
+        source = current_source()
+        return list(map(fresh_weights if source is None else source.weights, self.tensors()))
 
 
 class GaussianLinear(GaussianLayer):
@@ -108,24 +103,21 @@ class GaussianLinear(GaussianLayer):
 
     @property
     def in_features(self) -> int:
-        return self.weight.mean.shape[1]
+        return self.tensors()[0].mean.shape[1]
 
     @property
     def out_features(self) -> int:
-        return self.weight.mean.shape[0]
+        return self.tensors()[0].mean.shape[0]
 
     def preactivations(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs' means and variances, both [..., out_features], in the dtype of `x`."""
-        moments: list[Any] = [
-            t if t is None else t.to(x.dtype)
-            for t in (*self.weight.moments(), *self.bias_moments())
-        ]
+        moments: list[Any] = [moment.to(x.dtype) for moment in self.moments()]
         mu, v = linear.preactivations(x, *moments)
         return mu, v.expand_as(mu)
 
     def forward(self, x: Tensor) -> Tensor:
-        source = _noise_source()
-        if source is not None and (noise := source.of_outputs(self, x)) is not None:
+        source = current_source()
+        if source is not None and (noise := source.output_noise(self, x)) is not None:
             mu, v = self.preactivations(x)
             return mu + v.sqrt() * noise
         return functional.linear(x, *self._drawn())

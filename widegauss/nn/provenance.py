@@ -1,99 +1,130 @@
-"""What a network's prior owes to data: the rows it saw, and how many priors it was picked from."""
+"""What a network owes to data: the rows that it saw, and how many priors it was picked from."""
 
-from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from widegauss.data.examples import Examples
-from widegauss.nn.likeness import SKETCH_SIZE, holds_copies, sample_sketches
+from widegauss._utils import checks
+from widegauss.data import overlap
+from widegauss.data.examples import EXACT, ROUNDED, Examples
+from widegauss.data.likeness import SKETCH_SIZE, sample_sketches
+from widegauss.data.unseen import SeenRows, count_unseen
+from widegauss.nn.gaussian import Gaussian
+
+_KEY_SIZE = 3
+_SECOND_LAYOUT = -2  # the first layout begins with a length
 
 
-def _multiset(keys: Tensor) -> Counter[tuple[int, ...]]:
-    return Counter(map(tuple, keys.tolist()))
+def _integers(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
-def _share_inputs(a: Tensor, b: Tensor) -> bool:
-    return bool(torch.isin(a[:, 0], b[:, 0]).any())
+def _with_exact_column(keys: Tensor) -> Tensor:
+    """Format 1 knows a row by its float32 values only."""
+    return torch.cat([keys, keys[:, ROUNDED, None]], 1)
+
+
+def _tables(state: Tensor, widths: Sequence[int]) -> tuple[list[Tensor], int]:
+    """Undoes `Provenance._packed`."""
+    lengths, rest = state[: len(widths)].tolist(), state[len(widths) :]
+    sizes = [rows * width for rows, width in zip(lengths, widths, strict=True)]
+    *tables, digits = rest.split([*sizes, len(rest) - sum(sizes)])
+    shaped = [table.reshape(-1, width) for table, width in zip(tables, widths, strict=True)]
+    return shaped, int.from_bytes(bytes(digits.tolist()), "little")
+
+
+def joined(first: Tensor, second: Tensor) -> Tensor:
+    """The keys of `first`, then those of `second` that go beyond them."""
+    (_, numbers), (in_first, in_second) = overlap.numbered(first[:, EXACT], second[:, EXACT])
+    return torch.cat(
+        [first, second[overlap.earlier_copies(numbers, in_second) >= in_first[numbers]]]
+    )
 
 
 class Provenance(nn.Module):
-    """Travels in the state_dict, as one tensor. Rows are known by `Examples.keys`."""
+    """The record. It travels in the state_dict as one tensor; `Prior` ties it to the weights.
 
-    def __init__(self) -> None:
+    Rows are known by `Examples.row_keys`. `seen` are the prior's, `held_out` the rest of their
+    sample, and `trained` those that `fit` gave the posterior.
+    """
+
+    def __init__(self, carriers: Sequence[Gaussian] = ()) -> None:
         super().__init__()
-        self.seen = self.held_out = torch.empty(0, 2, dtype=torch.int64, device="cpu")
-        self.sketches = torch.empty(0, SKETCH_SIZE, dtype=torch.int64, device="cpu")
-        self.prior_choices = 1
+        self.carriers = list(carriers)  # each keeps a copy of `prior_choices`
+        self._choices = 1
+        self.forget_rows()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "prior_choices" in state:  # pickled in format 1
+            state = {**vars(Provenance()), **state}
+            state["_choices"] = state.pop("prior_choices")
+            state |= {name: _with_exact_column(state[name]) for name in ("seen", "held_out")}
+        super().__setstate__(state)
+
+    def forget_rows(self) -> None:
+        self.seen = self.held_out = self.trained = _integers([]).reshape(0, _KEY_SIZE)
+        self.sketches = _integers([]).reshape(0, SKETCH_SIZE)
+        self.head_was_learned = True  # False where a new head stands on a body that saw the rows
 
     def record(self, seen: Examples, held_out: Examples | None) -> None:
-        self.seen, self.sketches = seen.keys(), sample_sketches(seen)
+        self.seen, self.sketches = seen.row_keys, sample_sketches(seen)
         if held_out is not None:
-            self.held_out = held_out.keys()
+            self.held_out = held_out.row_keys
+
+    def record_training(self, examples: Examples) -> None:
+        self.trained = joined(self.trained, examples.row_keys)
+
+    @property
+    def prior_choices(self) -> int:
+        """The size of the family that the prior, or any tensor of it, was picked from."""
+        # A tensor's copy is rounded up, and so counts only if it is more than that explains.
+        carried = max((tensor.choices for tensor in self.carriers), default=1)
+        return carried if carried > self._choices + (self._choices >> 60) else self._choices
+
+    @prior_choices.setter
+    def prior_choices(self, count: int) -> None:
+        self._choices = checks.whole("prior_choices", count)
+        for tensor in self.carriers:
+            tensor.choices = self._choices
 
     def stamp(self) -> Tensor | None:
-        """Stands for the seen rows, in any order. A prior that saw them has it in its seal."""
-        return self.seen.sum(0) if len(self.seen) else None
+        """Stands for the seen rows, in any order. A tensor that saw them has it in its seal."""
+        return self.seen[:, :EXACT].sum(0) if len(self.seen) else None
 
-    def get_extra_state(self) -> Tensor:
-        """The lengths of the three tables, their rows, then `prior_choices` in base 256."""
-        tables = self.seen, self.held_out, self.sketches
-        digits = self.prior_choices.to_bytes(self.prior_choices.bit_length() // 8 + 1, "little")
-        ends = [torch.tensor(list(values), device="cpu") for values in (map(len, tables), digits)]
-        return torch.cat([ends[0], *(table.flatten() for table in tables), ends[1]])
-
-    def set_extra_state(self, state: Tensor) -> None:
-        widths = 2, 2, SKETCH_SIZE
-        sizes = [rows * width for rows, width in zip(state[:3].tolist(), widths, strict=True)]
-        *tables, digits = state[3:].cpu().clone().split([*sizes, len(state) - 3 - sum(sizes)])
-        self.seen, self.held_out, self.sketches = (
-            table.reshape(-1, width) for table, width in zip(tables, widths, strict=True)
-        )
-        self.prior_choices = int.from_bytes(bytes(digits.tolist()), "little")
+    def rows(self) -> SeenRows:
+        return SeenRows(self.seen, self.held_out, self.sketches)
 
     def unseen(self, examples: Examples) -> Examples:
-        """The examples that a certificate may count.
+        """The examples that a certificate may count, were there no feature map."""
+        return count_unseen(examples, self.rows()).examples
 
-        A held-out row may happen to equal a seen one, and must still count: dropping rows by
-        content would leave a sample of rare cases only. So rows go only where the data is known
-        to be the whole sample, one copy for each that the prior saw.
-        """
-        if not len(self.seen):
-            return examples
-        keys = examples.keys()
-        given, seen, held_out = map(_multiset, (keys, self.seen, self.held_out))
-        if given == held_out:
-            return examples
-        if not _share_inputs(keys, self.seen):
-            if _share_inputs(self.held_out, self.seen) and _share_inputs(keys, self.held_out):
-                raise ValueError(
-                    "these examples overlap the held-out part, but lack its rows that equal ones "
-                    "the prior saw: dropping rows by content makes a certificate false"
-                )
-            if holds_copies(examples, self.sketches):
-                raise ValueError(
-                    "these examples hold rounded or rescaled copies of the rows that the prior "
-                    "saw: pass the same values that it was given"
-                )
-            return examples
-        if given == seen:
-            raise ValueError("the prior saw every one of these examples, so none can be certified")
-        # With no record of the held-out part, an extra copy of a seen row leaves it open whether
-        # this is the whole sample, or a held-out part in which rows recur.
-        whole = (
-            given == seen + held_out
-            if held_out
-            else all(given[key] == n for key, n in seen.items())
-        )
-        if not whole:
-            raise ValueError(
-                f"these {len(keys):,} examples overlap the {len(self.seen):,} that the prior saw, "
-                "but are neither the original rows nor exactly the held-out part"
-                + ("" if held_out else "; if rows recur, give `held_out` beside `seen`")
-            )
-        kept = []
-        for row, key in enumerate(map(tuple, keys.tolist())):
-            seen[key] -= 1
-            if seen[key] < 0:
-                kept.append(row)
-        return examples.subset(torch.tensor(kept))
+    def _packed(self, tables: Sequence[Tensor]) -> Tensor:
+        """The tables' lengths, their rows, then `prior_choices` in base 256."""
+        digits = self._choices.to_bytes(self._choices.bit_length() // 8 + 1, "little")
+        lengths = _integers([len(table) for table in tables])
+        return torch.cat([lengths, *(table.flatten() for table in tables), _integers(list(digits))])
+
+    def first_layout(self) -> Tensor:
+        """What format 1 holds of the record. It must never change."""
+        return self._packed([self.seen[:, :EXACT], self.held_out[:, :EXACT], self.sketches])
+
+    @staticmethod
+    def is_first_layout(state: Tensor) -> bool:
+        return bool(state[0] != _SECOND_LAYOUT)
+
+    def get_extra_state(self) -> Tensor:
+        tables = self._packed([self.seen, self.held_out, self.trained, self.sketches])
+        return torch.cat([_integers([_SECOND_LAYOUT, self.head_was_learned]), tables])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        state = state.cpu().clone()
+        self.forget_rows()
+        if not self.is_first_layout(state):
+            self.head_was_learned = bool(state[1])
+            tables, self._choices = _tables(state[2:], [_KEY_SIZE] * 3 + [SKETCH_SIZE])
+            self.seen, self.held_out, self.trained, self.sketches = tables
+        else:
+            (seen, held_out, self.sketches), self._choices = _tables(state, [2, 2, SKETCH_SIZE])
+            self.seen, self.held_out = _with_exact_column(seen), _with_exact_column(held_out)

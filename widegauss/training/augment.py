@@ -26,8 +26,7 @@ class Jitter:
         if x.dim() not in (3, 4):
             raise ValueError(f"x has shape {tuple(x.shape)}, but jitter needs a batch of images")
         images = x if x.dim() == 4 else x[:, None]
-        maps = x.new_empty(len(x), 2, 3).uniform_(-self.amount, self.amount) + torch.eye(
-            2, 3, device=x.device
-        )
+        identity = torch.eye(2, 3, dtype=x.dtype, device=x.device)
+        maps = x.new_empty(len(x), 2, 3).uniform_(-self.amount, self.amount) + identity
         grid = functional.affine_grid(maps, list(images.shape), align_corners=False)
         return functional.grid_sample(images, grid, align_corners=False).reshape(x.shape)

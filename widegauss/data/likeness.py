@@ -24,14 +24,13 @@ def _projection(examples: Examples) -> Tensor:
 
 
 def _sketches(x: Tensor, projection: Tensor) -> Tensor:
-    projected = x.cpu().reshape(len(x), -1).double() @ projection
+    projected = x.cpu().reshape(len(x), -1).double().nan_to_num(0.0) @ projection
     return (torch.nn.functional.normalize(projected, eps=1e-300) * _UNIT).round()
 
 
 def sample_sketches(examples: Examples) -> Tensor:
     """The distinct sketches of a few rows, evenly spread."""
-    count = min(len(examples), _MOST)
-    x, _ = examples.fetch(torch.arange(count, device="cpu") * len(examples) // count)
+    x, _ = examples.spread(_MOST)
     return _sketches(x, _projection(examples)).long().unique(dim=0)
 
 

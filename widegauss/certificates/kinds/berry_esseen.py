@@ -13,28 +13,25 @@ import torch
 from torch import Tensor
 
 from widegauss import ops
+from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.ranks import Ranks
 from widegauss.activations import Activation
-from widegauss.data.examples import Examples
-from widegauss.nn.head import GaussianHead
+from widegauss.certificates.certificate import Certificate
+from widegauss.certificates.kind import close, require
+from widegauss.certificates.sample import Sample, by_class
+from widegauss.certificates.stochastic import StochasticKind, went_through_float32_exp
+from widegauss.data.tensors import UNKNOWN
+from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
+from widegauss.nn.pipeline import NotFiniteError
+from widegauss.nn.sampling.heads import one_vector_each
 from widegauss.reference import linear
 
 SHEVTSOVA = 0.56
 ROUNDING_ALLOWANCE = 1e-9
 _NORMAL_NORM = (8 / math.pi) ** (1 / 6)  # the cube root of E|N(0, 1)|^3
 _ROWS, _UNITS = 128, 2048
-# Bounds on the slope and on the size. leaky_relu's slope is also at most its parameter's size.
-_LIMITS = {
-    "relu": (1.0, math.inf),
-    "leaky_relu": (1.0, math.inf),
-    "abs": (1.0, math.inf),
-    "sin": (1.0, 1.0),
-    "sign": (math.inf, 1.0),
-    "erf": (1.129, 1.0),
-    "gelu": (1.129, math.inf),
-}
 
 
 def third_moments(
@@ -45,8 +42,8 @@ def third_moments(
     For g with slope at most L, the Gaussian Poincare inequality gives Var[g^2] <= 4 L^2 v E[g^2],
     so by Cauchy-Schwarz E|g|^3 <= E[g^2] sqrt(4 L^2 v + E[g^2]). It is also at most E[g^2] sup|g|.
     """
-    slope, size = _LIMITS[phi.name]
-    spread = 4 * max(slope, abs(phi.parameter)) ** 2 * v if slope < math.inf else math.inf
+    slope, size = phi.slope_bound, phi.size_bound
+    spread = 4 * slope**2 * v if slope < math.inf else math.inf
     second = variance + mean.square()
     return (
         second * (spread + second).sqrt().clamp(max=size),
@@ -54,7 +51,7 @@ def third_moments(
     )
 
 
-def hidden_tiles(head: GaussianHead, x: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+def hidden_tiles(head: Head, x: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """mu and v [rows, units], and the output weights' mean and std [q, units], tile by tile."""
     assert head.hidden is not None
     for first in range(0, len(head.units), _UNITS):
@@ -70,7 +67,7 @@ def hidden_tiles(head: GaussianHead, x: Tensor) -> Iterator[tuple[Tensor, Tensor
         yield mu, v.expand_as(mu), mean, std.expand_as(mean)
 
 
-def _margin_sums(head: GaussianHead, x: Tensor, y: Tensor) -> Tensor:
+def _margin_sums(head: Head, x: Tensor, y: Tensor) -> Tensor:
     """[4, rows, q]: each margin's mean, variance, summed third moments, and size of its terms."""
     sums = x.new_zeros(4, len(x), head.output.out_features)
     if head.hidden is None:  # exactly Gaussian
@@ -100,7 +97,8 @@ def _margin_sums(head: GaussianHead, x: Tensor, y: Tensor) -> Tensor:
 
 def example_bounds(net: Network, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, the summed risks of its Gaussian margins, and a bound on its real risk."""
-    x = net.head.check_input(net.prepare(x)).double()
+    x = one_vector_each(net.head.check_input(net.prepare(x))).double()
+    unknown, y = y == UNKNOWN, y.clamp(min=0)
     mean, variance, third, size = net.shards.sum(_margin_sums(net.head, x, y))
     if net.head.output.bias is not None:  # a Gaussian term adds no error to the approximation
         bias, std = net.head.output.bias.exact_moments(slice(None))
@@ -110,7 +108,7 @@ def example_bounds(net: Network, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             variance + (std[y, None].square() + std.square()),
         )
     if not (mean + variance + third).isfinite().all():
-        raise FloatingPointError("the network's moments hold NaN or infinity")
+        raise NotFiniteError("the network's moments hold NaN or infinity")
     mean = mean - 1e-11 * size  # the moments are good to 1e-12
     gaussian = torch.where(
         variance > 0, torch.special.ndtr(-mean / variance.sqrt()), (mean <= 0).double()
@@ -123,25 +121,64 @@ def example_bounds(net: Network, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         .clamp(max=1)
     )
     unresolved = net.shards.sum(net.head.noise_underflows(x, x.dtype).double()) > 0
-    return risks[0], risks[1].masked_fill(unresolved, 1.0)
+    return risks[0].masked_fill(unknown, 1.0), risks[1].masked_fill(unresolved | unknown, 1.0)
 
 
-def mean_bounds(
-    net: Network, examples: Examples, ranks: Ranks, progress: bool = False
-) -> tuple[float, float]:
-    """The means of `example_bounds`."""
-    if net.sampled_body is not None:
+def check_applies(net: Network) -> None:
+    if net.sampled_body is not None or len(net.head.layers) > 2:
         raise ValueError(
             'method="berry_esseen" needs independent hidden units, but this network has stochastic '
             'layers below them: use "monte_carlo"'
         )
-    sums = torch.zeros(2, dtype=torch.float64, device=net.device)
-    share = ranks.share(len(examples))
-    with progress_bar(
-        "certifying", len(share), progress and ranks.rank + net.shards.rank == 0
-    ) as report:
+    if net.head.hidden is not None and net.head.activation.kind is None:
+        raise ValueError(
+            'method="berry_esseen" needs exact moments, but the activation is a callable, whose '
+            'moments come from quadrature: use "monte_carlo"'
+        )
+
+
+def measure(net: Network, sample: Sample, ranks: Ranks, progress: bool) -> dict[str, Any]:
+    """The means of `example_bounds`."""
+    check_applies(net)
+    examples, share = sample.examples, ranks.share(len(sample.examples))
+    sums = torch.zeros(2, sample.classes + 1, dtype=torch.float64, device="cpu")
+    shown = progress and ranks.rank + net.shards.rank == 0
+    with progress_bar("certifying", len(share), shown) as report:
         for first, x, y in examples.batches(_ROWS, ranks.rank, ranks.size):
-            sums += torch.stack(example_bounds(net, net.place(x), y.to(net.device))).sum(1)
+            bounds = example_bounds(net, net.place(x), y.to(net.device))
+            sums += torch.stack([by_class(y, sample.classes, each) for each in bounds])
             report(first + len(x) - share.start, "")
-    gaussian, upper = (ranks.sum(sums) / len(examples)).tolist()
-    return gaussian, upper
+    gaussian, upper = torch.stack(ranks.gather(sums)).sum(0)
+    return {
+        "empirical_risk": float(gaussian.sum()) / len(examples),
+        "empirical_upper": min(1.0, float(upper.sum()) / len(examples) + ROUNDING_ALLOWANCE),
+        "class_errors": sample.class_errors(gaussian),
+        "allowance": ROUNDING_ALLOWANCE,
+    }
+
+
+class BerryEsseen(StochasticKind):
+    method = "berry_esseen"
+
+    def spent(self, delta_mc: float) -> float:
+        if delta_mc != 0:
+            checks.probability("delta_mc", delta_mc)
+        return 0.0
+
+    def how(self, cert: Certificate) -> str:
+        return "Berry-Esseen, no sampling"
+
+    def redo_risk(self, cert: Certificate, net: Network, sample: Sample, progress: bool) -> str:
+        found = measure(net, sample, Ranks(), progress)
+        # A feature map or a body in float32 rounds differently on another device.
+        exact = (
+            net.features is None and net.body is None and not went_through_float32_exp(cert, net)
+        )
+        upper = found["empirical_upper"]
+        require(
+            cert.empirical_upper >= upper - (1e-11 if exact else 1e-6),
+            f"empirical_upper was changed: the model gives {upper:.6f}",
+        )
+        classes = zip(cert.class_errors, found["class_errors"], strict=False)
+        require(all(close(*pair, 1e-4) for pair in classes), "the error of a class was changed")
+        return "the Berry-Esseen bound on the empirical risk holds"

@@ -1,0 +1,1 @@
+"""One file for each kind of certificate: its arithmetic, its wording and its verification."""

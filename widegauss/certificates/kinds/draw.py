@@ -1,0 +1,153 @@
+"""One network drawn from the posterior, the best of several (Rivasplata et al. 2020).
+
+With probability 1 - delta over the sample and R draws h, every one of them has
+
+    m kl(sample error || true error) <= log(rho(h) / pi(h)) + log(2 sqrt(m) K R / delta).
+
+The ratio is that of the exact draw. Rounding the weights is part of what the network computes.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from widegauss._utils import checks
+from widegauss._utils.progress import progress_bar
+from widegauss.certificates.certificate import Certificate
+from widegauss.certificates.fixed import FixedKind, Part, require_same_tensors
+from widegauss.certificates.guards import exact_evaluation
+from widegauss.certificates.inequalities import single_draw_bound
+from widegauss.certificates.kind import close, require
+from widegauss.certificates.stochastic import redo_prior, redo_sample
+from widegauss.data.examples import Examples, row_numbers
+from widegauss.nn.gaussian import gaussians
+from widegauss.nn.network import Network, unwrapped
+from widegauss.nn.single import SingleNet
+
+# Which candidate is kept may be decided in any way. Most are dropped on a part of the rows.
+_ROUNDS = (12, 3, 1)  # each takes one row in so many, and keeps a quarter of the candidates
+_FEWEST_ROWS = 5000
+
+
+def _normals(seed: int, candidate: int, tensor: int, count: int) -> Tensor:
+    """A sign and 63 bits for each. NumPy promises that this stream never changes."""
+    words = np.random.PCG64([seed, candidate, tensor]).random_raw(count)
+    tails = ((words >> np.uint64(1)).astype(np.float64) + 0.5) * 2.0**-64
+    signs = 1 - 2 * (words & np.uint64(1)).astype(np.float64)
+    return torch.special.ndtri(torch.from_numpy(tails)) * torch.from_numpy(signs)
+
+
+def tail_allowance(net: Network, candidates: int) -> float:
+    """The chance, which is taken from delta, that an exact normal would lie beyond `_normals`."""
+    return candidates * sum(tensor.mean.numel() for tensor in gaussians(net)) * 2.0**-63
+
+
+def set_candidate(single: SingleNet, seed: int, candidate: int) -> float:
+    """Gives `single` that draw's weights. Returns log(posterior / prior) at them, rounded up."""
+    weights, log_ratio = [], 1e-6
+    for number, tensor in enumerate(gaussians(single.source)):
+        parts = (tensor.mean, tensor.exact_std(), tensor.prior_mean, tensor.prior_std)
+        mean, std, prior_mean, prior_std = (part.detach().cpu().double() for part in parts)
+        noise = _normals(seed, candidate, number, mean.numel()).reshape(mean.shape)
+        weights.append(mean + std * noise)
+        in_prior = (mean - prior_mean + std * noise) / prior_std
+        terms = (in_prior - noise) * (in_prior + noise) / 2 + (prior_std / std).log()
+        log_ratio += float(terms.sum() + 1e-12 * terms.abs().sum())
+    single.set_weights(weights)
+    return log_ratio
+
+
+def _batches(single: SingleNet, examples: Examples) -> Iterator[tuple[Tensor, Tensor]]:
+    for _, x, y in examples.batches(single.source.batch_rows()):
+        yield single.scaled(single.place(x)), y.to(single.device)
+
+
+def best_candidate(
+    single: SingleNet,
+    examples: Examples,
+    seed: int,
+    candidates: int,
+    cost: tuple[float, int],
+    progress: bool,
+) -> int:
+    """`cost` is delta and the number of choices that the bound pays for."""
+    left, m = list(range(candidates)), len(examples)
+    for stride in _ROUNDS:
+        if len(left) == 1:
+            break
+        count = min(m, max(_FEWEST_ROWS, m // stride))
+        some = examples.subset(row_numbers(count) * m // count)
+        held = list(_batches(single, some)) if some.in_memory else None
+        bounds = {}
+        with progress_bar(f"trying draws on {count:,} rows", len(left), progress) as report:
+            for done, candidate in enumerate(left, 1):
+                log_ratio = set_candidate(single, seed, candidate)
+                batches = held or _batches(single, some)
+                errors = sum(int((single.from_scaled(x).argmax(-1) != y).sum()) for x, y in batches)
+                bounds[candidate] = single_draw_bound(errors * m // count, log_ratio, m, *cost)
+                report(done, "")
+        left = sorted(left, key=bounds.__getitem__)[: 1 if count == m else -(-len(left) // 4)]
+    return left[0]
+
+
+class Draw(FixedKind):
+    method = "draw"
+    covers = (
+        "It is deterministic: a PAC-Bayes bound covers exactly these weights, which were drawn "
+        "from the trained posterior."
+    )
+
+    def bound_of(self, cert: Certificate, part: Part) -> float:
+        candidates = checks.whole("candidates", cert.details.get("candidates"))
+        delta = part.delta * (1 - cert.allowance / cert.delta)
+        if not 0 < delta <= part.delta:
+            raise ValueError(f"delta is {cert.delta}, but must be above {cert.allowance:.1e}")
+        choices = cert.prior_choices * cert.attempts * candidates
+        return single_draw_bound(part.errors, cert.kl, part.examples, delta, choices)
+
+    def figures(self, cert: Certificate) -> dict[str, str]:
+        costs = (
+            f"{cert.kl:,.1f}, the best of {cert.details['candidates']:,} draws, and "
+            f"{math.log2(cert.prior_choices):.4g} bits for the choice of prior"
+        )
+        return {**super().figures(cert), "log ratio": costs}
+
+    def redo(self, cert: Certificate, net: nn.Module, given: Examples, progress: bool) -> list[str]:
+        single: Any = unwrapped(net)
+        require(
+            isinstance(single, SingleNet), "this certificate is about a single network: pass that"
+        )
+        candidates, kept = cert.details["candidates"], cert.details.get("candidate")
+        require(cert.seed is not None and kept in range(candidates), "the draw was changed")
+        assert cert.seed is not None and kept is not None
+        with exact_evaluation(single), exact_evaluation(single.source):
+            prior = redo_prior(single.source)
+            require(
+                single.weights_hash() == cert.weights_hash,
+                "the weights were changed: their hash is not the certified model's",
+            )
+            sample = redo_sample(cert, single.source, given)
+            require(
+                cert.allowance >= tail_allowance(single.source, candidates),
+                "the allowance for the generator's tails was changed",
+            )
+            ratios: list[float] = []
+            require_same_tensors(
+                single,
+                lambda again: ratios.append(set_candidate(again, cert.seed or 0, kept)),
+                "the recorded draw",
+            )
+            require(
+                close(cert.kl, ratios[0], 1e-9),
+                f"the log ratio was changed: the draw's is {ratios[0]:.4f}",
+            )
+            count = self.redo_count(cert, single, sample)
+        return [
+            prior,
+            f"the weights are the recorded draw, at a log ratio of {ratios[0]:,.1f}",
+            count,
+        ]

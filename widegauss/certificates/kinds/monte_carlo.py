@@ -1,0 +1,151 @@
+"""The empirical risk, from draws of the real network: a fresh one for every example and pass."""
+
+import bisect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widegauss._utils import checks
+from widegauss._utils.progress import progress_bar
+from widegauss._utils.ranks import Ranks
+from widegauss.certificates.certificate import Certificate
+from widegauss.certificates.inequalities import monte_carlo_upper
+from widegauss.certificates.kind import require
+from widegauss.certificates.redrawing import fresh_seed
+from widegauss.certificates.sample import Sample, by_class
+from widegauss.certificates.stochastic import StochasticKind
+from widegauss.data.examples import Examples, row_numbers
+from widegauss.data.tensors import UNKNOWN, is_finite
+from widegauss.nn.network import Network
+from widegauss.nn.pipeline import NotFiniteError
+from widegauss.nn.sampling.networks import leads, normals_per_draw
+from widegauss.ops.kl_inverse import kl_interval
+from widegauss.ops.sampling import Draws
+from widegauss.reference.arguments import seed_tensor
+
+_PILOT_DRAWS = 16384
+_MOST_WORK = 4e10  # normals drawn; some tens of seconds on two cores
+_LEVEL = 1e-9  # of each interval that `verify` compares
+
+
+def errors_by_class(
+    net: Network, examples: Examples, passes: int, seed: int, ranks: Ranks, progress: bool = False
+) -> Tensor:
+    """Errors among passes * len(examples) independent draws, as `by_class` gives them.
+
+    A draw is right only if its class leads by more than rounding could explain.
+    """
+    bits, broken = seed_tensor(seed, net.device), False
+    errors = by_class(row_numbers(0), net.out_features)
+    share, shown = ranks.share(len(examples)), progress and ranks.rank + net.shards.rank == 0
+    with progress_bar("certifying", len(share), shown) as report:
+        for first, x, y in examples.batches(net.batch_rows(), ranks.rank, ranks.size):
+            labels = y.to(net.device)
+            for outputs, slack in net.draw(net.place(x), Draws(bits, passes, first)):
+                right = (leads(outputs, labels) > slack) & (labels != UNKNOWN)[:, None]
+                errors += by_class(y, net.out_features, (~right).sum(1))
+                broken |= not is_finite(outputs)
+            report(first + len(x) - share.start, "")
+    if any(ranks.gather(broken)):
+        raise NotFiniteError("the network's outputs hold NaN or infinity")
+    return torch.stack(ranks.gather(errors)).sum(0)
+
+
+def count_errors(
+    net: Network, examples: Examples, passes: int, seed: int, ranks: Ranks, progress: bool = False
+) -> int:
+    return int(errors_by_class(net, examples, passes, seed, ranks, progress).sum())
+
+
+def measure(
+    net: Network, sample: Sample, passes: int, seed: int, ranks: Ranks, progress: bool
+) -> dict[str, Any]:
+    errors = errors_by_class(net, sample.examples, passes, seed, ranks, progress)
+    return {
+        "passes": passes,
+        "draws": passes * len(sample.examples),
+        "errors": int(errors.sum()),
+        "class_errors": sample.class_errors(errors, passes),
+        "allowance": tail_allowance(net),
+    }
+
+
+def tail_allowance(net: Network) -> float:
+    """A normal's radius comes from 32 bits, which cuts off a tail of probability 2^-32."""
+    return normals_per_draw(net) * 2.0**-32
+
+
+def pilot_risk(net: Network, examples: Examples, seed: int, ranks: Ranks) -> float:
+    """A rough risk, from draws under another key than `seed`, which no certificate counts."""
+    some = examples.subset(row_numbers(0, len(examples), -(-len(examples) * 4 // _PILOT_DRAWS)))
+    passes = 4 * max(1, _PILOT_DRAWS // (4 * len(some)))
+    return count_errors(net, some, passes, seed ^ 2**63, ranks) / (passes * len(some))
+
+
+def most_passes(net: Network, examples: int) -> int:
+    return max(4, int(_MOST_WORK / (examples * max(normals_per_draw(net), 256))))
+
+
+def passes_for(mc_error: float, slack_after: Callable[[int], float], most: int) -> int:
+    """The fewest passes, in fours, that should add under `mc_error`, with a tenth to spare."""
+    options = range(4, most + 1, 4)
+    enough = bisect.bisect_left(options, True, key=lambda n: slack_after(n) <= 0.9 * mc_error)
+    return options[min(enough, len(options) - 1)]
+
+
+def _agree(risks: tuple[float, float], draws: tuple[int, int], level: float) -> bool:
+    (low, high), (other_low, other_high) = (
+        kl_interval(risk, math.log(2 / level) / n) for risk, n in zip(risks, draws, strict=True)
+    )
+    return other_low <= high and low <= other_high
+
+
+class MonteCarlo(StochasticKind):
+    method = "monte_carlo"
+
+    def spent(self, delta_mc: float) -> float:
+        return checks.probability("delta_mc", delta_mc)
+
+    def empirical(self, cert: Certificate) -> dict[str, Any]:
+        if not (0 <= cert.errors <= cert.draws and 0 < cert.draws == cert.passes * cert.examples):
+            raise ValueError("the counts behind the empirical risk do not fit together")
+        upper = monte_carlo_upper(cert.errors, cert.draws, cert.delta_mc, cert.attempts)
+        return {
+            "empirical_risk": cert.errors / cert.draws,
+            "empirical_upper": min(1.0, upper + cert.allowance),
+        }
+
+    def how(self, cert: Certificate) -> str:
+        return f"{cert.draws:,} independent draws"
+
+    def redo_risk(self, cert: Certificate, net: Network, sample: Sample, progress: bool) -> str:
+        require(
+            cert.allowance >= tail_allowance(net),
+            "the allowance for the generator's tails was changed",
+        )
+        passes, alone = min(cert.passes, most_passes(net, cert.examples)), Ranks()
+        errors = errors_by_class(
+            net, sample.examples, passes, fresh_seed(net, alone), alone, progress
+        )
+        draws = passes * cert.examples
+        risk = float(errors.sum()) / draws
+        found = (
+            f"{draws:,} fresh draws give {risk:.5f}, against the recorded {cert.empirical_risk:.5f}"
+        )
+        require(
+            _agree((cert.empirical_risk, risk), (cert.draws, draws), _LEVEL),
+            f"the empirical risk was changed: {found}",
+        )
+        classes = zip(
+            cert.class_counts, cert.class_errors, sample.class_errors(errors, passes), strict=False
+        )
+        for rows, recorded, again in classes:
+            counts = (rows * cert.passes, rows * passes)
+            require(
+                rows == 0 or _agree((recorded, again), counts, _LEVEL / sample.classes),
+                f"a class's error was changed: fresh draws give {again:.5f}, not {recorded:.5f}",
+            )
+        return found

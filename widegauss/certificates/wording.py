@@ -1,0 +1,101 @@
+"""The sentences that certificates of every kind share."""
+
+import math
+import textwrap
+from typing import TYPE_CHECKING
+
+from widegauss.certificates.kind import Kind, percent, rounded_up
+from widegauss.data.unseen import Evidence
+
+if TYPE_CHECKING:
+    from widegauss.certificates.certificate import Certificate
+
+_GIVEN_UP = 0.75  # of a class's rows, missed
+_MOST_NAMED = 20
+_WIDTH = 100
+_ON_TRUST = (
+    "That these rows are new to the network rests on the user's word: they are declared fresh, but "
+    "the rows that it saw were not found among them, and they are not its recorded held-out part."
+)
+_REPLAYED = "The seed was given: this holds only if it was picked without regard to the result."
+
+
+def class_name(cert: "Certificate", number: int) -> str:
+    return cert.class_names[number] if cert.class_names else str(number)
+
+
+def assumptions(cert: "Certificate") -> list[str]:
+    return [
+        f"The {cert.examples:,} counted examples were drawn independently from one distribution.",
+        "New examples come from that same distribution.",
+        "The bound is on the average error: it promises nothing about any one prediction.",
+    ]
+
+
+def declarations(cert: "Certificate") -> list[str]:
+    if cert.prior_choices == 1:
+        found = [
+            "Nothing that was fixed before training was chosen by its result on these examples."
+        ]
+    else:
+        found = [
+            f"The prior is one of at most 2^{math.log2(cert.prior_choices):.4g}, all fixed without "
+            "these examples."
+        ]
+    if cert.evidence == Evidence.DECLARED:
+        found.append(_ON_TRUST)
+    elif cert.evidence == Evidence.NOTHING_SEEN:
+        found.append("No weight or scaler that counts as fixed has seen these examples.")
+    else:
+        found.append("The prior saw no rows of this sample but those that it records.")
+    return [*found, _REPLAYED] if cert.replayed else found
+
+
+def cautions(cert: "Certificate") -> list[str]:
+    lost = [number for number, missed in enumerate(cert.class_errors) if missed >= _GIVEN_UP]
+    found = [
+        f"The network has given up class {class_name(cert, number)}: it misses "
+        f"{cert.class_errors[number]:.0%} of its {cert.class_counts[number]:,} examples."
+        for number in lost[:_MOST_NAMED]
+    ]
+    if rest := lost[_MOST_NAMED:]:
+        names = ", ".join(class_name(cert, number) for number in rest)
+        found.append(f"It has also given up the classes {names}.")
+    if cert.copied_rows:
+        found.append(
+            f"{cert.copied_rows:,} rows repeat others, as if copied. If they were, they are not "
+            "independent, and this bound does not hold."
+        )
+    return found
+
+
+def _figures(cert: "Certificate") -> list[tuple[str, str]]:
+    left_out = f", without the {cert.excluded:,} that the prior saw" if cert.excluded else ""
+    lines = [("bound", rounded_up(cert.bound)), *Kind.of(cert.method).figures(cert).items()]
+    lines.append(("examples", f"{cert.examples:,}{left_out}"))
+    if cert.class_counts:
+        most = max(cert.class_counts)
+        error, name = 1 - most / cert.examples, class_name(cert, cert.class_counts.index(most))
+        lines.append(
+            (
+                "baseline",
+                f"{error:.5f} ({error:.1%}), by always guessing the commonest class, {name}",
+            )
+        )
+    for number, bound in enumerate(cert.class_bounds):
+        measured = f"{cert.class_errors[number]:.1%} of {cert.class_counts[number]:,} examples"
+        lines.append(
+            (f"class {class_name(cert, number)}", f"at most {percent(bound)} ({measured})")
+        )
+    return lines
+
+
+def text(cert: "Certificate") -> str:
+    notes = [note for note in declarations(cert) if note in (_ON_TRUST, _REPLAYED)]
+    return "\n".join(
+        [
+            textwrap.fill(cert.guarantee(), _WIDTH),
+            *(f"  {label:<15} {figure}" for label, figure in _figures(cert)),
+            *(textwrap.fill(note, _WIDTH) for note in (*cautions(cert), *notes)),
+        ]
+    )

@@ -1,0 +1,1 @@
+"""The file formats of a model, one file for each version. Nothing is pickled."""

@@ -1,0 +1,1 @@
+"""Draws of the real network, with weights of their own for every example."""
