@@ -19,7 +19,7 @@ from widegauss.native import loader
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 # The device that torch's C++ sees. Autograd would ask the driver for a real card's streams.
 STAND_IN = torch.device("meta", 1)
-aten = torch.ops.aten
+aten, KEYS = torch.ops.aten, torch.DispatchKey
 COPIES = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # The size of their result, or a check of it, is read back from the card.
@@ -30,9 +30,31 @@ READ_BACK = {
 }  # fmt: skip
 
 
+def _reported_device(tensor):
+    device = torch._C.TensorBase.device.__get__(tensor)
+    return CARD if device == STAND_IN else device
+
+
+def _to(tensor, *args, **kwargs):
+    def translated(arg):
+        names_card = isinstance(arg, str | torch.device) and torch.device(arg).type == "cuda"
+        return STAND_IN if names_card else arg
+
+    return torch._C.TensorBase.to(tensor, *map(translated, args), **tree_map(translated, kwargs))
+
+
+# These go on every tensor, since the wrappers that torch.func makes are of no subclass.
+DISGUISE = {
+    "device": property(_reported_device),
+    "is_cuda": property(lambda tensor: tensor.device == CARD),
+    "is_meta": property(lambda tensor: tensor.device.type == "meta"),
+    "to": _to,
+    "cuda": lambda tensor: tensor.to(CARD),
+}
+
+
 class OnCard(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
-    device, is_cuda, is_meta = CARD, True, False
 
     def __new__(cls, held):
         tensor = cls._make_wrapper_subclass(
@@ -46,18 +68,6 @@ class OnCard(torch.Tensor):
 
     def __format__(self, spec):
         return format(self.detach().cpu(), spec)
-
-    def to(self, *args, **kwargs):
-        """Staying on the card makes no copy."""
-
-        def translated(arg):
-            names_card = isinstance(arg, str | torch.device) and torch.device(arg).type == "cuda"
-            return STAND_IN if names_card else arg
-
-        return super().to(*tree_map(translated, args), **tree_map(translated, kwargs))
-
-    def cuda(self):
-        return self
 
     def tolist(self):
         return self.cpu().tolist()
@@ -122,15 +132,22 @@ class PretendCard(TorchDispatchMode):
     def _patch(self):
         undo = ExitStack()
         backend = loader.Backend(self.served, "the card is pretended", warned=True)
-        for patch in (
-            mock.patch.object(PretendCard, "current", self),
-            mock.patch.dict(loader._backends, {CARD: backend}),
-            mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
-            mock.patch.object(torch.cuda, "current_device", lambda: 0),
-            mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
-            mock.patch.object(torch.cuda, "synchronize", lambda *_: self._wait("synchronize")),
-        ):
-            undo.enter_context(patch)
+        undo.enter_context(mock.patch.object(PretendCard, "current", self))
+        undo.enter_context(mock.patch.dict(loader._backends, {CARD: backend}))
+        undo.enter_context(mock.patch.multiple(torch.Tensor, **DISGUISE))
+        # Random ops on the card draw from the CPU's generator, so both devices see the same draws.
+        undo.enter_context(
+            mock.patch.multiple(
+                torch.cuda,
+                _lazy_init=lambda: None,
+                current_device=lambda: 0,
+                default_generators=(torch.default_generator,),
+                get_rng_state=lambda device: torch.get_rng_state(),
+                set_rng_state=lambda state, device: torch.set_rng_state(state),
+                is_current_stream_capturing=lambda: False,
+                synchronize=lambda *_: self._wait("synchronize"),
+            )
+        )
         # torch.tensor(..., device="cuda") is then made on the CPU, and copied by a visible op.
         undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
@@ -147,6 +164,9 @@ class PretendCard(TorchDispatchMode):
         to_card = from_card if named is None else named.type == "cuda" or named == STAND_IN
         if not (from_card or to_card):
             return op(*args, **kwargs)
+        if op.has_kernel_for_dispatch_key(KEYS.CompositeImplicitAutograd):  # below autograd
+            with self:
+                return op._op_dk(KEYS.CompositeImplicitAutograd, *args, **kwargs)
         if self.depth == 0 and not op.is_view:
             self.ops.append(str(op.overloadpacket))
         if op.namespace == "widegauss":
@@ -166,8 +186,8 @@ class PretendCard(TorchDispatchMode):
         """Runs the op's own Python, which picks a back end."""
         self.depth += 1
         try:
-            with self:
-                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+            with self, torch.overrides.enable_reentrant_dispatch():
+                return op._op_dk(KEYS.CompositeExplicitAutograd, *args, **kwargs)
         finally:
             self.depth -= 1
 
