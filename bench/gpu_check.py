@@ -1,9 +1,9 @@
 """Everything that needs a GPU, in one offline run of under ten minutes.
 
-    python -m bench.gpu_check --out gpu-check.json
+    python -m bench.gpu_check --out gpu-check.json [--data MNIST]
 
 It builds the kernels, runs the GPU tests and compute-sanitizer side by side, and then, with the
-card to itself, the timings. The exit status is 0 only if every step ran and passed.
+card to itself, a recipe and the timings. The exit status is 0 only if every step ran and passed.
 """
 
 import argparse
@@ -30,9 +30,17 @@ from widegauss.native import BuildError, cuda_plan
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", "-p", "no:cacheprovider"]
 KERNEL_TESTS = "tests/cuda/test_card.py::test_matches_the_reference"
-BUILD = "import widegauss as wg; [print(wg.backend_info(d)) for d in ('cpu', 'cuda')]"
+WIDEGAUSS = [sys.executable, "-m", "widegauss"]
 # Seconds from the start by which each stage must end. What one leaves over goes to the next.
-DEADLINES = {"build": 180, "checks": 390, "design_shapes": 480, "scaling": 580}
+DEADLINES = {
+    "build": 150,
+    "checks": 330,
+    "recipe": 410,
+    "step": 440,
+    "design_shapes": 510,
+    "scaling": 590,
+}
+WORST_BOUND = 0.26  # of either recipe, if it trained as it does on a CPU
 DESIGN_SHAPES = [(10, 1024, 2**18), (2, 1024, 2**18), (10, 8, 2**20)]  # outputs, rows, units
 Step = dict[str, Any]
 
@@ -65,6 +73,26 @@ def run(command: Sequence[str], deadline: float, **variables: str) -> Step:
         "command": list(command),
         "output": lines if len(lines) <= 400 else [*lines[:100], "...", *lines[-300:]],
     }
+
+
+def build(deadline: float) -> Step:
+    """It fails unless both libraries load, and the CUDA one passes its self-test."""
+    return run([*WIDEGAUSS, "build", "--device", "cuda"], deadline)
+
+
+def recipe(device: str, mnist: Path | None, deadline: float) -> dict[str, Step]:
+    """Trains and certifies on `device`, and verifies on the CPU. `digits` needs no files."""
+    name, data = ("digits", []) if mnist is None else ("mnist", ["--data", str(mnist.resolve())])
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder) / name
+        command = [*WIDEGAUSS, "train", name, *data, "--out", str(out), "--device", device]
+        trained = run(command, deadline)
+        if trained["status"] != "passed":
+            return {"train": trained}
+        trained["bound"] = json.loads((out / "certificate.json").read_text())["bound"]
+        if trained["bound"] > WORST_BOUND:
+            trained["status"] = f"certified only {trained['bound']:.4f}"
+        return {"train": trained, "verify": run([*WIDEGAUSS, "verify", str(out), *data], deadline)}
 
 
 def find_sanitizer() -> str | None:
@@ -135,6 +163,7 @@ def time_design_shapes(out: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--data", type=Path, help="MNIST's IDX files; else `digits` is trained")
     parser.add_argument("--design-shapes", action="store_true", help="only time those shapes")
     arguments = parser.parse_args()
     out = arguments.out
@@ -156,7 +185,7 @@ def main() -> int:
         print(f"{name}: {step['status']} in {step['seconds']} s", flush=True)
         print("".join(f"    {line}\n" for line in step["output"][-6:]), end="", flush=True)
 
-    record("build", run([sys.executable, "-c", BUILD], by["build"]))
+    record("build", build(by["build"]))
     if steps["build"]["status"] == "passed":
         with ThreadPoolExecutor() as pool:
             checks = {"tests": pool.submit(run, [*PYTEST, "-k", "cuda"], by["checks"])}
@@ -164,7 +193,10 @@ def main() -> int:
                 checks[tool] = pool.submit(sanitize, tool, by["checks"])
             for name, future in checks.items():
                 record(name, future.result())
+        for name, step in recipe("cuda", arguments.data, by["recipe"]).items():
+            record(name, step)
         for name, module, options in (
+            ("step", "bench.training", ["step", "many-classes", "--device", "cuda"]),
             ("design_shapes", "bench.gpu_check", ["--design-shapes"]),
             ("scaling", "bench.scaling", ["--device", "cuda", "--quick"]),
         ):

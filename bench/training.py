@@ -1,71 +1,157 @@
-"""The speed of `fit` and `certify` on the mnist recipe: python -m bench.training [--data DIR]."""
+"""Measures training, certifying and predicting against their targets.
+
+python -m bench.training [GROUP ...] [--data MNIST] [--released CHECKOUT] [--device cuda]
+"""
 
 import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from sklearn.datasets import load_digits
+from torch import Tensor
 
 import widegauss as wg
-from bench.timing import interleaved, write_json
-from widegauss.certificates.certificate import pac_bayes_bound
+from bench import machine, rows
+from bench.rows import Row
+from bench.timing import Work, interleaved
+from widegauss.certificates.inequalities import pac_bayes_bound
 from widegauss.cli.recipes import read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
+from widegauss.sklearn import CertifiedClassifier
 from widegauss.training.step import Step
 
+ROOT = Path(__file__).resolve().parents[1]
+Options = argparse.Namespace
 
-def step_times(net: wg.nn.Network, x: torch.Tensor, y: torch.Tensor, size: int) -> dict[str, float]:
-    """A step as `fit` takes it, the gathering of its batch included, beside its two products."""
-    inputs, rows = net.prepare(net.place(x)), torch.randperm(len(x))[:size]
+
+def step_of_fit(net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "gaussian") -> Work:
+    """A step as `fit` takes it, the gathering of its batch included."""
+    inputs, labels = net.prepare(net.place(x)), y.to(net.device)
+    chosen = torch.randperm(len(x), device=net.device)[:batch]
     step = Step(net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16)
-    batch, weight = inputs[rows], net.head.hidden.weight.mean.detach().clone()
+    return lambda: step(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
+
+
+def step(options: Options) -> Iterator[Row]:
+    """The mnist recipe's. Without --data it runs on noise of the same shape."""
+    recipe, work = read_recipe("mnist"), "a step of `fit` on `mnist`"
+    if options.data is None:
+        net, work = wg.WideNet(784, 1200, 10), f"{work}, with noise for data"
+        x, y = torch.randn(60_000, 784), torch.randint(10, (60_000,))
+    else:
+        data = recipe_data(recipe, options.data)
+        net, (x, y) = recipe_network(recipe, data), data.train
+    net, size = net.to(options.device), recipe.fit["batch_size"]
+    batch, weight = net.prepare(net.place(x[:size])), net.weights()[0].detach().clone()
     hidden, by_weight = batch @ weight.T, torch.empty_like(weight)
 
     def products() -> None:
         torch.mm(batch, weight.T, out=hidden)
         torch.mm(hidden.T, batch, out=by_weight)
 
-    rivals = {
-        "step": lambda: step(inputs.index_select(0, rows), y[rows], "gaussian", 1.0),
-        "products": products,
+    rivals = {"step": step_of_fit(net, x, y, size), "products": products}
+    times = interleaved(rivals, seconds=6, device=options.device)
+    ratio = times["step"].median / times["products"].median
+    yield Row(work, "milliseconds", 1e3 * times["step"].median)
+    yield Row(work, "time over its two bare products", ratio, at_most=1.4, details=times)
+
+
+def many_classes(options: Options) -> Iterator[Row]:
+    def step_with(classes: int, risk: str = "gaussian") -> Work:
+        net = wg.WideNet(512, 2048, classes).to(options.device)
+        return step_of_fit(net, torch.randn(1280, 512), torch.randint(classes, (1280,)), 128, risk)
+
+    steps = {
+        "1,000": step_with(1000),
+        "sampled": step_with(1000, "surrogate"),
+        "10,000": step_with(10_000),
     }
-    return {name: timing.median for name, timing in interleaved(rivals, seconds=6).items()}
+    times = interleaved(steps, seconds=5, device=options.device)
+    work = "a step of `fit`: 1,000 classes, 512 inputs, width 2,048, batch 128"
+    base = times["1,000"].median
+    yield Row(
+        work, "time over the sampled surrogate's", base / times["sampled"].median, None, 2, times
+    )
+    yield Row(work, "time at ten times the classes", times["10,000"].median / base, None, 11, times)
+
+    steps.clear()
+    peaks = {  # from nothing: the network, its gradients, Adam's state and the step's temporaries
+        f"{classes:,}": machine.peak_bytes(lambda q=classes: step_with(q)(), options.device)
+        for classes in (1000, 10_000)
+    }
+    if peaks["1,000"]:
+        ratio = peaks["10,000"] / peaks["1,000"]
+        yield Row(work, "memory at ten times the classes", ratio, at_most=11, details=peaks)
+
+
+def predict(options: Options) -> Iterator[Row]:
+    x, y = load_digits(return_X_y=True)
+    classifier = CertifiedClassifier(epochs=3, mc_error=0.02).fit(x, y)
+    one_by_one = [classifier.predict_proba(row[None])[0].tolist() for row in x[:100]]
+    if classifier.predict_proba(x)[:100].tolist() != one_by_one:
+        raise AssertionError("the votes for a row depend on the batch that it is in")
+    times = interleaved({"predict": lambda: classifier.predict(x)}, rounds=3, warmups=1)
+    work = "`CertifiedClassifier.predict` on `digits`, 101 votes"
+    yield Row(work, "rows in a second", len(x) / times["predict"].median, 4060, details=times)
+
+
+def _train_mnist(checkout: Path, options: Options) -> dict[str, float]:
+    """The whole command, in a process of its own, with its kernels built beforehand."""
+    environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
+    data = [] if options.data is None else ["--data", str(options.data.resolve())]
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(*words: str) -> float:
+            command = [sys.executable, "-m", "widegauss", *words, "--device", options.device]
+            start = time.perf_counter()
+            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+            if done.returncode != 0:
+                raise RuntimeError(done.stderr.decode(errors="replace"))
+            return time.perf_counter() - start
+
+        run("build")
+        seconds = run("train", "mnist", *data, "--out", "run")
+        found = json.loads(Path(folder, "run", "certificate.json").read_text())
+    figures = ("empirical_risk", "kl", "examples", "delta", "prior_choices")
+    without_sampling = pac_bayes_bound(*[found[name] for name in figures])
+    return {
+        "seconds": seconds,
+        "bound": found["bound"],
+        "monte_carlo_error": found["bound"] - without_sampling,
+    }
+
+
+def mnist(options: Options) -> Iterator[Row]:
+    work, now = "`widegauss train mnist`", _train_mnist(ROOT, options)
+    yield Row(work, "seconds", now["seconds"], details=now)
+    yield Row(work, "certificate", now["bound"], at_most=0.258)
+    yield Row(work, "Monte Carlo error in it", now["monte_carlo_error"], at_most=0.0005)
+    if options.released is not None:
+        then = _train_mnist(options.released, options)
+        ratio = now["seconds"] / then["seconds"]
+        yield Row(work, "time over the last release's", ratio, at_most=0.6, details=then)
+
+
+GROUPS = {"step": step, "many-classes": many_classes, "predict": predict, "mnist": mnist}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parent / "results" / "training.json"
-    )
-    args = parser.parse_args()
-    warnings.simplefilter("ignore", wg.RedrawWarning)
-    recipe = read_recipe("mnist")
-    data = recipe_data(recipe, args.data)
-    net, (x, y) = recipe_network(recipe, data), data.train
-    wg.fit(recipe_network(recipe, data), x[:1000], y[:1000], epochs=1, progress=False)  # warms up
-
-    start = time.perf_counter()
-    wg.fit(net, x, y, **{**recipe.fit, "epochs": 10}, progress=False)
-    middle = time.perf_counter()
-    cert = wg.certify(net, x, y, **recipe.certify)
-    end = time.perf_counter()
-    exact = pac_bayes_bound(
-        cert.empirical_risk, cert.kl, cert.examples, cert.delta, cert.prior_choices
-    )
-    times = step_times(net, x, y, recipe.fit["batch_size"])
-    results = {
-        "step_seconds": times["step"],
-        "products_seconds": times["products"],
-        "step_over_products": times["step"] / times["products"],
-        "ten_epochs_seconds": middle - start,
-        "certify_seconds": end - middle,
-        "certify_passes": cert.passes,
-        "monte_carlo_error": cert.bound - exact,
-    }
-    print(*(f"{name}: {value:.4g}" for name, value in results.items()), sep="\n")
-    write_json(args.out, results)
+    parser.add_argument("--released", type=Path, help="a checkout of the last release, to time too")
+    parser.add_argument("--device", default="cpu")
+    options = rows.parse(parser, GROUPS, "runs/training.json")
+    if options.released is not None and not (options.released / "widegauss").is_dir():
+        parser.error(f"--released is {options.released}, which holds no widegauss/")
+    torch.manual_seed(0)
+    rows.report(lambda group: GROUPS[group](options), options, options.device)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,157 @@
+"""The Python that a card would take: whole runs on the emulated kernels, and the cost of a step."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+import torch
+from emulator import Emulator
+from pretend_card import CARD, PretendCard
+from sklearn.datasets import load_digits
+
+import widegauss as wg
+from widegauss import native
+from widegauss.cli import runs
+from widegauss.cli.recipes import read_recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
+
+RECIPE = """\
+prior_bits = 8
+[data]
+name = "digits"
+[model]
+width = 48
+prior_std = 0.1
+prior_mean_scale = [1.0, 0.0]
+[learned_prior]
+standardize = true
+epochs = 4
+lr = 0.05
+batch_size = 64
+[fit]
+epochs = 2
+warmup_epochs = 1
+batch_size = 64
+[certify]
+passes = 8
+"""
+
+
+@pytest.fixture(scope="module")
+def digits():
+    images, labels = load_digits(return_X_y=True)
+    return torch.from_numpy(images).float() / 8, torch.from_numpy(labels)
+
+
+@pytest.fixture
+def cpu_kernels():
+    """They stand in for the card's where only the Python around them is on test."""
+    return native.kernels(torch.device("cpu"))
+
+
+@pytest.mark.toolchain
+def test_a_recipe_trains_and_certifies_on_the_emulated_kernels(plain_program, tmp_path):
+    (tmp_path / "small.toml").write_text(RECIPE)
+    recipe = read_recipe(tmp_path / "small.toml")
+    on_cpu = runs.train_run(recipe, out=tmp_path / "cpu", progress=False)
+    with closing(Emulator(plain_program)) as library, PretendCard(library) as card:
+        on_card = runs.train_run(recipe, out=tmp_path / "card", device="cuda", progress=False)
+        runs.verify_run(on_cpu.folder, device="cuda")
+    runs.verify_run(on_card.folder)
+
+    launches = Counter(card.launches)
+    steps = launches["output_moments_backward"]
+    assert steps >= 50 and launches["error_probability"] >= steps
+    assert launches["conditional_moments"] > 0 and any("kl" in name for name in launches)
+
+    nets = [wg.load(run.folder / "model.safetensors") for run in (on_card, on_cpu)]
+    torch.testing.assert_close(nets[0].weights(), nets[1].weights(), rtol=0, atol=1e-3)
+    assert on_card.certificate.kl == pytest.approx(on_cpu.certificate.kl, rel=1e-3)
+    # Each certificate makes its own draws: five deviations of the gap between two.
+    assert on_card.certificate.bound == pytest.approx(on_cpu.certificate.bound, abs=0.03)
+    assert on_card.certificate.bound < 0.5
+
+    x, y = load_digits(return_X_y=True)
+    with closing(Emulator(plain_program)) as library, PretendCard(library):
+        error = wg.evaluate(nets[1].to(CARD), x, y, passes=4, seed=1)
+    same_net = wg.load(on_cpu.folder / "model.safetensors")
+    assert error == pytest.approx(wg.evaluate(same_net, x, y, passes=4, seed=1), abs=3e-4)
+
+
+def log_of_fit(library, x, y, steps, model, options):
+    with PretendCard(library) as card:
+        net = wg.WideNet(64, 32, int(y.max()) + 1, seed=0, **model).to(CARD)
+        wg.fit(net, x, y, epochs=1, batch_size=len(x) // steps, progress=False, **options)
+    return Counter(card.ops), Counter(card.waits)
+
+
+def cost_of_a_step(library, x, y, model=None, **options):
+    """The ops and the waits that one more step adds."""
+    logs = [log_of_fit(library, x[:48], y[:48], steps, model or {}, options) for steps in (2, 2, 3)]
+    (ops, waits), (more_ops, more_waits) = logs[1:]  # the first run fills caches
+    return more_ops - ops, more_waits - waits
+
+
+STEPS = {
+    "default": {},
+    "warm-up": {"warmup_epochs": 1},
+    "diagonal": {"covariance": "diagonal"},
+    "biases and learned deviations": {"model": {"bias": True, "learn_std": True}},
+    "augment": {"augment": lambda x: x.flip(0)},
+    "jitter": {"augment": lambda x: wg.Jitter(0.1)(x.view(-1, 8, 8)).flatten(1)},
+    "surrogate": {"risk": "surrogate"},
+}
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize("case", ["default", "warm-up", "diagonal", "augment"])
+def test_a_step_is_at_most_40_ops(case, classes, digits, cpu_kernels):
+    ops, _ = cost_of_a_step(cpu_kernels, digits[0], digits[1] % classes, **STEPS[case])
+    assert any(name.startswith("widegauss.") for name in ops)
+    assert ops.total() <= 40, ops
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("case", STEPS)
+def test_a_step_never_waits_for_the_card(case, backend, digits, cpu_kernels, monkeypatch):
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", backend)
+    ops, waits = cost_of_a_step(cpu_kernels, digits[0], digits[1] % 3, **STEPS[case])
+    assert ops and not waits
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x * x.max().item(),
+        lambda x: x * torch.ones(64).to(x.device),
+        lambda x: x * torch.tensor([1.0], device=x.device),
+        lambda x: x + x[x > 0].sum(),
+    ],
+    ids=["item", "copy", "tensor", "mask"],
+)
+def test_a_planted_wait_is_seen(wait, digits, cpu_kernels):
+    assert cost_of_a_step(cpu_kernels, *digits, augment=wait)[1].total() == 1
+
+
+def test_tensors_from_both_devices_are_refused():
+    with PretendCard(), pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=CARD) + torch.ones(2)
+
+
+@pytest.mark.parametrize("data_on", ["cpu", "cuda"])
+def test_the_card_may_be_the_default_device(data_on, digits, cpu_kernels):
+    def run(device):
+        x, y = (t[:400].to(data_on if device == CARD else device) for t in digits)
+        with torch.device(device):  # what torch.set_default_device enters for good
+            net = wg.WideNet(64, 32, 10, prior_std=0.1, seed=0)
+            rest = wg.learn_prior(net, x, y, standardize=True, epochs=2, lr=0.05, progress=False)
+            wg.fit(net, rest, epochs=1, progress=False)
+            certificate = wg.certify(net, rest, passes=4)
+            wg.verify(certificate, net, rest)
+        assert net.device == device
+        return certificate.kl
+
+    with PretendCard(cpu_kernels):
+        kl = run(CARD)
+    assert kl == pytest.approx(run(torch.device("cpu")), rel=1e-2)
