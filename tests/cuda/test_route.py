@@ -14,7 +14,9 @@ from widegauss import native
 from widegauss.cli import runs
 from widegauss.cli.recipes import read_recipe
 
-pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::widegauss.RedrawWarning", "ignore::widegauss.TrainingWarning"
+)
 
 RECIPE = """\
 prior_bits = 8
