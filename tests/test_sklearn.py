@@ -1,14 +1,26 @@
 import numpy as np
 import pandas as pd
 import pytest
+from loans import loans
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import widegauss as wg
+from widegauss.data.split import random_split
 from widegauss.sklearn import CertifiedClassifier
 
+pytestmark = pytest.mark.filterwarnings("ignore::widegauss.TrainingWarning")
+QUICK = {"width": 32, "epochs": 1, "votes": 15, "mc_error": 0.05}
+# Rows of weight 0 are still counted, and repeated rows would not be an independent sample.
+WEIGHTS_ARE_NOT_REPEATS = {"check_sample_weight_equivalence_on_dense_data": "by design"}
 
-@parametrize_with_checks([CertifiedClassifier(width=32, epochs=6, votes=15, mc_error=0.05)])
+
+@parametrize_with_checks(
+    [CertifiedClassifier(**QUICK), CertifiedClassifier(**QUICK, rule="single")],
+    expected_failed_checks=lambda _: WEIGHTS_ARE_NOT_REPEATS,
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -25,5 +37,82 @@ def test_defaults_on_unscaled_columns_and_string_labels():
     np.testing.assert_array_equal(
         model.predict_proba(X_test[::-1]), model.predict_proba(X_test)[::-1]
     )
-    with pytest.raises(ValueError, match="feature names"):
-        model.predict(X_test[X_test.columns[::-1]])
+    np.testing.assert_array_equal(model.predict(X_test.iloc[:, ::-1]), model.predict(X_test))
+    with pytest.raises(ValueError, match="no column 'mean radius'"):
+        model.predict(X_test.iloc[:, 1:])
+    assert wg.verify(cert, model.net_, X, y == "malignant")
+
+
+def inputs_and_labels(*args, **kwargs):
+    X = loans(*args, **kwargs)
+    return X, X.pop("state")
+
+
+@pytest.mark.parametrize("rule", ["vote", "single"])
+def test_a_table_as_it_is(rule):
+    (X, y), (X_new, y_new) = inputs_and_labels(), inputs_and_labels(2000, seed=1)
+    X = X.astype({"age": "Int64", "region": "category"})
+    model = CertifiedClassifier(rule=rule, epochs=3).fit(X, y)
+    error = np.mean(model.predict_stochastic(X_new, random_state=0) != y_new)
+    assert error < model.certificate_.bound < 0.2
+    assert set(model.predict(X_new.assign(region="west"))) == {"late", "paid"}
+
+
+def test_the_single_rule_predicts_with_the_certified_network():
+    X, y = inputs_and_labels()
+    model = CertifiedClassifier(**QUICK, rule="single", by_class=True).fit(X, y)
+    counted = random_split(600, 0.5, model.seed_)[1].numpy()
+    cert = model.certificate_
+    assert cert.errors == (model.predict(X) != y).iloc[counted].sum()
+    assert (cert.confidence, len(cert.class_bounds)) == (0.965, 2)
+
+
+def test_only_the_priors_rows_and_weights_shape_the_single_network():
+    (X, y), weights = inputs_and_labels(), np.ones(600)
+    model = CertifiedClassifier(**QUICK, rule="single", class_weight="balanced")
+    first = clone(model).fit(X, y, weights)
+    counted = random_split(600, 0.5, first.seed_)[1].numpy()
+    X.loc[counted, ["size", "region"]], weights[counted] = [-5.0, "west"], 0
+    y[counted] = np.random.default_rng(0).permutation(y[counted])
+    y[counted[:20]] = "late"
+    second = model.fit(X, y, weights)
+    np.testing.assert_array_equal(first.predict_proba(X), second.predict_proba(X))
+    assert second.certificate_.examples == 300
+
+
+@pytest.mark.parametrize("rule", ["vote", "single"])
+def test_weights_recover_a_rare_class(rule):
+    random = np.random.default_rng(0)
+    rare = random.random(1500) < 0.05
+    X, y = random.normal(size=(1500, 2)) + rare[:, None], np.where(rare, "rare", "common")
+
+    def recall(class_weight=None, sample_weight=None):
+        model = CertifiedClassifier(**QUICK, rule=rule, class_weight=class_weight)
+        return np.mean(model.fit(X, y, sample_weight).predict(X[rare]) == "rare")
+
+    weighted = [recall("balanced"), recall({"rare": 19}), recall(sample_weight=1 + 18 * rare)]
+    assert recall() < 0.3 and min(weighted) > 0.6
+
+
+def test_rows_that_differ_only_in_float64_are_learned_and_counted():
+    X = np.random.default_rng(0).normal(size=(400, 2))
+    model = CertifiedClassifier(**QUICK, rule="single").fit(1.7e9 + X, X[:, 0] > 0)
+    assert model.certificate_.examples == 200 and model.certificate_.bound < 0.15
+
+
+def test_a_failed_fit_changes_nothing():
+    X, y = inputs_and_labels()
+    model = CertifiedClassifier(**QUICK).fit(X, y)
+    before = dict(vars(model))
+    with pytest.raises(ValueError, match="row 0 has 'inf'"):
+        model.fit(X[["size"]].assign(size=np.r_[np.inf, X["size"][1:]]), y == "late")
+    assert vars(model).keys() == before.keys()
+    assert all(value is before[name] for name, value in vars(model).items())
+
+
+def test_a_rows_vote_is_the_one_it_gets_alone():
+    X, y = inputs_and_labels()
+    model = CertifiedClassifier(**QUICK, prior_std=2.0).fit(X, y)
+    alone = [model.predict_proba(X.iloc[[row]])[0] for row in range(20)]
+    np.testing.assert_array_equal(model.predict_proba(X)[:20], alone)
+    assert len(np.unique(alone)) > 3

@@ -16,6 +16,7 @@ from widegauss.certificates import (
     evaluate,
     verify,
 )
+from widegauss.export import export
 from widegauss.native import BuildError, FallbackWarning, backend_info
 from widegauss.nn import WideNet, kl, stochastic
 from widegauss.nn.saving import load, save
@@ -65,6 +66,7 @@ __all__ = [
     "distributed",
     "error_probability",
     "evaluate",
+    "export",
     "features",
     "fit",
     "gaussian_kl",

@@ -1,40 +1,56 @@
 """A scikit-learn classifier that comes with a certificate."""
 
+import copy
 import warnings
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss.certificates import RedrawWarning
-from widegauss.data.examples import as_examples, as_tensor
-from widegauss.nn import WideNet
-from widegauss.workflows import learn_and_certify
+from widegauss.certificates import RedrawWarning, certify, certify_single
+from widegauss.certificates.certify import check_confidence
+from widegauss.data.examples import Examples, as_tensor
+from widegauss.data.schema import Schema, default_names, learn_columns, numbered
+from widegauss.data.split import random_split
+from widegauss.nn import Network, SingleNet, TableEncoder
+from widegauss.training import fit, weights
+from widegauss.training.table import learn_table_prior
+
+_BATCH_ROWS = 1024
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
-    """A WideNet whose scaler and prior are learned on `prior_share` of the rows, and whose error
+    """A WideNet whose encoding and prior are learned on `prior_share` of the rows, and whose error
     is certified on the rest.
 
-    `certificate_.bound` covers `predict_stochastic`, and `certificate_.vote_bound` covers
-    `predict`. Give it unscaled columns: a scaler, encoder or selector fitted before it in a
-    `Pipeline` has seen the certified rows, and makes the certificate false. If you try K settings
-    and keep the best, set `prior_choices=K`, and refit the winner.
+    With `rule="single"`, `predict` is one deterministic network, `net_`, which can be exported,
+    and `certificate_.bound` covers it; `by_class` adds a bound for each class. With "vote",
+    that `bound` covers `predict_stochastic`, and `certificate_.vote_bound` covers `predict`.
 
-    The set of classes is taken as known beforehand. `random_state` fixes the split, the prior, the
-    training and the vote; the certificate's own draws are always fresh.
+    Give it the table as it is, with its text columns and empty cells: a scaler, encoder or selector
+    fitted before it in a `Pipeline` has seen the certified rows, and makes the certificate false.
+    If you try K settings and keep the best, set `prior_choices=K`, and refit the winner.
+
+    The set of classes is taken as known beforehand. `class_weight` and `sample_weight` steer
+    training only: the bound is on the plain error, and counts rows of weight 0. `random_state`
+    fixes the split, the prior, the training and the vote; the certificate's own draws are fresh.
     """
+
+    # What an estimator has that was pickled before these were arguments.
+    rule, by_class, class_weight = "vote", False, None
 
     def __init__(
         self,
         *,
-        width: int = 256,
+        width: int | list[int] = 256,
         activation: str = "relu",
         prior_share: float = 0.5,
         prior_std: float = 0.1,
@@ -45,6 +61,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         mc_error: float = 0.002,
         prior_choices: int = 1,
         random_state: Any = 0,
+        rule: str = "vote",
+        by_class: bool = False,
+        class_weight: Any = None,
     ) -> None:
         self.width = width
         self.activation = activation
@@ -57,79 +76,154 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         self.mc_error = mc_error
         self.prior_choices = prior_choices
         self.random_state = random_state
+        self.rule = rule
+        self.by_class = by_class
+        self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        fitted = copy.copy(self)  # so that a failure changes nothing
+        fitted._fit(X, y, sample_weight)
+        self.__dict__ = fitted.__dict__
+        return self
+
+    def _check_settings(self) -> None:
+        if checks.choice("rule", self.rule, ("vote", "single")) == "vote" and self.by_class:
+            raise ValueError('by_class needs rule="single"')
+        checks.size("votes", self.votes, "draws")
+        checks.probability("prior_share", self.prior_share)
+        checks.probability("mc_error", self.mc_error)
+        checks.whole("prior_choices", self.prior_choices)
+        check_confidence(self.delta, self.delta_mc, "monte_carlo")
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        self._check_settings()
+        target = str(getattr(y, "name", None) or "label")
+        y = validate_data(self, y=y)
+        frame = self._frame(X, reset=True)
+        check_consistent_length(frame, y)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y holds one class only, but a classifier needs two or more")
-        checks.whole("votes", self.votes)
+        sample_weight = weights.of_rows(sample_weight, len(labels))
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
-        # Float64, since an unscaled column may vary only in digits that float32 lacks.
-        net = WideNet(
-            X.shape[1],
-            self.width,
-            len(self.classes_),
-            activation=self.activation,
-            bias=True,
-            prior_std=self.prior_std,
-            prior_mean_scale=(1.0, 0.0),
-            seed=self.seed_,
-        ).double()
-        shared = {
-            "progress": False,
-            "seed": self.seed_,
-            "batch_size": min(250, max(32, len(X) // 80)),
-        }
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore", RedrawWarning
-            )  # scikit-learn refits as a matter of course
-            result = learn_and_certify(
+
+        prior_rows, rest = random_split(len(labels), self.prior_share, self.seed_)
+        columns = learn_columns(frame.iloc[prior_rows.numpy()])
+        schema = Schema(columns, target, [str(label) for label in self.classes_])
+        examples = Examples.of_table(schema.code(frame), labels)
+        held_out = examples.subset(rest)
+        model = {"width": self.width, "activation": self.activation, "prior_std": self.prior_std}
+        shared = {"seed": self.seed_, "class_weight": self._class_weight(), "progress": False}
+        net = learn_table_prior(
+            schema.spec(),
+            examples.subset(prior_rows),
+            held_out,
+            {**model, "seed": self.seed_},
+            epochs=self.epochs,
+            sample_weight=weights.of_rows(sample_weight, len(labels), prior_rows),
+            **shared,
+        ).net
+        if self.rule == "vote":
+            fit(
                 net,
-                X,
-                labels,
-                prior={
-                    "share": self.prior_share,
-                    "standardize": True,
-                    "epochs": self.epochs,
-                    "lr": 0.05,
-                    **shared,
-                },
-                posterior={"epochs": -(-self.epochs // 3), "delta": self.delta, **shared},
+                held_out,
+                epochs=-(-self.epochs // 3),
+                warmup_epochs=0,
+                batch_size=min(250, max(32, len(labels) // 80)),
+                delta=self.delta,
+                sample_weight=weights.of_rows(sample_weight, len(labels), rest),
+                **shared,
+            )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RedrawWarning)  # scikit-learn refits all the time
+            self._certify(net, examples, schema.classes)
+
+    def _class_weight(self) -> Any:
+        """With the classes' numbers in place of their labels."""
+        if not isinstance(self.class_weight, Mapping):
+            return self.class_weight
+        numbers = {label: number for number, label in enumerate(self.classes_.tolist())}
+        for label in self.class_weight:
+            if label not in numbers:
+                raise ValueError(f"class_weight names {label!r}, but the classes are {[*numbers]}")
+        return {numbers[label]: weight for label, weight in self.class_weight.items()}
+
+    def _certify(self, net: Network, examples: Examples, names: list[str]) -> None:
+        shared: dict[str, Any] = {"prior_choices": self.prior_choices, "class_names": names}
+        self.net_: Any = net
+        if self.rule == "single":
+            delta = self.delta + self.delta_mc
+            single = certify_single(net, examples, delta=delta, by_class=self.by_class, **shared)
+            self.net_, self.certificate_ = single.net, single.certificate
+        else:
+            self.certificate_ = certify(
+                net,
+                examples,
                 delta=self.delta,
                 delta_mc=self.delta_mc,
                 mc_error=self.mc_error,
-                prior_choices=self.prior_choices,
+                **shared,
             )
-        self.net_, self.certificate_ = result.net, result.certificate
-        return self
+
+    def _frame(self, X: Any, *, reset: bool) -> pd.DataFrame:
+        """Under the names that the columns had in `fit`, or x0, x1, ... if they had none."""
+        if not isinstance(X, pd.DataFrame) or 0 in X.shape:
+            X = validate_data(
+                self,
+                np.array(X, object) if isinstance(X, list) else X,
+                reset=reset,
+                dtype=None,
+                ensure_all_finite=False,
+                ensure_min_samples=2 if reset else 1,
+            )
+            return numbered(X, getattr(self, "feature_names_in_", None))
+        named = all(isinstance(name, str) for name in X.columns)
+        if not reset and named and hasattr(self, "feature_names_in_"):
+            return X  # whose columns are found by name
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        names = getattr(self, "feature_names_in_", default_names(X.shape[1]))
+        return X.set_axis(names, axis=1)
+
+    def encode(self, X: Any) -> np.ndarray:
+        """The float64 rows that `net_` takes: numbers, codes for text, and NaN for empty cells."""
+        check_is_fitted(self)
+        if not isinstance(self.net_.scaler, TableEncoder):  # pickled by release 0.1
+            return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
+        return Schema.from_spec(self.net_.scaler.schema).code(self._frame(X, reset=False))
 
     def _inputs(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        return as_tensor("X", validate_data(self, X, dtype=np.float64, reset=False))
+        return as_tensor("X", self.encode(X))
 
+    @torch.no_grad()
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The share of `votes` real draws that pick each class.
+        """The single network's softmax, or the share of `votes` real draws that pick each class.
 
         A row's draws are keyed by its content, so it gets the same answer in any batch.
         """
         x = self._inputs(X)
-        labels = torch.zeros(len(x), dtype=torch.int64)
-        keys = as_examples(x, labels).keys()[:, 0]
-        shares = [
-            self.net_.votes(row[None], draws=self.votes, seed=key ^ self.seed_)
-            for row, key in zip(x, keys, strict=True)
-        ]
-        return torch.cat(shares).numpy()
+        if isinstance(self.net_, SingleNet):
+            return torch.cat([self.net_(rows) for rows in x.split(_BATCH_ROWS)]).softmax(1).numpy()
+        keys = Examples.of_table(x, torch.zeros(len(x), dtype=torch.int64)).keys()[:, 0]
+        return np.asarray(self.net_.votes(x, draws=self.votes, seed=keys ^ self.seed_))
 
     def predict(self, X: Any) -> np.ndarray:
-        """The plurality vote, which is repeatable. `certificate_.vote_bound` covers it."""
-        votes = self.predict_proba(X)
-        return np.asarray(self.classes_[votes.argmax(1)])
+        """The single network's class, or the plurality vote. Either is repeatable."""
+        shares = self.predict_proba(X)
+        return np.asarray(self.classes_[shares.argmax(1)])
 
     def predict_stochastic(self, X: Any, *, random_state: Any = None) -> np.ndarray:
-        """One fresh draw of the network for each row. `certificate_.bound` covers it."""
+        """One fresh draw of the network for each row. `certificate_.bound` covers it.
+
+        A single network has nothing to draw, and gives what `predict` does.
+        """
+        check_is_fitted(self)
+        if isinstance(self.net_, SingleNet):
+            return self.predict(X)
         x, seed = self._inputs(X), int(check_random_state(random_state).randint(2**31 - 1))
         return np.asarray(self.classes_[self.net_.predict(x, seed=seed).numpy()])

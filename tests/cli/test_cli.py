@@ -6,10 +6,12 @@ import sys
 import time
 from pathlib import Path
 
+import commandline
 import numpy as np
 import pytest
 from tasks import blobs
 
+import widegauss as wg
 from widegauss import cli
 from widegauss._utils import files
 
@@ -27,24 +29,24 @@ batch_size = 100
 passes = 20
 """
 TRAIN = ("train", "small.toml", "--data", "data.npz")
-RUN_FILES = {"model.safetensors", "certificate.json", "recipe.toml", "history.json", "history.png"}
+RUN_FILES = {
+    "model.safetensors",
+    "certificate.json",
+    "recipe.toml",
+    "history.json",
+    "history.png",
+    "report.html",
+}
 
 
 @pytest.fixture
-def widegauss(tmp_path, monkeypatch, capsys):
-    """Runs a command beside a recipe and data. Returns its status or error, and its output."""
+def widegauss(tmp_path, monkeypatch):
+    """Runs a command beside a recipe and data."""
     monkeypatch.chdir(tmp_path)
     Path("small.toml").write_text(RECIPE)
     (x, y), (x_test, y_test) = blobs(), blobs(50, seed=1)
     np.savez("data.npz", x=x, y=y, x_test=x_test, y_test=y_test)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["widegauss", *args])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, capsys.readouterr().out
-
-    return run
+    return commandline.widegauss
 
 
 def contents(folder):
@@ -158,3 +160,45 @@ def test_doctor_and_build(widegauss, monkeypatch):
     assert Path(widegauss("build")[1].split(" in ")[1].strip()).is_file()
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
     assert widegauss("doctor")[0] == 1 and "reference" in widegauss("build")[0]
+
+
+def test_a_single_network_of_arrays_predicts_and_is_certified_anew(widegauss):
+    assert "--single too" in widegauss(*TRAIN, "--by-class")[0]
+    assert "--target is for a table" in widegauss(*TRAIN, "--target", "y")[0]
+    status, output = widegauss(*TRAIN, "--single", "--by-class")
+    assert status == 0 and contents("runs/small").keys() == RUN_FILES | {"single.safetensors"}
+    cert = wg.Certificate.load("runs/small/certificate.json")
+    assert (cert.method, len(cert.class_bounds), cert.confidence) == ("draw", 3, 0.965)
+    assert widegauss("verify", "runs/small", "--data", "data.npz")[0] == 0
+
+    x, y = blobs(50, seed=1)  # the test split
+    labels = wg.load("runs/small/single.safetensors")(x).argmax(1)
+    expected = (0, "label\n" + "".join(f"{label}\n" for label in labels.tolist()))
+    np.savez("unlabelled.npz", x=x)
+    for data in ("data.npz", "unlabelled.npz"):
+        assert widegauss("predict", "runs/small", "--data", data) == expected
+    assert f"single network's test error is {(labels != y).float().mean():.4f}" in output
+    assert widegauss("certify", "runs/small", "--data", "data.npz", "--out", "new.json")[0] == 0
+    anew = wg.Certificate.load("new.json")
+    assert (anew.examples, anew.errors) == (50, (labels != y).sum())
+
+    assert (
+        "lacks the train-labels"
+        in widegauss("certify", "runs/small", "--data", "unlabelled.npz")[0]
+    )
+    np.savez("old.npz", **dict(zip("xy", blobs(), strict=True)))
+    assert widegauss("certify", "runs/small", "--data", "old.npz", "--fresh")[0] != 0
+    np.savez("narrow.npz", x=x[:, :2])
+    assert "have shape (2,)" in widegauss("predict", "runs/small", "--data", "narrow.npz")[0]
+
+
+def test_mean_weights_never_ship(widegauss):
+    widegauss(*TRAIN, "--single")
+    assert widegauss(*TRAIN, "--out", "runs/small", "--overwrite")[0] == 0
+    assert contents("runs/small").keys() == RUN_FILES
+    for command, *options in (
+        ("predict", "--data", "data.npz"),
+        ("certify", "--data", "data.npz"),
+        ("export", "--out", "m.pt2"),
+    ):
+        assert "--single" in widegauss(command, "runs/small", *options)[0]

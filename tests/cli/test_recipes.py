@@ -3,13 +3,13 @@ import torch
 
 import widegauss as wg
 from widegauss.cli.recipes import built_in_recipes, read_recipe
-from widegauss.cli.recipes.building import recipe_data, recipe_network
+from widegauss.cli.recipes.building import recipe_data, recipe_network, training_options
 from widegauss.data import Data
 
 GOOD = 'prior_bits = 3\n[model]\nwidth = 8\n[fit]\nobjective = "lambda"\nrisk = "surrogate"\n'
 
 
-@pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"table"}))
 def test_built_in_recipes_build_and_pay_for_their_prior(name):
     recipe, side = read_recipe(name), 8 if name == "digits" else 28
     x = torch.randint(256, (3, side, side), dtype=torch.uint8)
@@ -72,3 +72,10 @@ def test_mistakes_are_named(tmp_path, old, new, cause):
 def test_a_mistyped_name_gets_the_nearest():
     with pytest.raises(FileNotFoundError, match="Did you mean 'digits'"):
         read_recipe("digit")
+
+
+def test_class_weights_go_by_name():
+    options = training_options({"class_weight": {"spam": 5.0}}, ["ham", "spam"])
+    assert options == {"class_weight": {1: 5.0}}
+    with pytest.raises(ValueError, match="Did you mean 'spam'"):
+        training_options({"class_weight": {"span": 5.0}}, ["ham", "spam"])

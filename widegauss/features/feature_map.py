@@ -51,6 +51,8 @@ class FeatureMap(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_batch(x)
+        if torch.compiler.is_exporting():  # a loop over chunks would fix the batch's size
+            return self._transform(x)
         rows = max(1, _CHUNK_VALUES // x.shape[1:].numel())
         return torch.cat([self._transform(chunk) for chunk in torch.split(x, rows)])
 

@@ -7,6 +7,7 @@ from widegauss.nn.heads import DeepHead, GaussianHead, Head, LinearHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLinear
 from widegauss.nn.network import Network, kl
 from widegauss.nn.single import SingleNet
+from widegauss.nn.table import TableEncoder
 from widegauss.nn.wide import WideNet
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "LinearHead",
     "Network",
     "SingleNet",
+    "TableEncoder",
     "WideNet",
     "kl",
     "stochastic",

@@ -1,15 +1,17 @@
 """A recipe's data, untrained network and training options."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from widegauss._utils import checks
 from widegauss._utils.files import StrPath
 from widegauss.activations import LeakyReLU
 from widegauss.cli.recipes.recipe import Recipe, Table
 from widegauss.data import Data, load_data
 from widegauss.nn import Network, WideNet, stochastic
-from widegauss.nn.description import build_layer
+from widegauss.nn.formats.layers import build_layer
 from widegauss.training import Jitter
 
 
@@ -18,8 +20,15 @@ def recipe_data(recipe: Recipe, path: StrPath | None = None) -> Data:
     return data.binary(recipe.data["positive"]) if "positive" in recipe.data else data
 
 
+def wide_options(recipe: Recipe) -> dict[str, Any]:
+    options = dict(recipe.model)
+    if "slope" in options:
+        options["activation"] = LeakyReLU(options.pop("slope"))
+    return options
+
+
 def _wide(recipe: Recipe, data: Data) -> Network:
-    options, example = dict(recipe.model), data.train[0][:1]
+    options, example = wide_options(recipe), data.train[0][:1]
     # Counting the classes in the data would make the prior depend on it.
     classes = options.pop(
         "classes",
@@ -29,8 +38,6 @@ def _wide(recipe: Recipe, data: Data) -> Network:
         raise ValueError(
             "model.classes is missing from the recipe, which has no data set of its own"
         )
-    if "slope" in options:
-        options["activation"] = LeakyReLU(options.pop("slope"))
     inputs = (example if recipe.features is None else recipe.features(example)).numel()
     return WideNet(inputs, options.pop("width"), classes, features=recipe.features, **options)
 
@@ -56,8 +63,12 @@ def recipe_network(recipe: Recipe, data: Data) -> Network:
     return net
 
 
-def training_options(table: Table) -> dict[str, Any]:
+def training_options(table: Table, classes: Sequence[str] = ()) -> dict[str, Any]:
+    """`classes` are the names that a table of class weights may use."""
     options = dict(table)
+    if isinstance(weights := options.get("class_weight"), dict):
+        names = [checks.choice("a class in class_weight", name, classes) for name in weights]
+        options["class_weight"] = {classes.index(name): weights[name] for name in names}
     if "jitter" in options:
         options["augment"] = Jitter(options.pop("jitter"))
     return options

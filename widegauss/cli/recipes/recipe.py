@@ -1,5 +1,6 @@
 """Reads a recipe, and checks all of it before anything is trained."""
 
+import dataclasses
 import io
 import tomllib
 from dataclasses import dataclass
@@ -28,6 +29,29 @@ class Recipe:
     learned_prior: Table | None
     fit: Table
     certify: Table
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.data["name"] == "table")
+
+    def with_flags(self, **flags: Any) -> "Recipe":
+        """With the command line's values for some keys. None leaves a key as it is."""
+        given = {key: value for key, value in flags.items() if value is not None}
+        certify = {key: given.pop(key) for key in ("single", "by_class") if key in given}
+        weights = {"class_weight": given.pop("class_weight")} if "class_weight" in given else {}
+        if given and not self.is_table:
+            raise ValueError(
+                f"--{next(iter(given))} is for a table, which needs the recipe `table`, or one "
+                'with data.name = "table"'
+            )
+        has_prior = self.is_table or self.learned_prior is not None
+        return dataclasses.replace(
+            self,
+            data=self.data | given,
+            learned_prior=(self.learned_prior or {}) | weights if has_prior else None,
+            fit=self.fit | weights,
+            certify=self.certify | certify,
+        )
 
 
 def built_in_recipes() -> dict[str, Path]:

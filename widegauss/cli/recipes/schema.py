@@ -9,11 +9,12 @@ from pydantic import BaseModel, Field, PlainValidator, ValidationError, model_va
 
 from widegauss._utils import checks
 from widegauss.activations import ACTIVATIONS
-from widegauss.certificates.certificate import METHODS
-from widegauss.certificates.certify import check_confidence
+from widegauss.certificates.certify import METHODS, check_confidence
 from widegauss.data import DATA_SETS
+from widegauss.data.cells import DECIMAL_MARKS
 from widegauss.training.objectives import OBJECTIVES
-from widegauss.training.step import RISKS
+from widegauss.training.risks import RISKS
+from widegauss.training.step import COVARIANCES
 
 _KEY = "{key}"  # in a message, stands for the key's full name
 _WANTED = {
@@ -83,7 +84,7 @@ class DataKeys(Section):
     target: str | None = None
     classes: Annotated[list[Any], NotEmpty] | None = None
     text: list[str] | None = None
-    decimal: Annotated[str, _by(checks.choice, options=("point", "comma"))] | None = None
+    decimal: Annotated[str, _by(checks.choice, options=DECIMAL_MARKS)] | None = None
 
 
 class ModelKeys(Section):
@@ -128,7 +129,7 @@ class FitKeys(Section):
     jitter: Positive | None = None
     objective: Annotated[str, _by(checks.choice, options=OBJECTIVES)] | None = None
     risk: Annotated[str, _by(checks.choice, options=RISKS)] | None = None
-    covariance: Annotated[str, _by(checks.choice, options=("auto", "full", "diagonal"))] = "auto"
+    covariance: Annotated[str, _by(checks.choice, options=COVARIANCES)] = "auto"
     class_weight: Annotated[Any, _by(_class_weight)] = None
 
 
@@ -145,7 +146,7 @@ class CertifyKeys(Section):
     passes: Annotated[int, _by(checks.size, kind="passes")] | None = None
     single: bool = False
     by_class: bool = False
-    candidates: Annotated[int, _by(checks.size, kind="draws")] | None = None
+    candidates: Annotated[int, _by(checks.size, kind="candidates")] | None = None
 
     @model_validator(mode="after")
     def _leaves_confidence(self) -> Self:

@@ -9,12 +9,23 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from widegauss._utils.files import StrPath
+from widegauss.nn.saving import MODEL_FILE
+
 CERTIFICATE_FILE, RECIPE_FILE = "certificate.json", "recipe.toml"
+SINGLE_FILE, REPORT_FILE = "single.safetensors", "report.html"
+RUN_FILES = (CERTIFICATE_FILE, RECIPE_FILE, MODEL_FILE, SINGLE_FILE, REPORT_FILE)
 _LOCK = "lock"
 
 
 def _partial(run: Path) -> Path:
     return run.with_name(f"{run.name}.partial")
+
+
+def require(run: StrPath, *names: str) -> None:
+    for name in names:
+        if not Path(run, name).is_file():
+            raise FileNotFoundError(f"{run} is not a run folder: it has no {name}")
 
 
 def default_folder(name: str, resume: bool, overwrite: bool) -> Path:
@@ -52,7 +63,7 @@ def _publish(work: Path, run: Path) -> None:
     run.rename(old / run.name)  # kept until the new run is in place
     work.rename(run)
     for path in (old / run.name).iterdir():  # the user's own files stay
-        if not (run / path.name).exists():
+        if path.name != SINGLE_FILE and not (run / path.name).exists():
             path.rename(run / path.name)
     shutil.rmtree(old)
 
@@ -80,8 +91,8 @@ def working_folder(run: Path, *, resume: bool, overwrite: bool) -> Iterator[Path
             raise FileExistsError(
                 f"{work} holds an unfinished run: pass --resume, or --overwrite to start again"
             )
-        for stale in (*work.glob(".*.tmp"), *([] if resume else checkpoints)):
-            stale.unlink()
+        for stale in (*work.glob(".*.tmp"), work / SINGLE_FILE, *([] if resume else checkpoints)):
+            stale.unlink(missing_ok=True)
         try:
             yield work
         except BaseException:

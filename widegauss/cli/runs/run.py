@@ -4,21 +4,26 @@ import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
-from widegauss.certificates import Certificate, VerificationError, certify, evaluate, verify
+from widegauss.certificates import Certificate, VerificationError, evaluate, verify
+from widegauss.certificates.certify import METHODS
 from widegauss.cli.recipes import Recipe, read_recipe
-from widegauss.cli.recipes.building import recipe_data, recipe_network, training_options
-from widegauss.cli.runs import folder
+from widegauss.cli.recipes.building import recipe_data, recipe_network, wide_options
+from widegauss.cli.recipes.tables import read_labelled
+from widegauss.cli.runs import folder, report, stages
 from widegauss.cli.runs.plot import history_png
-from widegauss.data.examples import as_examples
-from widegauss.nn import WideNet, saving
-from widegauss.nn.description import describe
-from widegauss.training import fit
-from widegauss.workflows import learn_prior
+from widegauss.cli.runs.shipping import load_single
+from widegauss.data import Data
+from widegauss.data.examples import Examples, as_examples
+from widegauss.data.schema import Schema
+from widegauss.nn import Network, TableEncoder, WideNet, saving
+from widegauss.nn.formats.format2 import describe, weights_hash
+from widegauss.training.table import table_network
 
 
 @dataclass(frozen=True)
@@ -50,47 +55,72 @@ def train_run(
 ) -> Run:
     """Trains and certifies `recipe`, and writes the run folder `out`."""
     started = time.perf_counter()
+    stages.check_certifying(recipe)
     run = folder.default_folder(recipe.name, resume, overwrite) if out is None else Path(out)
     with folder.working_folder(run, resume=resume, overwrite=overwrite) as work:
-        place, examples = usable_device(device), recipe_data(recipe, data)
-        net = recipe_network(recipe, examples).to(place)
-        test = None if examples.test is None else as_examples(*examples.test, net.out_features)
+        place = usable_device(device)
         files.write_atomically(work / folder.RECIPE_FILE, recipe.text.encode())
-        counted = as_examples(*examples.train, net.out_features)
-        options = {"delta": recipe.certify.get("delta", 0.025), **training_options(recipe.fit)}
-        if recipe.learned_prior is not None:
-            prior = training_options(recipe.learned_prior)
-            counted = learn_prior(
-                net, counted, **prior, checkpoint=work / "prior.checkpoint", progress=progress
-            )
-            options.setdefault("warmup_epochs", 0)
-        history = fit(
-            net, counted, **options, checkpoint=work / "posterior.checkpoint", progress=progress
-        )
-        saving.save(net, work / saving.MODEL_FILE)
-        cert = certify(net, *examples.train, **recipe.certify, progress=progress)
-        test_error = None if test is None else evaluate(net, test)
+        if recipe.is_table:
+            task = stages.table_task(recipe, data, place, progress)
+        else:
+            task = stages.array_task(recipe, data, place, work, progress)
+        history = stages.train_posterior(recipe, task, work, progress)
+        saving.save(task.net, work / saving.MODEL_FILE)
+        cert, single = stages.certify_task(recipe, task, progress)
+        if single is not None:
+            saving.save(single, work / folder.SINGLE_FILE)
+        certified = task.net if single is None else single
+        test_error = None if task.test is None else evaluate(certified, task.test)
         cert.save(work / folder.CERTIFICATE_FILE)
-        files.write_atomically(work / "history.png", history_png(history, recipe.name, cert.bound))
+
+        plot = history_png(history, recipe.name, cert.bound, task.prior_history)
+        files.write_atomically(work / "history.png", plot)
+        page = report.render(
+            recipe, task, cert, certified, run=run, data=data, test_error=test_error, plot=plot
+        )
+        files.write_atomically(work / folder.REPORT_FILE, page.encode())
         seconds = time.perf_counter() - started
-        summary = {"test_error": test_error, "seconds": seconds, "history": history}
+        summary = {
+            "test_error": test_error,
+            "seconds": seconds,
+            "history": history,
+            "prior_history": task.prior_history,
+        }
         files.write_atomically(work / "history.json", json.dumps(summary, indent=1).encode())
     return Run(run, cert, test_error, seconds)
+
+
+def _training_examples(recipe: Recipe, net: Network, data: StrPath | None) -> Examples:
+    if isinstance(net.scaler, TableEncoder):
+        schema = Schema.from_spec(net.scaler.schema)
+        return read_labelled(data, schema.target)[0].coded(schema)
+    return as_examples(*recipe_data(recipe, data).train)
+
+
+def _prior_of(recipe: Recipe, net: Network, examples: Examples) -> Network:
+    if isinstance(net.scaler, TableEncoder):
+        return table_network(net.scaler, **wide_options(recipe))
+    return recipe_network(recipe, Data(examples.spread(1), None))
+
+
+def _settings(net: Network) -> dict[str, Any]:
+    return {key: value for key, value in describe(net).items() if key != "scaler"}
 
 
 def verify_run(
     run: StrPath, *, data: StrPath | None = None, device: str = "cpu", progress: bool = True
 ) -> tuple[Certificate, list[str]]:
     """`verify` on a run folder, whose prior must also be its recipe's."""
-    for name in (folder.CERTIFICATE_FILE, folder.RECIPE_FILE, saving.MODEL_FILE):
-        if not Path(run, name).is_file():
-            raise FileNotFoundError(f"{run} is not a run folder: it has no {name}")
+    folder.require(run, folder.CERTIFICATE_FILE, folder.RECIPE_FILE, saving.MODEL_FILE)
     cert = Certificate.load(Path(run, folder.CERTIFICATE_FILE))
     recipe, net = read_recipe(Path(run, folder.RECIPE_FILE)), saving.load(run)
-    examples = recipe_data(recipe, data)
+    examples = _training_examples(recipe, net, data)
     if cert.prior_choices < recipe.prior_choices:
         raise VerificationError("prior_choices was changed: the recipe declares more")
-    held = verify(cert, net.to(usable_device(device)), *examples.train, progress=progress)
-    if isinstance(net, WideNet) and describe(net) != describe(recipe_network(recipe, examples)):
+    certified: Any = net if cert.method in METHODS else load_single(run)
+    held = verify(cert, certified.to(usable_device(device)), examples, progress=progress)
+    if certified is not net and weights_hash(net) != weights_hash(certified.source):
+        raise VerificationError(f"{saving.MODEL_FILE} was changed: it is not the single network's")
+    if isinstance(net, WideNet) and _settings(net) != _settings(_prior_of(recipe, net, examples)):
         raise VerificationError("the prior or the recipe was changed: their settings differ")
     return cert, held

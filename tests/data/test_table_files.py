@@ -1,0 +1,171 @@
+import gzip
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from widegauss.data import table
+from widegauss.data.cells import as_number, as_spreadsheet_text
+from widegauss.data.schema import Column, Schema, learn_classes, learn_columns
+from widegauss.data.table import TableFile
+
+CLEAN = """\
+age,income,member,city,label
+31,1234.5,true,Köln,yes
+45,0.125,false,"Paris, FR",no
+,-22000.75,true,Köln,1
+28,3.5,false,,no
+52,7,true,"Paris, FR",yes
+"""
+SEMICOLONS = CLEAN.replace(",", ";").replace('"Paris; FR"', "Paris, FR")
+NAN = math.nan
+CODES = [
+    [31, 1234.5, 0, 0],
+    [45, 0.125, 1, 1],
+    [NAN, -22000.75, 0, 0],
+    [28, 3.5, 1, NAN],
+    [52, 7, 0, 1],
+]
+
+
+def read(tmp_path, content, name="t.csv", decimal=None):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    file = TableFile.open(tmp_path / name, ["label"])
+    frame = file.read()
+    labels = frame.pop(frame.columns[-1])
+    schema = Schema(learn_columns(frame), "label", learn_classes(labels), decimal)
+    codes = schema.code(frame, schema.decimal_in(frame, file.separator))
+    return schema, codes, schema.code_labels(labels)
+
+
+SAME = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR under a title": ("Sales\n\n" + CLEAN).replace("\n", "\r"),
+    "semicolons": SEMICOLONS,
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.50"'),
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "spaces": SEMICOLONS.replace(";", " ; "),
+    "blank lines": "\n" + CLEAN.replace("no\n", "no\n\n  \n,,,,\n"),
+    "title": "Sales by label,,,,\n,,,,\n" + CLEAN,
+    "title that names the target": "Target,label\n" + CLEAN,
+    "title with a quote": '"Sales of 5" disks\n' + CLEAN,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "saved index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "line break in the header": CLEAN.replace("age", '"age\n"'),
+    "header case": CLEAN.replace("label", "LABEL "),
+    "other spellings": CLEAN.replace(",1\n", ",1.0\n").replace("3.5,false", "35e-1,FALSE"),
+    "decomposed accent": CLEAN.replace("Köln", "Ko\u0308ln", 1),
+    "NA for a number": CLEAN.replace("\n,-", "\nNA,−"),
+}
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_files_as_people_save_them(tmp_path, variant):
+    schema, codes, labels = read(tmp_path, SAME[variant])
+    assert schema.columns == [
+        Column("age"),
+        Column("income"),
+        Column("member", ["true", "false"]),
+        Column("city", ["Köln", "Paris, FR"]),
+    ]
+    np.testing.assert_array_equal(codes, CODES)
+    assert schema.classes == ["1", "no", "yes"] and labels.tolist() == [2, 1, 0, 1, 2]
+
+
+def test_gzip_and_small_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "_CHUNK_CELLS", 10)
+    content = gzip.compress(SAME["blank lines"].encode())
+    np.testing.assert_array_equal(read(tmp_path, content, "t.csv.gz")[1], CODES)
+    with pytest.raises(ValueError, match="cannot be read as a table"):
+        read(tmp_path, content[:-20], "t.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("a,label\n", "no rows"),
+        (CLEAN.replace("label", "lable"), "no column 'label'. Did you mean 'lable'"),
+        (CLEAN.encode("cp1252"), "CSV UTF-8"),
+        (CLEAN.encode("utf-16"), "CSV UTF-8"),
+        (CLEAN.replace("3.5", "about 3"), "'income' holds numbers, but row 5 has 'about 3'"),
+        ("Title\n\n" + CLEAN.replace("3.5", "#DIV/0!"), "row 7 has '#DIV/0!'"),
+        (CLEAN.replace("3.5", "inf"), "row 5 has 'inf', which is not a finite number"),
+        (CLEAN.replace("3.5", '"3,5"'), "row 5 has '3,5'"),
+        (CLEAN.replace("3.5", "3,5"), "row 5 of .* has more cells than the header's 5"),
+        (CLEAN.replace("1234.5", "1,234,5,"), "row 2 of .* has more cells"),
+        (CLEAN + "Total,9,,,\n", "row 7 .* holds totals"),
+        (CLEAN.replace("label\n", "label\nyears,EUR,,,\n"), "row 2 has no 'label'"),
+        (CLEAN.replace("member", "age"), "2 columns named 'age'"),
+        ("a;label\n1,234;x\n2;y\n", "'1,234' may stand before decimals or between thousands"),
+        ("a;label\n1.234;x\n2;y\n", "--decimal"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(("decimal", "value"), [("point", 1234), ("comma", 1.234)])
+def test_a_declared_mark_settles_an_ambiguous_file(tmp_path, decimal, value):
+    assert read(tmp_path, "a;label\n1,234;x\n2;y\n", decimal=decimal)[1][0, 0] == value
+
+
+@pytest.mark.parametrize(
+    ("cell", "decimal", "number"),
+    [
+        ("(1,200.50)", "point", -1200.5),
+        ("12.5-", "point", -12.5),
+        ("-$3", "point", -3),
+        ("1\u00a0234,5 €", "comma", 1234.5),
+        ("12%", "point", 0.12),
+        ("１２", "comma", 12),
+        ("0,123", "point", None),
+        ("1_000", "point", None),
+        ("1e999", "comma", None),
+        ("1 - 10%", "point", None),
+        ("-", "point", None),
+    ],
+)
+def test_numbers(cell, decimal, number):
+    assert as_number(cell, decimal) == number
+
+
+@pytest.mark.parametrize(
+    "cells", [["2", "3", "4", "5more"] * 20, [f"{weight} kg" for weight in range(40)] * 2]
+)
+def test_numbers_never_become_categories_in_silence(cells):
+    frame = pd.DataFrame({"a": cells})
+    with pytest.warns(UserWarning, match="'a' is read as categories"):
+        assert learn_columns(frame)[0].categories == cells[: len(set(cells))]
+    assert learn_columns(frame, text=["a"])[0].categories == cells[: len(set(cells))]
+
+
+def test_other_rows_meet_a_schema_and_never_change_it():
+    prior = pd.DataFrame({"id": ["p", "q", "r"], "city": ["NA", "NA", "x"], "flat": ["0"] * 3})
+    schema = Schema(learn_columns(prior), "y", ["a", "b"])
+    new = pd.DataFrame({"FLAT": ["3+", "1"], "extra": ["", ""], "city": ["Oslo", "NA"]})
+    np.testing.assert_array_equal(schema.code(new), [[NAN, -1, NAN], [NAN, 0, 1]])
+    assert schema.code_labels(pd.Series(["b", "c"])).tolist() == [1, -1]
+    with pytest.raises(ValueError, match="no column 'city'"):
+        schema.code(new.drop(columns="city"))
+
+
+def test_targets():
+    values = np.random.default_rng(0).normal(size=400)
+    for continuous in (values, (1000 * values).astype(int), values[:12]):
+        with pytest.raises(ValueError, match=r"'price' is continuous.*for classification"):
+            learn_classes(pd.Series(continuous, name="price"))
+    assert learn_classes(pd.Series(["10", "9", "0.5"] * 3)) == ["0.5", "9", "10"]
+    assert len(learn_classes(pd.Series(np.arange(1000) % 100))) == 100
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    names = ["=1+1", "@x", "-2+3", "+cmd", "-1", "+", "plain"]
+    assert [*map(as_spreadsheet_text, names)] == ["'=1+1", "'@x", "'-2+3", "'+cmd", *names[4:]]

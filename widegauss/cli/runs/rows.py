@@ -1,0 +1,117 @@
+"""New rows for a finished run, in any format that training takes. Memory stays flat in them."""
+
+import dataclasses
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from widegauss._utils.files import StrPath
+from widegauss.cli.recipes import Recipe
+from widegauss.data import sources
+from widegauss.data.examples import UNKNOWN, Batch, Examples, as_tensor, checked
+from widegauss.data.schema import Schema, find_column, numbered
+from widegauss.data.stored import StoredArray
+from widegauss.data.table import TableFile
+from widegauss.nn import SingleNet, TableEncoder
+
+Chunk = tuple[np.ndarray, np.ndarray | None]  # inputs, and labels if they were asked for
+
+
+@dataclass(frozen=True)
+class NewRows:
+    net: SingleNet
+    recipe: Recipe
+    path: StrPath
+    decimal: str | None = None
+
+    def inputs(self) -> Iterator[Tensor]:
+        return (as_tensor("x", x) for x, _ in self._chunks(labelled=False))
+
+    def examples(self) -> Examples:
+        inputs, labels = StoredArray.of([]), StoredArray.of([])
+        for x, y in self._chunks(labelled=True):
+            assert y is not None
+            inputs.append(x)
+            labels.append(y)
+        table = isinstance(self.net.scaler, TableEncoder)
+
+        def fetch(rows: Tensor) -> Batch:
+            x, y = (torch.from_numpy(array[rows.numpy()]) for array in (inputs, labels))
+            return checked(x, y, None, table=table)
+
+        return Examples(len(inputs), fetch, in_memory=False, table=table)
+
+    def _chunks(self, *, labelled: bool) -> Iterator[Chunk]:
+        if not isinstance(self.net.scaler, TableEncoder):
+            return self._arrays(labelled)
+        schema = Schema.from_spec(self.net.scaler.schema)
+        schema = dataclasses.replace(schema, decimal=self.decimal or schema.decimal)
+        read = self._arrays_as_table if sources.holds_arrays(self.path) else self._table
+        return _noting_new_categories(schema, read(schema, labelled))
+
+    def _stored(self, labelled: bool) -> Iterator[Chunk]:
+        """The test split, if there are two."""
+        splits = sources.open_splits(self.recipe.data["name"], self.path)
+        split = "test" if "test" in splits else "train"
+        labels = sources.labels_of(splits, split, self.path) if labelled else None
+        if not len(splits[split][0]):
+            raise ValueError(f"{self.path} has no rows")
+        first = 0
+        for x in splits[split][0].chunks():
+            yield x, None if labels is None else labels[first : first + len(x)]
+            first += len(x)
+
+    def _arrays(self, labelled: bool) -> Iterator[Chunk]:
+        shape = tuple(self.net.input_shape)
+        for x, y in self._stored(labelled):
+            flat = x.ndim == 2 or len(shape) == 1
+            squeezed = [size for size in x.shape[1:] if size > 1] == [n for n in shape if n > 1]
+            if x[0].size != math.prod(shape) or not (flat or squeezed):
+                raise ValueError(
+                    f"the rows of {self.path} have shape {x.shape[1:]}, but the run's have {shape}"
+                )
+            given = np.zeros(len(x), np.int64) if y is None else y
+            inputs, labels = sources.as_batch(x.reshape(-1, *shape), given)
+            if "positive" in self.recipe.data:
+                labels = sources.is_positive(labels, self.recipe.data["positive"])
+            yield inputs.numpy(), labels.numpy()
+
+    def _arrays_as_table(self, schema: Schema, labelled: bool) -> Iterator[Chunk]:
+        for x, y in self._stored(labelled):
+            codes = schema.code(numbered(x, [column.name for column in schema.columns]))
+            if y is not None:
+                y = schema.code_labels(pd.Series(y.reshape(len(x)), name=schema.target))
+            yield codes, y
+
+    def _table(self, schema: Schema, labelled: bool) -> Iterator[Chunk]:
+        needed = [column.name for column in schema.columns if column.needed]
+        file, decimal = TableFile.open(self.path, [*needed, schema.target]), None
+        for frame in file.chunks():
+            decimal = decimal or schema.decimal_in(frame, file.separator)
+            labels = schema.code_labels(find_column(frame, schema.target)) if labelled else None
+            yield schema.code(frame, decimal), labels
+
+
+def _noting_new_categories(schema: Schema, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """A new category is no error, but a column of little else was most likely written anew."""
+    text = {place: column.name for place, column in enumerate(schema.columns) if column.categories}
+    unknown: Counter[str] = Counter()
+    rows = 0
+    for codes, labels in chunks:
+        unknown.update({name: int((codes[:, i] == UNKNOWN).sum()) for i, name in text.items()})
+        rows += len(codes)
+        yield codes, labels
+    for name, count in unknown.items():
+        if count > max(10, 0.9 * rows):
+            warnings.warn(
+                f"{count:,} of the {rows:,} cells in the column {name!r} are categories that the "
+                "network does not know: are they spelled as they were in training?",
+                stacklevel=1,
+            )
