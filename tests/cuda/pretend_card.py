@@ -164,7 +164,7 @@ class PretendCard(TorchDispatchMode):
         to_card = from_card if named is None else named.type == "cuda" or named == STAND_IN
         if not (from_card or to_card):
             return op(*args, **kwargs)
-        if op.has_kernel_for_dispatch_key(KEYS.CompositeImplicitAutograd):  # below autograd
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
             with self:
                 return op._op_dk(KEYS.CompositeImplicitAutograd, *args, **kwargs)
         if self.depth == 0 and not op.is_view:
