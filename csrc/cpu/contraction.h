@@ -64,7 +64,7 @@ void contract(const Grid& grid, const MakeSource<T>& source_of, Activation activ
 template <class T>
 void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activation activation,
                        const Weights<T>& weights, const OutputGradient<T>& by_out,
-                       Pair<T> by_weights);
+                       Pair<T> by_weights, Index span_bytes = 1024);
 
 // The moments of a few rows, or their gradients: one block per moment.
 template <class T>

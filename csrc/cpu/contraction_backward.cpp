@@ -215,11 +215,11 @@ class BackwardTask {
 template <class T>
 void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activation activation,
                        const Weights<T>& weights, const OutputGradient<T>& by_out,
-                       Pair<T> by_weights) {
+                       Pair<T> by_weights, Index span_bytes) {
   // The table's gradient is loaded and stored once a tile, so a long table wants more rows.
   const bool long_table =
       weights.outputs > 4 && Pairs(weights.outputs, by_out.diagonal, grid.rows_of(0)).tabled;
-  const TileShape shape{long_table ? 24 : 12, 1024 / sizeof(T)};
+  const TileShape shape{long_table ? 24 : 12, span_bytes / Index(sizeof(T))};
   Partials<T> by_mean(by_weights.first, weights.outputs * grid.units, grid.row_parts);
   Partials<T> by_std(by_weights.second, weights.outputs * grid.units, grid.row_parts);
   parallel(grid.tasks(), [&](Index task) {
@@ -234,6 +234,6 @@ void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activat
 
 template void contract_backward(const Grid&, const MakeSource<WG_REAL>&, Activation,
                                 const Weights<WG_REAL>&, const OutputGradient<WG_REAL>&,
-                                Pair<WG_REAL>);
+                                Pair<WG_REAL>, Index);
 
 }  // namespace wg::cpu

@@ -29,7 +29,11 @@ struct Points<double> {
   static double highest(double x) { return x; }
 };
 
-template <class T, class V>
+// From this many classes on, a vector for each entry of the factor would not stay in the cache.
+constexpr Index kManyClasses = 64;
+
+// The points' gradients are summed in a `Sum`: a V, whose lanes are added at the end, or a double.
+template <class T, class V, class Sum = V>
 class Example {
   using P = Points<V>;
   const Classification<T>& in_;
@@ -38,14 +42,21 @@ class Example {
   std::vector<double> values_, by_values_;  // the means, then the factor
   std::vector<std::uint32_t> shift_;
   std::vector<Step<V>> steps_;
-  std::vector<V> by_;
+  std::vector<Sum> by_;
   Margins margins_{count_, rival_.data(), values_.data(), values_.data() + count_};
+
+  void add(Index i, V gradient) {
+    if constexpr (std::is_same_v<Sum, V>)
+      by_[i] = by_[i] + gradient;
+    else
+      by_[i] += P::total(gradient);
+  }
 
   // Tallies every point and, if `gradient`, sums their gradients in by_.
   Tally integrate(Index row, bool gradient) {
     for (Index i = 0; i + 1 < count_; i += 4)
       lattice_shifts(*in_.seed, in_.first_example + row, i, count_, shift_.data());
-    if (gradient) std::fill(by_.begin(), by_.end(), V(0));
+    if (gradient) by_.assign(size_, Sum(0));
     Tally tally;
     for (Index first = 0; first < in_.points; first += P::size) {
       using Word = typename P::Word;
@@ -61,14 +72,14 @@ class Example {
       if (peak > tally.peak) {
         const double shrink = std::exp(tally.peak - peak);
         tally.scaled *= shrink, tally.peak = peak;
-        for (Index i = 0; gradient && first > 0 && i < size_; ++i) by_[i] = by_[i] * V(shrink);
+        for (Index i = 0; gradient && first > 0 && i < size_; ++i) by_[i] = by_[i] * Sum(shrink);
       }
       const V weight = exp(log_weight - V(tally.peak));
       tally.scaled += P::total(weight);
       if (gradient) {
         walk_back(
-            margins_, steps_.data(), weight, [&](Index i, V g) { by_[i] = by_[i] + g; },
-            [&](Index i, V g) { by_[count_ + i] = by_[count_ + i] + g; });
+            margins_, steps_.data(), weight, [&](Index i, V g) { add(i, g); },
+            [&](Index i, V g) { add(count_ + i, g); });
       }
     }
     return tally;
@@ -81,8 +92,7 @@ class Example {
         values_(size_),
         by_values_(size_),
         shift_(count_),
-        steps_(count_),
-        by_(size_) {}
+        steps_(count_) {}
 
   void run_factored(Index row, T* out, Pair<T> slopes) {
     const Index square = count_ * count_;
@@ -90,7 +100,7 @@ class Example {
     const Tally tally = integrate(row, slopes.first);
     out[row] = T(tally.result(in_.points, in_.log_correct));
     if (!slopes.first) return;
-    for (Index i = 0; i < size_; ++i) by_values_[i] = P::total(by_[i]);
+    for (Index i = 0; i < size_; ++i) by_values_[i] = Points<Sum>::total(by_[i]);
     margins_.hand_back(by_values_.data(), by_values_.data() + count_,
                        tally.gradient_scale(in_.points, in_.log_correct),
                        slopes.first + row * count_, slopes.second + row * square);
@@ -110,7 +120,7 @@ class Example {
       return;
     }
     const double scale = tally.gradient_scale(in_.points, in_.log_correct);
-    for (Index i = 0; i < size_; ++i) by_values_[i] = scale * P::total(by_[i]);
+    for (Index i = 0; i < size_; ++i) by_values_[i] = scale * Points<Sum>::total(by_[i]);
     margins_.pull_back(by_values_.data(), by_values_.data() + count_, in_.target[row], by_M, by_Q);
   }
 };
@@ -126,6 +136,7 @@ void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> 
       for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, slopes);
     };
     if (in.classes <= 2) return sweep(Example<T, double>(in));
+    if (in.classes >= kManyClasses) return sweep(Example<T, Vec<T, 4>, double>(in));
     // A walk is one long chain, so more points at once cost little more.
     if constexpr (is_single<T>) {
       if (in.points > Wide<T>::size) return sweep(Example<T, Vec<T, 4>>(in));

@@ -62,8 +62,10 @@ void Kernels<T>::output_moments_backward(const Hidden<T>& in, const Weights<T>& 
   const auto source = [&](Index, TileShape shape) {
     return std::make_unique<Stored<T>>(in, by_hidden, shape);
   };
+  // A short table leaves room in the cache for longer runs of each row, which memory serves faster.
+  const Index span_bytes = weights.outputs <= 4 ? 2048 : 1024;
   contract_backward<T>(Grid(in.rows, in.units, weights.outputs, threads, false), source,
-                       in.activation, weights, by_out, by_weights);
+                       in.activation, weights, by_out, by_weights, span_bytes);
 }
 
 template struct Kernels<WG_REAL>;

@@ -11,7 +11,7 @@ from scipy import integrate, stats
 from torch.profiler import ProfilerActivity, profile
 
 import widegauss as wg
-from widegauss.ops.factored import LIBRARY_CLASSES
+from widegauss.ops import factored
 
 NAMES = ["error_probability", "log_correct_probability"]
 
@@ -223,11 +223,12 @@ def test_leading_dimensions_and_small_labels(ops, name, batch, device):
 def test_the_libraries_factorise_a_large_Q_and_the_kernel_takes_the_rest(
     name, dtype, device, monkeypatch
 ):
-    random, classes = Random(device, dtype), LIBRARY_CLASSES
+    random, classes = Random(device, dtype), 130
     (M, Q), target = random.gaussians(5, classes), random.labels(5, classes)
     M[torch.arange(5), target] += 3
     Q[1], Q[2, 0, 0] = 0, -1  # singular, and invalid
-    monkeypatch.setattr("widegauss.ops.factored._ENTRIES", 2 * classes**2)
+    monkeypatch.setitem(factored.LIBRARY_CLASSES, device.type, classes)
+    monkeypatch.setitem(factored._GROUP_ENTRIES, device.type, 2 * classes**2)
 
     def results():
         return values_and_gradients(lambda *t: (getattr(wg, name)(*t, target, seed=1),), [M, Q])
@@ -235,7 +236,7 @@ def test_the_libraries_factorise_a_large_Q_and_the_kernel_takes_the_rest(
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         found = results()
     assert sum(e.name.endswith("::factored_error_probability") for e in trace.events()) == 3
-    monkeypatch.setattr("widegauss.ops.probability.LIBRARY_CLASSES", math.inf)
+    monkeypatch.setitem(factored.LIBRARY_CLASSES, device.type, math.inf)
     expected = results()
     assert all(t[2].isnan().all() for t in found)
     for ours, theirs in zip(found, expected, strict=True):

@@ -283,17 +283,19 @@ def test_what_is_kept_for_backward_stays_within_the_budget(device, monkeypatch):
     assert sum(saved) - sum(t.nbytes for t in inputs) == 15_000
 
 
+@every_covariance
 @every_dtype
 @pytest.mark.parametrize("std_shape", [(), (37,), (300, 1), (300, 37)], ids=str)
-def test_many_diagonal_outputs_go_to_the_blas(std_shape, dtype, device):
+def test_many_outputs_go_to_the_blas(std_shape, covariance, dtype, device, monkeypatch):
+    monkeypatch.setitem(contraction.FULL_OUTPUTS, "cpu", contraction.FULL_OUTPUTS["cuda"])
     random = Random(device, dtype)
     *inputs, _ = random.output(5, 37, 300)
     std = random.positive(*std_shape)
-    assert contraction.is_for_the_blas(inputs[0], inputs[2], diagonal=True)
-    assert_matches_reference("output_moments", [*inputs, std], covariance="diagonal")
+    assert contraction.is_for_the_blas(inputs[0], inputs[2], covariance == "diagonal")
+    assert_matches_reference("output_moments", [*inputs, std], covariance=covariance)
     found, expected = (
         values_and_gradients(
-            lambda *t, ops=ops: ops.output_moments(*t, std.to(t[0].dtype), covariance="diagonal"),
+            lambda *t, ops=ops: ops.output_moments(*t, std.to(t[0].dtype), covariance=covariance),
             given,
         )
         for ops, given in ((wg, inputs), (wg.reference, doubled(inputs)))

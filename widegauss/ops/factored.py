@@ -8,8 +8,9 @@ from torch import Tensor
 
 from widegauss.reference.probability import class_order, margins_of_last, negligible_share, permuted
 
-LIBRARY_CLASSES = 128  # from here on, the libraries are faster than the kernel's own factorisation
-_ENTRIES = 2**22  # of Q, in each group of rows
+# From this many classes on. The CPU's figure is measured; on a card, one lane would factorise.
+LIBRARY_CLASSES = {"cpu": 400, "cuda": 128}
+_GROUP_ENTRIES = {"cpu": 2**20, "cuda": 2**25}  # of Q, in each group of rows
 
 
 def _factorise(M: Tensor, Q: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +56,7 @@ def walk_with_library_factors(
     It is shown NaN for the others, and passes over them at once, so the host never waits to learn
     which rows are which.
     """
-    group = max(1, _ENTRIES // M.shape[1] ** 2)
+    group = max(1, _GROUP_ENTRIES[M.device.type] // M.shape[1] ** 2)
     lattice = (seed, steps, points, log_correct, slopes)
     results = [M.new_empty(len(M))]
     if slopes:

@@ -27,7 +27,7 @@ def _define(name: str, twin: Function, log_correct: bool) -> Function:
         classes = M.shape[-1]
         steps = steps_on(M.device, points, max(classes - 2, 0))
         args = (M, Q, target, seed, steps, points, log_correct, slopes)
-        if classes >= LIBRARY_CLASSES:
+        if classes >= LIBRARY_CLASSES[M.device.type]:
             return walk_with_library_factors(ops, *args)
         return ops.error_probability.default(*args)
 

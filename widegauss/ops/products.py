@@ -89,3 +89,32 @@ def linear_moments_backward(
         second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
         gradients.append(product(ops, (by_noise + by_noise).T, second).mul_(weight_std))
     return gradients
+
+
+def _row_groups(var: Tensor, weight: Tensor) -> list[slice]:
+    """Each group's copies of the weights take about 2^26 entries."""
+    size = max(2**26 // max(weight.numel(), 1), 1)
+    return [slice(first, first + size) for first in range(0, len(var), size)]
+
+
+def covariance(ops: Any, var: Tensor, weight: Tensor, diagonal: Tensor) -> Tensor:
+    """weight diag(var) weight^T for each row of `var`, with `diagonal` in place of its own."""
+    Q = empty(ops, var, len(var), len(weight), len(weight))
+    for rows in _row_groups(var, weight):
+        below = torch.matmul(var[rows, None] * weight, weight.T).tril_(-1)
+        torch.add(below, below.mT, out=Q[rows])
+    Q.diagonal(0, 1, 2).copy_(diagonal)
+    return Q
+
+
+def covariance_backward(
+    by_Q: Tensor, var: Tensor, weight: Tensor, by_var: Tensor, by_weight: Tensor | None
+) -> None:
+    """Adds the gradients that come through the entries off the diagonal."""
+    for rows in _row_groups(var, weight):
+        symmetric = by_Q[rows] + by_Q[rows].mT
+        symmetric.diagonal(0, 1, 2).zero_()
+        pulled = torch.matmul(symmetric, weight)
+        if by_weight is not None:
+            by_weight += (pulled * var[rows, None]).sum(0)
+        by_var[rows].add_(pulled.mul_(weight).sum(1), alpha=0.5)

@@ -27,7 +27,7 @@ def wanted(needs: int) -> list[int]:
     return [i for i in range(needs.bit_length()) if needs >> i & 1]
 
 
-def _each(function: Function, results: Any) -> Any:
+def each(function: Function, results: Any) -> Any:
     """Applies `function` to a tensor, or to each one of a tuple or a list."""
     if isinstance(results, Tensor):
         return function(results)
@@ -42,7 +42,7 @@ def _in_one_call(
         for i in range(row_arguments)
     ]
     results = op(*[row.flatten(0, 1) for row in rows], *args[row_arguments:])
-    return _each(lambda result: result.unflatten(0, rows[0].shape[:2]), results)
+    return each(lambda result: result.unflatten(0, rows[0].shape[:2]), results)
 
 
 def _in_a_loop(op: Function, size: int, mapped: dict[int, Tensor], args: Sequence[Any]) -> Any:
@@ -64,7 +64,7 @@ def _vmap_rule(op: Function, row_arguments: int) -> Function:
             results = _in_one_call(op, info.batch_size, mapped, args, row_arguments)
         else:
             results = _in_a_loop(op, info.batch_size, mapped, args)
-        return results, _each(lambda _: 0, results)
+        return results, each(lambda _: 0, results)
 
     return rule
 

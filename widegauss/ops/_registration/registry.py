@@ -14,15 +14,23 @@ from torch import Tensor
 
 from widegauss import native
 from widegauss.ops._registration.autograd import with_gradient
-from widegauss.ops._registration.dispatch import Function, Op, as_tuple, register, wanted
+from widegauss.ops._registration.dispatch import Function, Op, as_tuple, each, register, wanted
 from widegauss.reference.arguments import no_autocast
 
 
-def _dense(results: Any) -> Any:
-    """The strides that the kernels and the fakes give."""
-    if isinstance(results, Tensor):
-        return results.clone(memory_format=torch.contiguous_format)
-    return type(results)(_dense(result) for result in results)
+def _fresh(results: Any, args: Sequence[Any]) -> Any:
+    """A twin's results as a kernel gives them: contiguous, and sharing no memory."""
+    taken = [arg.untyped_storage() for arg in args if isinstance(arg, Tensor)]
+
+    def fresh(result: Tensor) -> Tensor:
+        storage = result.untyped_storage()
+        is_shared = any(storage is other for other in taken)
+        if is_shared or result.storage_offset() or not result.is_contiguous():
+            return result.clone(memory_format=torch.contiguous_format)
+        taken.append(storage)
+        return result
+
+    return each(fresh, results)
 
 
 def schema(arguments: Sequence[str], results: int) -> str:
@@ -59,7 +67,7 @@ def define_op(
         ops = native.kernels(first.device)
         if ops is None:
             with no_autocast(first):
-                return _dense(twin(*args))
+                return _fresh(twin(*args), args)
         return kernel(ops, *args) if kernel else getattr(ops, name).default(*args)
 
     return register(name, signature, run, fake=fake, row_arguments=row_arguments)

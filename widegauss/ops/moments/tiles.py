@@ -137,7 +137,7 @@ def _room_for_gradients(ops: Any, net: Network, needs: int) -> Network:
 
 
 def backward(ops: Any, by_M: Tensor, by_Q: Tensor, *args: Any) -> list[Tensor]:
-    net, (kept, *options, _, needs) = Network(*args[:7]), args[7:]
+    net, (kept, kind, parameter, diagonal, _, needs) = Network(*args[:7]), args[7:]
     by = _room_for_gradients(ops, net, needs)
     wants_v = any(t is not None for t in (by.x, by.std0, by.bias_std0))
     tile_needs = 1 | wants_v << 1 | (by.mean1 is not None) << 2 | (by.std1 is not None) << 3
@@ -145,7 +145,11 @@ def backward(ops: Any, by_M: Tensor, by_Q: Tensor, *args: Any) -> list[Tensor]:
         layer = FirstLayer(net, kept)
         for units, mu, v in layer.tiles(filling=False):
             weights = net.mean1[:, units], net.std1[:, units]
-            found = iter(contract_backward(ops, by_M, by_Q, mu, v, *weights, *options, tile_needs))
+            found = iter(
+                contract_backward(
+                    ops, by_M, by_Q, mu, v, *weights, kind, parameter, diagonal, tile_needs
+                )
+            )
             layer.pull_back(units, next(found), next(found) if wants_v else None, by)
             for by_weights in (by.mean1, by.std1):
                 if by_weights is not None:

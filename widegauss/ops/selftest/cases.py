@@ -56,7 +56,11 @@ def output_moments(draw: Inputs) -> Calls:
     # Each size of the kernels for few outputs, and of their blocks of rows; then many outputs.
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
         yield Call(*draw.layer(rows, 301, outputs))
-    yield Call(*draw.layer(2, 21, 139))  # more than one panel of Q
+    mean, var, *weights = draw.layer(2, 21, 139)
+    for covariance in ("full", "diagonal"):  # on the BLAS
+        yield Call(mean, var, *weights, covariance=covariance)
+    if draw.dtype == torch.float32:  # in the kernel, with more than one panel of Q
+        yield Call(mean.half(), var.half(), *weights)
     for outputs in (3, 19):
         mean, var, weight_mean, weight_std = layer = draw.layer(9, 45, outputs)
         yield Call(*layer, covariance="diagonal")
@@ -98,7 +102,7 @@ def error_probability(draw: Inputs) -> Calls:
     # A thread for each row, then a warp with its workspace in shared memory and in global memory.
     for rows, classes in ((131, 2), (9, 5), (2, 21)):
         yield Call(*draw.classification(rows, classes), points=40, seed=-(2**40) - 3)
-    yield Call(*_with_a_lead(*draw.classification(2, LIBRARY_CLASSES)), points=8, seed=1)
+    yield Call(*_with_a_lead(*draw.classification(2, LIBRARY_CLASSES["cuda"])), points=8, seed=1)
     for rows, classes in ((9, 5), (3, 301)):  # a diagonal, on one warp and on several
         target = torch.arange(rows, device="cpu") * 97 % classes
         yield Call(*_with_a_lead(*draw.gaussians(rows, classes), target), points=16)
