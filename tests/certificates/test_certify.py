@@ -35,11 +35,13 @@ def test_the_bound_follows_from_its_fields_and_is_rounded_up():
 
 
 @pytest.mark.parametrize("m", [1, 2, 3, 5, 7, 8, 100])
-def test_the_theorems_constant_holds_for_small_samples(m):
-    """E exp(m kl) is this sum, which Maurer bounds by 2 sqrt(m) from m = 8."""
-    assert sum(
-        math.comb(m, k) * (k / m) ** k * (1 - k / m) ** (m - k) for k in range(m + 1)
-    ) <= 2 * math.sqrt(m)
+def test_the_theorems_constant_covers_small_samples(m):
+    """The proof needs log(E exp(m kl) / delta), and that mean is this sum."""
+    mean = sum(math.comb(m, k) * (k / m) ** k * (1 - k / m) ** (m - k) for k in range(m + 1))
+    needed = math.log(mean / 0.05) / m
+    assert (
+        -math.expm1(-needed) <= pac_bayes_bound(0.0, 0.0, m, 0.05, 1) < -math.expm1(-1.15 * needed)
+    )
 
 
 @pytest.mark.parametrize(("width", "activation"), [(2, "relu"), (5, "sign"), (40, "gelu")])

@@ -1,55 +1,54 @@
 """Every example in the docs runs."""
 
 import importlib.util
+import inspect
 import re
-import shlex
-import sys
 
 import pytest
-import torch
+from manual import run_page, runnable
 from processes import ROOT, python, torchrun
 
 import widegauss as wg
-from widegauss import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, languages):
-    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def runnable(page):
-    return blocks(page, "python|toml|console")
-
-
 @pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
-    """A page's blocks run in order, in one folder. A TOML block's first line names its file."""
-    monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
-    names = {"__name__": "__main__"}
-    for language, code in runnable(page):
-        if language == "python":
-            exec(compile(code, str(page), "exec"), names)
-        elif language == "toml":
-            (tmp_path / code.split()[1]).write_text(code)
-        for command in re.findall(r"^\$ (.*)", code, re.MULTILINE):
-            monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
-            with pytest.raises(SystemExit) as stop:
-                cli.main()
-            assert stop.value.code == 0, command
+    assert run_page(page, tmp_path, monkeypatch) > 0
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+def api_entries():
+    """What each span of code on the API page starts with, and the arguments that it lists."""
+    text = (ROOT / "docs" / "api.md").read_text()
+    spans = re.findall(r"`([^`]+)`", text)
+    return [re.match(r"(?:wg\.)?([\w.]*)(?:\((.*)\)$)?", span).groups() for span in spans]
 
 
 def test_the_api_page_names_everything_public():
-    text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in (*wg.__all__, *wg.nn.__all__) if name not in text] == []
+    named = {name for name, _ in api_entries()}
+    public = {*wg.__all__, *(f"nn.{name}" for name in set(wg.nn.__all__) - set(wg.__all__))}
+    assert public - named == set()
+
+
+def test_the_api_page_lists_each_functions_real_arguments():
+    listed = {name: text for name, text in api_entries() if text is not None}
+    functions = [name for name in wg.__all__ if inspect.isfunction(getattr(wg, name))]
+    for name in set(functions) - {"LeakyReLU"}:
+        real = inspect.signature(getattr(wg, name)).parameters
+        assert re.findall(r"(?:^|, )\**([A-Za-z_]\w*)", listed[name]) == list(real), name
 
 
 @pytest.mark.parametrize("script", ["data_parallel.py", "sharded_width.py"])
@@ -68,7 +67,7 @@ def test_pretrained_backbone_example(tmp_path):
 
 
 def test_importing_needs_no_extras_and_compiles_nothing(tmp_path):
-    heavy = "{'sklearn', 'torchvision', 'matplotlib', 'typer', 'scipy'}"
+    heavy = "{'sklearn', 'torchvision', 'matplotlib', 'typer', 'scipy', 'pandas', 'pydantic'}"
     code = f"import sys, widegauss; print(sorted({heavy} & set(sys.modules)))"
     assert python("-c", code, WIDEGAUSS_CACHE_DIR=str(tmp_path / "cache")).strip() == "[]"
     assert not (tmp_path / "cache").exists()
