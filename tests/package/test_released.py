@@ -135,6 +135,11 @@ def test_a_half_done_run_resumes(tmp_path):
     assert 0 < len(done) < len(history) == 8 and history[: len(done)] == done
 
 
+def same(old, new):
+    """Of two defaults. A function's own name is no part of a call."""
+    return old in (None, new) or (old.startswith("<function") and new.startswith("<function"))
+
+
 def keeps(old, new):
     """Whether every call that bound to the `old` arguments means the same with the `new` ones."""
     by_name = {name: (kind, default) for name, kind, default in new}
@@ -142,7 +147,7 @@ def keeps(old, new):
     known = {name for name, _, _ in old}
     return (
         [name for name, _, _ in new[: len(positional)]] == positional
-        and all(name in by_name and default in (None, by_name[name][1]) for name, _, default in old)
+        and all(name in by_name and same(default, by_name[name][1]) for name, _, default in old)
         and all(name in known or default or "VAR" in kind for name, kind, default in new)
     )
 

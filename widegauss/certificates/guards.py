@@ -52,30 +52,31 @@ def check_rows_are_separate(function: Callable[[Tensor], Tensor], x: Tensor, nam
         )
 
 
-class _Running(nn.Module):
-    def __init__(self, body: nn.Module, source: OneDraw) -> None:
-        super().__init__()
-        self.body, self.source = body, source
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([run_body(self.body, row[None], self.source) for row in x])
+@contextmanager
+def _spoiled(body: nn.Module) -> Iterator[None]:
+    """For now, every trained tensor is NaN."""
+    trained = [(t, name, p) for t in gaussians(body) for name, p in t.named_parameters()]
+    try:
+        for tensor, name, parameter in trained:
+            setattr(tensor, name, nn.Parameter(torch.full_like(parameter, torch.nan)))
+        yield
+    finally:
+        for tensor, name, parameter in trained:
+            setattr(tensor, name, parameter)
 
 
 def _check_weights_are_drawn(body: nn.Module, x: Tensor) -> None:
     """With its weights handed to it, the body must not notice if the posterior turns to NaN."""
     source = OneDraw()
     source.drawn = {tensor: tensor.moments()[0] for tensor in gaussians(body)}
-    running = _Running(body, source)
-    trained = {id(parameter) for tensor in gaussians(body) for parameter in tensor.parameters()}
-    spoiled = {
-        name: torch.full_like(parameter, torch.nan)
-        for name, parameter in running.named_parameters()
-        if id(parameter) in trained
-    }
-    with torch.random.fork_rng([x.device] if x.is_cuda else []):
-        found = torch.func.functional_call(running, spoiled, (x,))
-    with torch.random.fork_rng([x.device] if x.is_cuda else []):
-        expected = running(x)
+
+    def outputs() -> Tensor:
+        with torch.random.fork_rng([x.device] if x.is_cuda else []):
+            return torch.cat([run_body(body, row[None], source) for row in x])
+
+    expected = outputs()
+    with _spoiled(body):
+        found = outputs()
     if not torch.allclose(found, expected, equal_nan=True):
         raise ValueError(
             "the body uses a trained tensor without its noise, such as a layer's `weight.mean`, "

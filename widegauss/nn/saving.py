@@ -66,6 +66,8 @@ def _network(
             net: Network = reader.build(header)
     else:
         net = into.source if isinstance(into, SingleNet) else as_network(into)
+        if version == 1:
+            format1.untie(net)
         if json.loads(json.dumps(reader.describe(net))) != header:
             raise ValueError("`into` has other layers or settings")
     reader.fill(net, tensors, assign=into is None)

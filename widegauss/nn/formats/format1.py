@@ -115,11 +115,10 @@ def build(description: Mapping[str, Any]) -> Network:
 
 
 def fill(net: Network, saved: Mapping[str, Tensor], *, assign: bool) -> None:
-    _untie(net)
     net.load_state_dict(saved, assign=assign)
 
 
-def _untie(net: Network) -> None:
+def untie(net: Network) -> None:
     """Layers that shared a weight each had a Gaussian of their own in this format."""
     met: set[nn.Module] = set()
     for layer in list(net.modules()):
