@@ -1,4 +1,4 @@
-"""Rows count in silence only on positive evidence, and what learned from rows keeps their record."""
+"""What the prior saw: rows count in silence only on evidence."""
 
 import copy
 import json

@@ -81,7 +81,7 @@ def test_a_draws_bound_follows_from_the_shipped_weights(drawn):
 
 
 def test_the_best_candidate_is_kept(drawn):
-    net, single = drawn
+    _, single = drawn
     cert, other = single.certificate, copy.deepcopy(single.net)
     bounds = []
     for candidate in range(16):

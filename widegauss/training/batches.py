@@ -13,7 +13,6 @@ from widegauss.data.examples import Examples, as_examples, from_loader
 from widegauss.data.tensors import UNKNOWN, Batch, checked, input_and_label
 from widegauss.nn.network import Network
 from widegauss.nn.pipeline import moved
-from widegauss.nn.sampling.heads import one_vector_each
 from widegauss.training import weights as weighting
 
 Augment = Callable[[Tensor], Tensor]
@@ -71,8 +70,6 @@ class Batches:
     def _prepared(self, x: Tensor, y: Tensor) -> Batch:
         x = self.net.place(x)
         x = self.net.prepare(x if self.augment is None else self.augment(x))
-        if self.net.sampled_body is None:
-            one_vector_each(x)
         return x, moved(y, self.net.device)
 
     @functools.cached_property

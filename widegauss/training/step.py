@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss.nn.sampling.heads import one_vector_each
 from widegauss.training.objectives import Objective
 from widegauss.training.optimiser import Optimiser
 from widegauss.training.parallel import Replicas
@@ -39,6 +40,7 @@ class Step:
         """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's 0-1 risk."""
         chosen = self.risks[risk]
         outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)
+        one_vector_each(outputs[0])
         losses, errors = chosen(outputs, y)
         if weights is not None:
             losses = losses * weights

@@ -175,7 +175,7 @@ def is_fused(head: "Head") -> bool:
 def one_vector_each(x: Tensor) -> Tensor:
     if x.dim() != 2:
         raise ValueError(
-            f"the head's input has shape {tuple(x.shape)}, but a classifier needs one vector for "
+            f"the head works on shape {tuple(x.shape)}, but a classifier needs one vector for "
             "each example, [B, d], and not [B, T, d]: flatten the positions, or pool them in a body"
         )
     return x
