@@ -39,6 +39,12 @@ struct Pair {
   T *first, *second;
 };
 
+// E[phi], Var[phi] and the slope E[phi'] of each unit, or their gradients. M is T* or View<T>.
+template <class M>
+struct LayerMoments {
+  M mean, variance, slope;
+};
+
 template <class T>
 struct OutputGradient {
   const T* M;  // [rows, outputs]

@@ -22,13 +22,17 @@ from widegauss.nn import WideNet, kl, stochastic
 from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
+    conv_moments,
     deep_moments,
     error_probability,
+    expected_cross_entropy,
+    expected_gaussian_nll,
     gaussian_kl,
     linear_moments,
     log_correct_probability,
     network_moments,
     output_moments,
+    pool_moments,
 )
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
@@ -61,11 +65,14 @@ __all__ = [
     "certify",
     "certify_held_out",
     "certify_single",
+    "conv_moments",
     "deep_moments",
     "diagnostics",
     "distributed",
     "error_probability",
     "evaluate",
+    "expected_cross_entropy",
+    "expected_gaussian_nll",
     "export",
     "features",
     "fit",
@@ -80,6 +87,7 @@ __all__ = [
     "network_moments",
     "nn",
     "output_moments",
+    "pool_moments",
     "reference",
     "save",
     "search_priors",

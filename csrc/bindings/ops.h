@@ -27,6 +27,8 @@ template <class Device>
 void add_shared_ops(torch::Library& library) {
   add_op<Device>(library, "activation_moments", activation_moments<Device>);
   add_op<Device>(library, "activation_moments_backward", activation_moments_backward<Device>);
+  add_op<Device>(library, "layer_moments", layer_moments<Device>);
+  add_op<Device>(library, "layer_moments_backward", layer_moments_backward<Device>);
   add_op<Device>(library, "output_moments", output_moments<Device>);
   add_op<Device>(library, "output_moments_backward", output_moments_backward<Device>);
   add_op<Device>(library, "error_probability", error_probability<Device>);

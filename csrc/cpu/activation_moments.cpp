@@ -92,9 +92,51 @@ struct Prepared<T, Sin> {
   }
 };
 
+// The mixture's sums, which four activations share.
+template <class T>
+struct Logistics {
+  static constexpr int kOrders = Logistic<T>::kOrders, kSteps = kMixtureComponents<T>;
+  alignas(64) T softplus[kOrders][kStretch], bump[3][kStretch], entropy[2][kStretch];
+
+  __attribute__((noinline)) void sum_steps(const T* mu, const T* v, Index count, T scale,
+                                           const Prefetcher<T> prefetch) {
+    using V = Vec<T>;
+    for (Index j = 0; j < count; j += V::size) {
+      prefetch(j);
+      Logistic<V> logistic(V(scale) * V::load(mu + j), V(scale * scale) * V::load(v + j));
+      MixtureStep<V> steps[kSteps];
+      for (int i = 0; i < kSteps; ++i) steps[i] = logistic.locate(mixture_component<T>(i));
+      for (MixtureStep<V>& step : steps) step.tail.density = normal_density(step.t);
+      for (MixtureStep<V>& step : steps) step.tail.mass = step.tail.density * mills_ratio(step.t);
+      for (int i = 0; i < kSteps; ++i) logistic.add(mixture_component<T>(i), steps[i]);
+      WG_EACH(kOrders) logistic.softplus.at[k].store(softplus[k] + j);
+      WG_EACH(3) logistic.bump.at[k].store(bump[k] + j);
+      WG_EACH(2) logistic.entropy.at[k].store(entropy[k] + j);
+    }
+  }
+};
+
+template <class T, class Phi>
+struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Mixed<Phi>, Phi>>> : Logistics<T> {
+  using V = Vec<T>;
+  void fill(const T* mu, const T* v, Index count, const Prefetcher<T> prefetch) {
+    this->sum_steps(mu, v, count, T(Phi::kScale), prefetch);
+  }
+  WG_INLINE Moments<V> moments(Index j, V mu, V v, V) const {
+    Logistic<V> logistic(V(Phi::kScale) * mu, V(Phi::kScale * Phi::kScale) * v);
+    WG_EACH(this->kOrders) logistic.softplus.at[k] = V::load(this->softplus[k] + j);
+    WG_EACH(3) logistic.bump.at[k] = V::load(this->bump[k] + j);
+    WG_EACH(2) logistic.entropy.at[k] = V::load(this->entropy[k] + j);
+    return Phi::from_logistic(mu, logistic);
+  }
+};
+
+// With `slope`, row kSecond is for E[phi'] in place of E[phi^2]. That is a branch and not a
+// template parameter, which would compile each formula twice more.
 template <class T, class Phi, bool Backward>
-void sweep(const T* mu, const T* v, Index count, T parameter, const Block<T> rows, const Pair<T> by,
-           const typename ActivationRows<T>::Ahead& ahead) {
+__attribute__((noinline)) void sweep(const T* mu, const T* v, Index count, T parameter,
+                                     const Block<T> rows, const Pair<T> by,
+                                     const typename ActivationRows<T>::Ahead& ahead, bool slope) {
   using V = typename Prepared<T, Phi>::V;
   Prepared<T, Phi> prepared;
   for (Index first = 0; first < count; first += kStretch) {
@@ -104,22 +146,30 @@ void sweep(const T* mu, const T* v, Index count, T parameter, const Block<T> row
       const V mu_j = V::load(mu + j), v_j = V::load(v + j);
       const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, V(parameter)), mu_j, v_j);
       if constexpr (Backward) {
-        const InputGradient<V> by_input = pull_back(
-            m, V::load(rows[kMean] + j), V::load(rows[kVariance] + j), V::load(rows[kSecond] + j));
+        const V by_mean = V::load(rows[kMean] + j), by_variance = V::load(rows[kVariance] + j),
+                by_third = V::load(rows[kSecond] + j);
+        const InputGradient<V> by_input = slope ? pull_back_layer(m, by_mean, by_variance, by_third)
+                                                : pull_back(m, by_mean, by_variance, by_third);
         by_input.mu.store(by.first + j);
         by_input.v.store(by.second + j);
       }
       m.mean.store(rows[kMean] + j);
       m.variance.store(rows[kVariance] + j);
-      (m.variance + m.mean * m.mean).store(rows[kSecond] + j);
+      (!Backward && slope ? slope_of(m) : m.variance + m.mean * m.mean).store(rows[kSecond] + j);
     }
   }
 }
 
-template <class T, class Phi>
+template <class T, class Phi, bool Slope>
 void moments(const T* mu, const T* v, Index count, T parameter, Block<T> out,
              const typename ActivationRows<T>::Ahead& ahead) {
-  sweep<T, Phi, false>(mu, v, count, parameter, out, {}, ahead);
+  sweep<T, Phi, false>(mu, v, count, parameter, out, {}, ahead, Slope);
+}
+
+template <class T, class Phi, bool Slope>
+void gradients(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> by,
+               const typename ActivationRows<T>::Ahead& ahead) {
+  sweep<T, Phi, true>(mu, v, count, parameter, both, by, ahead, Slope);
 }
 
 template <class T, class Phi>
@@ -151,13 +201,24 @@ void for_each_tile(const Hidden<T>& in, int threads, F body) {
   });
 }
 
+// Takes the gradients in the first rows of `scratch` back to mu and v, at `offset` in `by_hidden`.
+template <class T>
+void pull_back_tile(decltype(ActivationRows<T>::pull_back) pull_back, const T* mu, const T* v,
+                    Index count, T parameter, Block<T> scratch, Pair<T> by_hidden, Index offset) {
+  const Pair<T> by{scratch[kMomentRows], scratch[kMomentRows + 1]};
+  pull_back(mu, v, padded<T>(count), parameter, scratch, by, {mu, v, mu, v});
+  if (by_hidden.first) std::copy_n(by.first, count, by_hidden.first + offset);
+  if (by_hidden.second) std::copy_n(by.second, count, by_hidden.second + offset);
+}
+
 }  // namespace
 
 template <class T>
 ActivationRows<T> activation_rows(int kind) {
   return with_activation(kind, [](auto phi) {
     using Phi = decltype(phi);
-    return ActivationRows<T>{moments<T, Phi>, sweep<T, Phi, true>, sample<T, Phi>};
+    return ActivationRows<T>{moments<T, Phi, false>, gradients<T, Phi, false>,
+                             moments<T, Phi, true>, gradients<T, Phi, true>, sample<T, Phi>};
   });
 }
 
@@ -184,12 +245,37 @@ void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, 
         gather(by_first, row, 1, column, count, {scratch[kMean], 0});
         gather(by_second, row, 1, column, count, {scratch[central ? kVariance : kSecond], 0});
         std::fill_n(scratch[central ? kSecond : kVariance], padded<T>(count), T(0));
-        const Pair<T> by{scratch[kMomentRows], scratch[kMomentRows + 1]};
-        phi.pull_back(mu, v, padded<T>(count), T(in.activation.parameter), scratch, by,
-                      {mu, v, mu, v});
+        pull_back_tile(phi.pull_back, mu, v, count, T(in.activation.parameter), scratch, by_hidden,
+                       row * in.units + column);
+      });
+}
+
+template <class T>
+void Kernels<T>::layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const {
+  const auto phi = activation_rows<T>(in.activation.kind);
+  for_each_tile(
+      in, threads,
+      [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
+        phi.layer_moments(mu, v, padded<T>(count), T(in.activation.parameter), scratch, {mu, v});
         const Index at = row * in.units + column;
-        if (by_hidden.first) std::copy_n(by.first, count, by_hidden.first + at);
-        if (by_hidden.second) std::copy_n(by.second, count, by_hidden.second + at);
+        std::copy_n(scratch[kMean], count, out.mean + at);
+        std::copy_n(scratch[kVariance], count, out.variance + at);
+        std::copy_n(scratch[kSecond], count, out.slope + at);
+      });
+}
+
+template <class T>
+void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
+                                        Pair<T> by_hidden) const {
+  const auto phi = activation_rows<T>(in.activation.kind);
+  for_each_tile(
+      in, threads,
+      [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
+        gather(by_out.mean, row, 1, column, count, {scratch[kMean], 0});
+        gather(by_out.variance, row, 1, column, count, {scratch[kVariance], 0});
+        gather(by_out.slope, row, 1, column, count, {scratch[kSecond], 0});
+        pull_back_tile(phi.layer_pull_back, mu, v, count, T(in.activation.parameter), scratch,
+                       by_hidden, row * in.units + column);
       });
 }
 

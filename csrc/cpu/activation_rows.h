@@ -22,6 +22,9 @@ struct ActivationRows {
   // gradients of mu and v may be written over them.
   void (*pull_back)(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> by,
                     const Ahead& ahead);
+  // The same two, with the slope E[phi'] in row kSecond.
+  decltype(moments) layer_moments;
+  decltype(pull_back) layer_pull_back;
   // phi = activation(mu + sigma * phi), and its square
   void (*sample)(const T* mu, const T* sigma, Index count, T parameter, T* phi, T* squared);
 };

@@ -33,6 +33,10 @@ struct Kernels {
   void activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
                                    View<T> by_second, Pair<T> by_hidden) const;
 
+  void layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const;
+  void layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
+                              Pair<T> by_hidden) const;
+
   void output_moments(const Hidden<T>& in, const Weights<T>& weights, bool diagonal,
                       Pair<T> out) const;
   void output_moments_backward(const Hidden<T>& in, const Weights<T>& weights,

@@ -52,6 +52,41 @@ __global__ void __launch_bounds__(kThreads, 1)
   by.store(m, Format::kReal, by_hidden, at.row * in.units + at.unit, at.count);
 }
 
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    layer_moments_kernel(Grid grid, Hidden<T> in, LayerMoments<T*> out) {
+  const Place<T> at(grid, in);
+  if (at.count == 0) return;
+  Moments<T> m[kPack<T>];
+  moments(in.activation, at.read(in.mean), at.read(in.var), m);
+  Pack<T> mean, variance, slope;
+  WG_FOR(u, kPack<T>) mean[u] = m[u].mean, variance[u] = m[u].variance, slope[u] = slope_of(m[u]);
+  const Index offset = at.row * in.units + at.unit;
+  store(out.mean + offset, mean, at.count);
+  store(out.variance + offset, variance, at.count);
+  store(out.slope + offset, slope, at.count);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    layer_moments_backward_kernel(Grid grid, Hidden<T> in, LayerMoments<View<T>> by_out,
+                                  Pair<T> by_hidden) {
+  const Place<T> at(grid, in);
+  if (at.count == 0) return;
+  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), by_mean = at.read(by_out.mean),
+                by_variance = at.read(by_out.variance), by_slope = at.read(by_out.slope);
+  Moments<T> m[kPack<T>];
+  moments(in.activation, mu, v, m);
+  Pack<T> by_mu, by_v;
+  WG_FOR(u, kPack<T>) {
+    const InputGradient<T> by = pull_back_layer(m[u], by_mean[u], by_variance[u], by_slope[u]);
+    by_mu[u] = by.mu, by_v[u] = by.v;
+  }
+  const Index offset = at.row * in.units + at.unit;
+  if (by_hidden.first) store(by_hidden.first + offset, by_mu, at.count);
+  if (by_hidden.second) store(by_hidden.second + offset, by_v, at.count);
+}
+
 }  // namespace
 
 template <class T>
@@ -64,6 +99,17 @@ void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, 
                                              View<T> by_second, Pair<T> by_hidden) const {
   launch(queue, activation_moments_backward_kernel<T>, blocks(in), kThreads, in, central, by_first,
          by_second, StoredGradient(by_hidden));
+}
+
+template <class T>
+void Kernels<T>::layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const {
+  launch(queue, layer_moments_kernel<T>, blocks(in), kThreads, in, out);
+}
+
+template <class T>
+void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
+                                        Pair<T> by_hidden) const {
+  launch(queue, layer_moments_backward_kernel<T>, blocks(in), kThreads, in, by_out, by_hidden);
 }
 
 template struct Kernels<float>;

@@ -77,7 +77,7 @@ WG_INLINE Spread<T> spread_of(const Moments<T>& m) {
 }
 
 // The activation is a branch that the whole grid takes alike, not a template parameter, which
-// would multiply the build time by seven. Relu in float32 is inlined; all else is one shared call.
+// would compile each kernel once for each. Relu in float32 is inlined; all else is one shared call.
 inline constexpr int kRelu = 0;
 
 template <class T>
@@ -103,7 +103,8 @@ WG_DEVICE bool is_ordinary_relu(const Activation& phi, Pack<T, N> v) {
 template <class T>
 WG_DEVICE Moments<T> ordinary_relu(T mu, T v) {
   const auto m = activation_moments<Relu>(Ordinary(mu), Ordinary(v), Ordinary(0));
-  return {m.mean.x, m.variance.x, m.mean_mu.x, m.mean_v.x, m.variance_mu.x, m.variance_v.x};
+  return {m.mean.x,        m.variance.x,   m.mean_mu.x, m.mean_v.x,
+          m.variance_mu.x, m.variance_v.x, m.slope_v.x};
 }
 
 template <class T, int N>

@@ -1,18 +1,13 @@
 // Moments of phi(Y) for Y ~ N(mu, v). An activation is a struct with phi itself (`apply`), for
 // sampling, and `moments`; `with_activation` is the table. No variance here is a difference of
-// raw moments, which would cancel to noise where |mu| is far above sigma.
+// raw moments where |mu| is far above sigma, since that would cancel to noise.
 #pragma once
 
+#include "math/logistic.h"
+#include "math/moments.h"
 #include "math/normal.h"
 
 namespace wg {
-
-// E[phi] and Var[phi], and their derivatives by mu and v. A forward kernel leaves the derivatives
-// unread, and the compiler drops them.
-template <class V>
-struct Moments {
-  V mean, variance, mean_mu, mean_v, variance_mu, variance_v;
-};
 
 // Where mu lies from a kink at zero: t deviations away, with `tail` the normal's tail beyond t.
 template <class V>
@@ -57,7 +52,8 @@ WG_INLINE Moments<V> piecewise_linear(V mu, V v, const Kink<V>& at, V left_slope
           k - cs * n,
           V(0.5) * c * d * at.inverse_sigma,
           V(2) * c * at.sigma * bend,
-          share - at.t * cs * bend};
+          share - at.t * cs * bend,
+          V(-0.5) * cs * at.t * d * at.inverse_sigma * at.inverse_sigma};
 }
 
 struct Relu : Kinked<Relu> {
@@ -77,7 +73,8 @@ struct Relu : Kinked<Relu> {
             on,
             V(0.5) * d * at.inverse_sigma,
             (mean + mean) * off,
-            on - d * (rho + select(right, at.t, V(0)))};
+            on - d * (rho + select(right, at.t, V(0))),
+            select(right, V(-0.5), V(0.5)) * at.t * d * at.inverse_sigma * at.inverse_sigma};
   }
 };
 
@@ -126,7 +123,8 @@ struct Sin {
             mean_mu,
             V(-0.5) * mean,
             V(-2) * lost * mean * mean_mu,
-            kept * lost + mean_mu * mean_mu * (kept - lost)};
+            kept * lost + mean_mu * mean_mu * (kept - lost),
+            V(-0.5) * mean_mu};
   }
 };
 
@@ -146,7 +144,8 @@ struct Sign : Kinked<Sign> {
             mean_mu,
             mean_v,
             V(-2) * mean * mean_mu,
-            V(-2) * mean * mean_v};
+            V(-2) * mean * mean_v,
+            V(0.5) * (at.t * at.t - V(1)) * mean_mu * at.inverse_sigma * at.inverse_sigma};
   }
 };
 
@@ -180,8 +179,13 @@ struct Erf {
     const V mean_h = V(2 * kSqrt2 * kInvSqrt2Pi) * exp(-h * h), h_v = -h * b * b;
     const V variance_h = V(-8 / kPi) * h * gap.decay, stretch = V(1) + gap.a * gap.a;
     const V edge = V(8 / kPi) * gap.a * gap.a * gap.a * exp(-h * h * stretch) / stretch;
-    return {error_function(h), V(4 / kPi) * gap.value, mean_h * b,
-            mean_h * h_v,      variance_h * b,         variance_h * h_v + edge};
+    return {error_function(h),
+            V(4 / kPi) * gap.value,
+            mean_h * b,
+            mean_h * h_v,
+            variance_h * b,
+            variance_h * h_v + edge,
+            (V(2) * mean_h * h * h - mean_h) * b * b * b};
   }
 };
 
@@ -201,33 +205,18 @@ struct Gelu {
     const V m0 = left * n + v * r * d, m1 = n + w * h * d;
     const V m2 = r * d * (V(1) + w * (V(1) - h * h));
     const V m3 = w * d * h * (w * (h * h - V(3)) - V(1));
-    const auto narrow = v <= V(0.25);
-    const Spread<V> near = series(at_most(v, V(0.25)), w, r, h, d, m1, m2, m3);
-    const Spread<V> far = closed_form(left, v, w, r, h, d, n, m0, m1, m2);
-    const V value = select(narrow, near.value, far.value);
-    const V by_mu = select(narrow, near.by_mu, far.by_mu),
-            by_v = select(narrow, near.by_v, far.by_v);
-    const auto right = mu > V(0);
-    return {select(right, mu + m0, m0),
-            at_least(select(right, value + v * (V(1) - V(2) * m1), value), V(0)),
-            select(right, V(1) - m1, m1),
-            V(0.5) * m2,
-            select(right, V(2) * v * m2 - by_mu, by_mu),
-            select(right, by_v + V(1) - V(2) * m1 - v * m3, by_v)};
+    const Variance<V> near = series(at_most(v, V(0.25)), w, r, h, d, m1, m2, m3);
+    const Variance<V> far = closed_form(left, v, w, r, h, d, n, m0, m1, m2);
+    return ramp_moments(mu, v, m0, m1, m2, m3, either(v <= V(0.25), near, far));
   }
 
  private:
-  template <class V>
-  struct Spread {
-    V value, by_mu, by_v;
-  };
-
   // Var = the sum over k >= 1 of v^k m_k^2 / k!, where m_k is the mean's kth derivative by mu:
   // m_k = r^(k-1) (d^(k-2)(h) - w d^(k)(h)).
   template <class V>
-  static WG_INLINE Spread<V> series(V v, V w, V r, V h, V d, V m1, V m2, V m3) {
+  static WG_INLINE Variance<V> series(V v, V w, V r, V h, V d, V m1, V m2, V m3) {
     using T = Scalar<V>;
-    Spread<V> sum{V(0), V(0), V(0)};
+    Variance<V> sum{V(0), V(0), V(0)};
     V older = (h * h - V(1)) * d, old = h * (V(3) - h * h) * d;  // d^(k+1) and d^(k+2)
     V scale = w, weight = V(1);                                  // r^(k+1), v^(k-1) / (k-1)!
     for (int k = 1; k <= (is_single<V> ? 12 : 24); ++k) {
@@ -246,7 +235,7 @@ struct Gelu {
   // Stein's identity reduces E[phi^2] and its derivatives to a = E[N(Y)^2],
   // j_k = E[Y^k N(Y) d(Y)] and k_k = E[Y^k d(Y)^2].
   template <class V>
-  static WG_INLINE Spread<V> closed_form(V mu, V v, V w, V r, V h, V d, V n, V m0, V m1, V m2) {
+  static WG_INLINE Variance<V> closed_form(V mu, V v, V w, V r, V h, V d, V n, V m0, V m1, V m2) {
     const OwenGap<V> gap(V(0.5) * h * h, V(2) * v);
     const V b = gap.a, a = n * n + V(1 / kPi) * gap.value;
     const V centre = mu * b * b, mu_w = mu * w, v_w = v * w;
@@ -259,12 +248,23 @@ struct Gelu {
   }
 };
 
-// `kind` is a row of the table in widegauss/activations.py; `parameter` is leaky_relu's slope.
+struct Identity {
+  template <class V>
+  static WG_INLINE V apply(V y, V) {
+    return y;
+  }
+  template <class V>
+  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+    return {mu, v, V(1), V(0), V(0), V(1), V(0)};
+  }
+};
+
+// `kind` is a row of widegauss/activations/table.py; `parameter` is leaky_relu's slope.
 struct Activation {
   int kind;
   double parameter;
 };
-inline constexpr int kActivations = 7;
+inline constexpr int kActivations = 12;
 
 template <class F>
 WG_INLINE auto with_activation(int kind, F f) {
@@ -281,37 +281,24 @@ WG_INLINE auto with_activation(int kind, F f) {
       return f(Sign{});
     case 5:
       return f(Erf{});
-    default:
+    case 6:
       return f(Gelu{});
+    case 7:
+      return f(Tanh{});
+    case 8:
+      return f(Sigmoid{});
+    case 9:
+      return f(Silu{});
+    case 10:
+      return f(Softplus{});
+    default:
+      return f(Identity{});
   }
-}
-
-// NaN where mu is NaN, or v is NaN or negative.
-template <class V>
-WG_INLINE Moments<V> checked(Moments<V> m, V mu, V v) {
-  const auto valid = (mu == mu) & (v >= V(0));
-  m.mean = nan_unless(valid, m.mean);
-  m.variance = nan_unless(valid, m.variance);
-  return m;
 }
 
 template <class Phi, class V>
 WG_INLINE Moments<V> activation_moments(V mu, V v, V parameter) {
   return checked(Phi::moments(mu, v, parameter), mu, v);
-}
-
-template <class V>
-struct InputGradient {
-  V mu, v;
-};
-
-// The chain rule from the gradients of E[phi], Var[phi] and E[phi^2] = Var[phi] + E[phi]^2.
-template <class V>
-WG_INLINE InputGradient<V> pull_back(const Moments<V>& m, V by_mean, V by_variance, V by_second) {
-  by_mean = by_mean + V(2) * m.mean * by_second;  // NaN in the mean reaches both gradients
-  by_variance = by_variance + by_second;
-  return {by_mean * m.mean_mu + by_variance * m.variance_mu,
-          by_mean * m.mean_v + by_variance * m.variance_v};
 }
 
 }  // namespace wg

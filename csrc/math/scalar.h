@@ -23,8 +23,10 @@
 // Unrolled on a GPU, where an array stays in registers only if its indices are constants.
 #ifdef __CUDA_ARCH__
 #define WG_DEVICE_UNROLL WG_UNROLL
+#define WG_DEVICE_ROLLED _Pragma("unroll 1")
 #else
 #define WG_DEVICE_UNROLL
+#define WG_DEVICE_ROLLED
 #endif
 
 namespace wg {

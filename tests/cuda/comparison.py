@@ -62,6 +62,15 @@ class Comparison:
             needs,
         )
 
+    def layer_moments(self, hidden: Sequence[Tensor], phi: Activation, needs: int = 3) -> float:
+        return self._both_ways(
+            "layer_moments",
+            hidden,
+            (phi.kind, phi.parameter),
+            lambda *t: reference.activations.layer_moments(*t, phi),
+            needs,
+        )
+
     def output_moments(
         self, layer: Sequence[Tensor], phi: Activation, diagonal: bool = False, needs: int = 15
     ) -> float:

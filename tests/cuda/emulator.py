@@ -156,6 +156,15 @@ class Emulator:
         out, op = _gradients(tensors[2:], needs), "activation_moments_backward"
         return self._run(op, tensors[0].dtype, tensors, out, (kind, central), parameter)
 
+    def layer_moments(self, mean, var, kind, parameter):
+        out = [_like(mean, *mean.shape) for _ in range(3)]
+        return self._run("layer_moments", mean.dtype, (mean, var), out, (kind,), parameter)
+
+    def layer_moments_backward(self, *args):
+        *tensors, kind, parameter, needs = args
+        out, op = _gradients(tensors[3:], needs), "layer_moments_backward"
+        return self._run(op, tensors[0].dtype, tensors, out, (kind,), parameter)
+
     def output_moments(self, *args):
         *layer, kind, parameter, diagonal = args
         shape = (len(layer[0]), len(layer[2]))

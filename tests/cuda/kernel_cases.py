@@ -70,6 +70,17 @@ def activation_layouts(compare, draw, layouts):
     return max(compare.activation_moments(hidden, RELU, needs=needs) for needs in (1, 2))
 
 
+@case(*[(kind,) for kind in range(len(PHIS))])
+def layer_moments(compare, draw, kind):
+    return compare.layer_moments(draw.gaussians(3, 151), PHIS[kind])
+
+
+@case(**LAYOUTS)
+def layer_layouts(compare, draw, layouts):
+    hidden = list(map(laid_out, draw.gaussians(3, 36), layouts))
+    return max(compare.layer_moments(hidden, RELU, needs) for needs in (1, 2))
+
+
 # Relu in float32 takes a shorter way while a whole pack's variances are between 2^-100 and 2^100.
 @case((0.0,), (1e-42,), (2.0**-100,), (2.0**100,), (1e36,))
 def extreme_variance(compare, draw, variance):
@@ -130,6 +141,7 @@ def empty(compare, draw, rows, units, outputs):
     tensors = layer(draw, rows, units, outputs)
     return max(
         compare.activation_moments(tensors[:2], RELU),
+        compare.layer_moments(tensors[:2], RELU),
         compare.output_moments(tensors, RELU),
         compare.gaussian_kl([*tensors[:2], *draw.gaussians()]),
         compare.conditional_moments(tensors, RELU, 3),

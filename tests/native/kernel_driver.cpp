@@ -62,6 +62,8 @@ struct Driver {
     const GaussianTensor<T> tensor{top.mean.data,   hidden.mean.data, top.std.data,
                                    hidden.var.data, q * kUnits,       {}};
     kernels.total_gaussian_kl(&tensor, 1, result(1));
+    const Pair<T> units = two(kRows * kUnits);
+    kernels.layer_moments(hidden, {units.first, units.second, result(kRows * kUnits)});
   }
 
   void write() {

@@ -134,6 +134,7 @@ def driver_results(activation, q):
         *torch.autograd.grad(log_diagonal.sum(), independent),
         log_diagonal,
         ops.total_gaussian_kl([mean1], [mean[:q]], [std1], [var[0, 0]]),
+        *ops.activations.layer_moments(mean, var, resolve(activation)),
     ]
 
 

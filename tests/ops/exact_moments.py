@@ -1,7 +1,12 @@
 """The activations' moments in mpmath, from the textbook forms at a precision that absorbs their
-cancellation. `by_quadrature` checks those forms against the definition."""
+cancellation, or from fine fixed rules where there is no such form. `by_quadrature` checks both
+against the definition."""
+
+import functools
 
 import mpmath as mp
+import numpy as np
+from scipy import special
 
 SLOPE = mp.mpf(0.01)
 FUNCTIONS = {
@@ -12,7 +17,44 @@ FUNCTIONS = {
     "sign": mp.sign,
     "erf": mp.erf,
     "gelu": lambda y: y * mp.ncdf(y),
+    "tanh": mp.tanh,
+    "sigmoid": mp.sigmoid,
+    "silu": lambda y: y * mp.sigmoid(y),
+    "softplus": lambda y: mp.log1p(mp.exp(y)),
+    "identity": lambda y: y,
 }
+WITHOUT_CLOSED_FORM = {
+    "tanh": np.tanh,
+    "sigmoid": special.expit,
+    "silu": lambda y: y * special.expit(y),
+    "softplus": lambda y: np.logaddexp(y, 0),
+}
+
+
+@functools.cache
+def _hermite_rule():
+    nodes, weights = mp.gauss_quadrature(16, "hermite")
+    return [mp.sqrt(2) * x for x in nodes], [w / mp.sqrt(mp.pi) for w in weights]
+
+
+def _by_hermite(activation, mu, v):
+    """E[phi] and E[phi^2], where phi is nearly a polynomial across the Gaussian."""
+    nodes, weights = _hermite_rule()
+    values = [FUNCTIONS[activation](mu + mp.sqrt(v) * z) for z in nodes]
+    return mp.fdot(weights, values), mp.fdot(weights, [value**2 for value in values])
+
+
+def by_panels(function, mu, v):
+    """The mean and variance of a NumPy function that is smooth between multiples of a half."""
+    sigma = np.sqrt(v)
+    bends = (np.arange(-45, 45.5, 0.5) - mu) / sigma
+    edges = np.unique(np.concatenate([np.arange(-10, 10.5, 0.5), bends[abs(bends) < 10]]))
+    nodes, weights = np.polynomial.legendre.leggauss(12)
+    z = edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2
+    weights = np.diff(edges)[:, None] * weights * np.exp(-z * z / 2)
+    values = function(mu + sigma * z)
+    mean = np.average(values, weights=weights)
+    return mean, np.average((values - mean) ** 2, weights=weights)
 
 
 def _cdf(z):
@@ -30,6 +72,13 @@ def _owen(h, a):
 
 def _raw(activation, mu, v):
     sigma = mp.sqrt(v)
+    if activation == "identity":
+        return mu, mu * mu + v
+    if activation in WITHOUT_CLOSED_FORM:
+        if v < 0.01 or abs(mu) > 10 * sigma + 45:
+            return _by_hermite(activation, mu, v)
+        mean, variance = by_panels(WITHOUT_CLOSED_FORM[activation], float(mu), float(v))
+        return mp.mpf(mean), mp.mpf(mean) ** 2 + variance
     z = mu / sigma
     r1 = mu * _cdf(z) + sigma * mp.npdf(z)
     r2 = mu * r1 + v * _cdf(z)

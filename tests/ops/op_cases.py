@@ -54,6 +54,24 @@ def _total_kl(ops, fixed, learned, log_std_ratio):
     return total([fixed, learned], [None, log_std_ratio], prior_means, prior_stds)
 
 
+def _deep(ops, x, *weights, **options):
+    return ops.deep_moments(x, list(zip(weights[::2], weights[1::2], strict=True)), **options)
+
+
+def _convolution_and_pools(ops, *tensors):
+    mean, var = ops.conv_moments(*tensors, padding=1)
+    return *ops.pool_moments(mean, var, 3, "max"), *ops.pool_moments(mean, var, 2)
+
+
+def _losses(ops, noise_var, M, Q):
+    D = Q.diagonal(dim1=1, dim2=2)
+    return (
+        ops.expected_cross_entropy(M, Q, _labels(M), label_smoothing=0.1),
+        ops.expected_cross_entropy(M, noise_var, _labels(M)),
+        ops.expected_gaussian_nll(M, D, M.flip(1), noise_var),
+    )
+
+
 # name: (the inputs for a number of rows, the call on `wg` or `wg.reference`)
 CASES = {
     "activation_moments": (
@@ -76,6 +94,20 @@ CASES = {
         lambda r, rows: r.output(rows, 9, 3),
         lambda ops, *t: ops.linear_moments(*t),
     ),
+    "deep_moments": (
+        lambda r, rows: [*r.network(rows, 4, 9, 6), *r.layer(3, 6)],
+        lambda ops, *t: _deep(ops, *t),
+    ),
+    "conv_and_pool_moments": (
+        lambda r, rows: [
+            r.normal(rows, 2, 6),
+            r.positive(rows, 2, 6),
+            r.normal(4, 2, 3),
+            r.positive(4, 2, 3),
+        ],
+        _convolution_and_pools,
+    ),
+    "expected_losses": (lambda r, rows: [r.positive(rows, 3), *r.gaussians(rows, 3)], _losses),
     "error_probability": (
         lambda r, rows: r.gaussians(rows, 4),
         lambda ops, M, Q: (ops.error_probability(M, Q, _labels(M), points=16, seed=3),),

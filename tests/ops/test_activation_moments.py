@@ -29,7 +29,7 @@ def points():
     grid = [
         (side * mu, v)
         for mu in (0, 1e-20, 1e-3, 0.75, 3, 12, 1e4)
-        for v in (0, 1e-38, 1e-12, 1e-3, 0.25, 0.2501, 1, 1e6)
+        for v in (0, 1e-38, 1e-12, 1e-3, 0.0625, 0.0626, 0.25, 0.2501, 1, 1e6)
         for side in (-1, 1)
     ]
     v = 10 ** rng.uniform(-8, 6, 150)
@@ -47,7 +47,7 @@ def exact(activation):
 
 @every_activation
 def test_the_oracle_agrees_with_quadrature(activation):
-    for mu, v in [(0.4, 0.7), (-1.5, 2.0)]:
+    for mu, v in [(0.4, 0.7), (-1.5, 2.0), (0.1, 0.009)]:
         expected = exact_moments.by_quadrature(activation, mu, v)
         assert exact_moments.moments(activation, mu, v)[:2] == pytest.approx(expected, rel=1e-12)
 
@@ -59,7 +59,9 @@ def test_accuracy_against_mpmath(ops, activation, dtype, device):
     mu, v = points()
     s = mu.abs() + v.sqrt()
     scales = torch.stack([s, s * s, v])
-    if activation in ("sin", "erf"):
+    if activation in ("sigmoid", "softplus"):  # which are not 0 at 0
+        scales[:2] = scales[:2].clamp(min=1)
+    if activation in ("sin", "erf", "tanh", "sigmoid"):
         scales = scales.clamp(max=1)
     if activation == "sign":
         scales = torch.tensor([[1], [1], [1e-3]], dtype=torch.float64)
@@ -71,6 +73,18 @@ def test_accuracy_against_mpmath(ops, activation, dtype, device):
     error /= torch.maximum(exact(activation).abs(), scales).clamp(min=1e-30)
     moment, worst = divmod(error.argmax().item(), len(mu))
     assert error.max() <= EPSILON[dtype], f"moment {moment} at {mu[worst]}, {v[worst]}"
+
+
+@both
+@pytest.mark.parametrize("activation", exact_moments.WITHOUT_CLOSED_FORM)
+def test_float32_keeps_a_small_variance_in_the_tail_of_a_wide_gaussian(ops, activation, device):
+    t = torch.linspace(-6, 6, 4001, device=device)
+    v = torch.tensor([[0.07], [0.26], [30], [1e4], [6e5], [1e6]], device=device)
+    mu = t * (v + 3).sqrt()
+    found = ops.activation_moments(mu, v, activation=activation, central=True)
+    mean, variance = wg.activation_moments(*doubled([mu, v]), activation=activation, central=True)
+    assert ((found[0] - mean).abs() <= 1e-4 * mean.abs().clamp(min=1)).all()
+    assert ((found[1] - variance).abs() <= 1e-4 * variance.maximum(v.clamp(max=1))).all()
 
 
 @both
@@ -116,7 +130,7 @@ def test_zero_variance_is_the_activation_itself(activation, dtype, device):
     mu = torch.tensor([-2.5, -0.5, 0.0, 0.25, 3.0], device=device, dtype=dtype)
     first, variance = wg.activation_moments(mu, 0.0, activation=activation, central=True)
     assert_near([first], [resolve(activation)(mu.double())])
-    assert (variance == 0).all() and first[2] == 0
+    assert (variance == 0).all() and (first[2] == 0) == (resolve(activation)(mu)[2] == 0)
     ours, theirs = (
         functools.partial(ops.activation_moments, activation=activation)
         for ops in (wg, wg.reference)

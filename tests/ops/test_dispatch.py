@@ -42,6 +42,8 @@ def raw_arguments(name, device):
     mean, var, *layer = leaves(random.output(3, 5, 2))
     return {
         "activation_moments": [mean.T, var.T, 0, 0.0, True],
+        "layer_moments": [mean.T, var.T, 7, 0.0],
+        "weighted_gram": [*leaves([random.normal(3, 5, 2).mT]), var, False],
         "output_moments": [mean, var, *layer, 3, 0.0, False],
         "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
         "kl_inverse": [var.T / 2, var.T, True],
@@ -77,6 +79,8 @@ def raw_arguments(name, device):
         "tiled_network_moments",
         "linear_moments",
         "dense",
+        "layer_moments",
+        "weighted_gram",
         "standard_normal",
         "conditional_moments",
     ],
@@ -100,6 +104,12 @@ def test_the_compiled_kernels_run(name, device):
     calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
     finds_slopes = kernel.endswith(("probability", "inverse"))
     assert calls == ({kernel} if finds_slopes else {kernel, f"{kernel}_backward"})
+
+
+@pytest.mark.parametrize("name", ["deep_moments", "conv_and_pool_moments", "expected_losses"])
+def test_the_layer_kernel_runs(name, device):
+    calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
+    assert calls - {"allocate"} == {"layer_moments", "layer_moments_backward"}
 
 
 def test_a_training_step_walks_the_lattice_once(device):

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from widegauss._utils.transforms import values_can_be_read
 from widegauss.activations.closed_forms import Moments
 
 _REACH = 8.5  # deviations; the mass beyond is 2e-17
 _DEVIATIONS = (-_REACH, -6.0, -4.0, -2.0, 0.0, 2.0, 4.0, 6.0, _REACH)
 _BREAKS = (-16.0, -6.0, -3.0, -1.0, -0.5, 0.0, 0.5, 1.0, 3.0, 6.0, 16.0)
 _NODES, _WEIGHTS = (part.tolist() for part in np.polynomial.legendre.leggauss(6))
-# Torch has no public name for this. If it goes, the check that needs it is left out.
-_inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
 def _leading(values: tuple[float, ...] | list[float], like: Tensor) -> Tensor:
@@ -52,7 +51,7 @@ def _apply(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
 
 def _check_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> None:
     """Refuses a function that mixes elements or draws random numbers, as far as one trial shows."""
-    if torch.compiler.is_compiling() or _inside_torch_func() or like.is_meta:
+    if not values_can_be_read(like):
         return
     shape = (32, *(like.shape[1:] if like.dim() > 1 else like.shape))
     index = torch.arange(torch.Size(shape).numel(), device=like.device).reshape(shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from widegauss.activations import closed_forms
+from widegauss.activations import closed_forms, logistic
 from widegauss.activations.closed_forms import Moments
 
 
@@ -83,6 +83,44 @@ TABLE = {
         torch_functions=(functional.gelu,),
         torch_module=nn.GELU,
         module_settings={"approximate": "none"},
+    ),
+    "tanh": Entry(
+        torch.tanh,
+        logistic.tanh,
+        slope_bound=1.0,
+        size_bound=1.0,
+        torch_functions=(torch.tanh, functional.tanh, Tensor.tanh),
+        torch_module=nn.Tanh,
+    ),
+    "sigmoid": Entry(
+        torch.sigmoid,
+        logistic.sigmoid,
+        slope_bound=0.25,
+        size_bound=1.0,
+        torch_functions=(torch.sigmoid, torch.special.expit, functional.sigmoid, Tensor.sigmoid),
+        torch_module=nn.Sigmoid,
+    ),
+    "silu": Entry(
+        functional.silu,
+        logistic.silu,
+        slope_bound=1.1,
+        torch_functions=(functional.silu,),
+        torch_module=nn.SiLU,
+    ),
+    # Torch's own returns y from 20 on, which is off by 2e-9.
+    "softplus": Entry(
+        lambda y: functional.softplus(y, threshold=40),
+        logistic.softplus,
+        slope_bound=1.0,
+        torch_functions=(functional.softplus,),
+        torch_module=nn.Softplus,
+        module_settings={"beta": 1, "threshold": 20},
+    ),
+    "identity": Entry(
+        lambda y: y,
+        lambda mu, v: Moments(mu, v, mu.pow(0)),  # ones that autograd can differentiate
+        slope_bound=1.0,
+        torch_module=nn.Identity,
     ),
 }
 ACTIVATIONS = tuple(TABLE)

@@ -1,12 +1,15 @@
 """The moments of an activation of N(mean, var). `widegauss.activations` has the formulas."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from widegauss.activations import Activation, ActivationLike, resolve
 from widegauss.reference.arguments import Lead, Operand, no_autocast
+
+LayerMoments = Callable[[Tensor, Tensor, Activation], tuple[Tensor, Tensor, Tensor]]
 
 
 def layer_moments(mu: Tensor, v: Tensor, phi: Activation) -> tuple[Tensor, Tensor, Tensor]:

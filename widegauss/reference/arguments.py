@@ -124,6 +124,11 @@ def rows_of(tensor: Tensor, kept: int = 1) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:cut]), *tensor.shape[cut:])
 
 
+def nan_if_negative(var: Tensor) -> Tensor:
+    """As a factor, the NaN reaches the gradients too."""
+    return var * torch.where(var < 0, math.nan, 1.0)
+
+
 def is_diagonal(covariance: str) -> bool:
     return checks.choice("covariance", covariance, ("full", "diagonal")) == "diagonal"
 

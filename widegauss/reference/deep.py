@@ -13,7 +13,7 @@ from torch import Tensor
 
 from widegauss.activations import Activation, ActivationLike, resolve
 from widegauss.reference import arguments, linear
-from widegauss.reference.activations import layer_moments
+from widegauss.reference.activations import LayerMoments, layer_moments
 from widegauss.reference.arguments import Lead, Operand
 
 Layers = Sequence[Sequence[Operand | None]]
@@ -30,7 +30,7 @@ class Steps(NamedTuple):
     """The costly steps, which the op takes on its kernels and the twin in plain torch."""
 
     product: linear.Product
-    layer_moments: Callable[[Tensor, Tensor, Activation], tuple[Tensor, Tensor, Tensor]]
+    layer_moments: LayerMoments
     weighted_gram: Callable[[Tensor, Tensor, bool], Tensor]
 
 

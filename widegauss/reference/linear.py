@@ -1,6 +1,5 @@
 """Moments through a dense Gaussian layer. These are matrix products, left to the BLAS."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +58,7 @@ def propagate(product: Product, *operands: Any) -> tuple[Tensor, Tensor]:
     """`linear_moments` of its six arguments, with the given matrix product."""
     mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(*operands)
     shape = (*mean.shape[:-1], weight_mean.shape[0])
-    var = (var * torch.where(var < 0, math.nan, 1.0)).expand_as(mean)
+    var = arguments.nan_if_negative(var).expand_as(mean)
     mean, var = arguments.rows_of(mean), arguments.rows_of(var)
     with arguments.no_autocast(mean):
         noise = weighted_squares(var + mean.square(), weight_std, product)

@@ -34,6 +34,37 @@ Tensors activation_moments_backward(const Tensor& by_first, const Tensor& by_sec
 }
 
 template <class Device>
+std::tuple<Tensor, Tensor, Tensor> layer_moments(const Tensor& mean, const Tensor& var, Index kind,
+                                                 double parameter) {
+  const Device device(mean);
+  const Tensor first = allocate(mean.sizes(), mean), variance = allocate(mean.sizes(), mean),
+               slope = allocate(mean.sizes(), mean);
+  with_real(mean, [&]<class T>(T) {
+    device.template kernels<T>().layer_moments(
+        hidden<T>(mean, var, kind, parameter),
+        {output<T>(first), output<T>(variance), output<T>(slope)});
+  });
+  return {first, variance, slope};
+}
+
+template <class Device>
+Tensors layer_moments_backward(const Tensor& by_mean, const Tensor& by_variance,
+                               const Tensor& by_slope, const Tensor& mean, const Tensor& var,
+                               Index kind, double parameter, Index needs) {
+  const Device device(mean);
+  expect("the mean's gradient", by_mean, mean.sizes(), mean);
+  expect("the variance's gradient", by_variance, mean.sizes(), mean);
+  expect("the slope's gradient", by_slope, mean.sizes(), mean);
+  const Gradients by({mean, var}, needs);
+  with_real(mean, [&]<class T>(T) {
+    const auto in = hidden<T>(mean, var, kind, parameter);
+    device.template kernels<T>().layer_moments_backward(
+        in, {view<T>(by_mean), view<T>(by_variance), view<T>(by_slope)}, by.pair<T>(0));
+  });
+  return by.defined();
+}
+
+template <class Device>
 std::tuple<Tensor, Tensor> output_moments(const Tensor& mean, const Tensor& var,
                                           const Tensor& weight_mean, const Tensor& weight_std,
                                           Index kind, double parameter, bool diagonal) {

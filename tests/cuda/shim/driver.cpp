@@ -132,6 +132,11 @@ void call(std::string_view op, const Request& r) {
   } else if (op == "activation_moments_backward") {
     kernels.activation_moments_backward(r.hidden<T>(2), n[1], r.view<T>(0), r.view<T>(1),
                                         r.pair<T>(4));
+  } else if (op == "layer_moments") {
+    kernels.layer_moments(r.hidden<T>(0), {r.pointer<T>(2), r.pointer<T>(3), r.pointer<T>(4)});
+  } else if (op == "layer_moments_backward") {
+    kernels.layer_moments_backward(r.hidden<T>(3), {r.view<T>(0), r.view<T>(1), r.view<T>(2)},
+                                   r.pair<T>(5));
   } else if (op == "output_moments") {
     kernels.output_moments(r.hidden<S>(0), r.weights<T>(2), n[1], r.pair<T>(4));
   } else if (op == "output_moments_backward") {

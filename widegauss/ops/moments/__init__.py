@@ -5,11 +5,14 @@ from widegauss.ops.moments.deep import deep_moments
 from widegauss.ops.moments.linear import linear_moments
 from widegauss.ops.moments.network import network_moments
 from widegauss.ops.moments.output import output_moments
+from widegauss.ops.moments.windows import conv_moments, pool_moments
 
 __all__ = [
     "activation_moments",
+    "conv_moments",
     "deep_moments",
     "linear_moments",
     "network_moments",
     "output_moments",
+    "pool_moments",
 ]

@@ -4,11 +4,12 @@ from torch import Tensor
 
 from widegauss.activations import ActivationLike, resolve
 from widegauss.ops.dense import dense
+from widegauss.ops.gram import weighted_gram
+from widegauss.ops.moments.layer import layer_moments
 from widegauss.ops.moments.network import network_moments
 from widegauss.reference import arguments, deep
-from widegauss.reference.activations import layer_moments
 
-_STEPS = deep.Steps(dense, layer_moments, deep.weighted_gram)
+_STEPS = deep.Steps(dense, layer_moments, weighted_gram)
 
 
 def deep_moments(

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.ops import kl, moments, probability, sampling
+from widegauss.ops import kl, losses, moments, probability, sampling
 from widegauss.ops import kl_inverse as inverse
 from widegauss.ops.factored import LIBRARY_CLASSES
+from widegauss.ops.moments.layer import layer_moments as fused_layer
 from widegauss.ops.selftest.measure import Call, Function, Inputs
 from widegauss.reference.kl_inverse import invkl_objective as twin_objective
 
@@ -89,6 +90,49 @@ def network_moments(draw: Inputs) -> Calls:
 @checks(moments.linear_moments, reference.linear_moments)
 def linear_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(9, 301, 3))
+
+
+@checks(fused_layer, reference.activations.layer_moments)
+def layer_moments(draw: Inputs) -> Calls:
+    for name in ACTIVATIONS:
+        yield Call(*draw.gaussians(3, 45), resolve(name))
+
+
+def _of_layers(deep: Function) -> Function:
+    """After the input come each layer's means and deviations."""
+    return lambda x, *weights, **options: deep(
+        x, list(zip(weights[::2], weights[1::2], strict=True)), **options
+    )
+
+
+@checks(_of_layers(moments.deep_moments), _of_layers(reference.deep_moments))
+def deep_moments(draw: Inputs) -> Calls:
+    weights = (*draw.gaussians(21, 5), *draw.gaussians(13, 21), *draw.gaussians(3, 13))
+    for covariance in ("full", "diagonal"):
+        yield Call(draw.normal(9, 5), *weights, covariance=covariance)
+
+
+@checks(moments.conv_moments, reference.conv_moments)
+def conv_moments(draw: Inputs) -> Calls:
+    yield Call(*draw.gaussians(2, 3, 7, 5), *draw.gaussians(4, 3, 3, 3), padding=1)
+
+
+@checks(moments.pool_moments, reference.pool_moments)
+def pool_moments(draw: Inputs) -> Calls:
+    for mode in ("avg", "max"):
+        yield Call(*draw.gaussians(2, 3, 7, 5), 3, mode, stride=2, padding=1)
+
+
+@checks(losses.expected_gaussian_nll, reference.expected_gaussian_nll)
+def expected_gaussian_nll(draw: Inputs) -> Calls:
+    yield Call(*draw.gaussians(9, 3), *draw.gaussians(9, 3))
+
+
+@checks(losses.expected_cross_entropy, reference.expected_cross_entropy)
+def expected_cross_entropy(draw: Inputs) -> Calls:
+    M, Q, target = draw.classification(9, 5)
+    yield Call(M, Q, target)
+    yield Call(M, Q.diagonal(dim1=1, dim2=2), target, label_smoothing=0.1)
 
 
 def _with_a_lead(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:

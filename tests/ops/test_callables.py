@@ -1,0 +1,132 @@
+"""Activations with no kernel: the user's own functions, and slopes that are learned."""
+
+import exact_moments
+import numpy as np
+import pytest
+import torch
+from op_cases import Random, assert_near, both, every_dtype, leaves, values_and_gradients
+from torch import nn
+
+import widegauss as wg
+from widegauss.activations import resolve
+
+FUNCTIONS = [nn.ELU(inplace=True), nn.SELU(), nn.Mish(), nn.Hardswish(), nn.Hardtanh(), nn.ReLU6()]
+FUNCTIONS += [nn.GELU("tanh"), nn.Softplus(2), nn.Hardshrink(), nn.LogSigmoid(), lambda y: y > 0]
+
+
+def every_op(ops, activation, x, *weights):
+    layers = [weights[:2], weights[2:], weights[2:]]
+    return (
+        *ops.activation_moments(x, 0.5, activation=activation),
+        *ops.output_moments(x, 0.5, *weights[:2], activation=activation),
+        *ops.network_moments(x, *weights, activation=activation),
+        *ops.deep_moments(x, layers, activation),
+    )
+
+
+@every_dtype
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: type(f).__name__)
+def test_the_stated_accuracy(function, dtype, device):
+    rng = np.random.default_rng(0)
+    v = (10 ** rng.uniform(-4, 6, 120)).astype(np.float32).astype(float)
+    mu = (
+        (rng.uniform(-5, 5, 120) * np.sqrt(v + np.arange(120) % 2)).astype(np.float32).astype(float)
+    )
+
+    def on_arrays(y):
+        return function(torch.tensor(y)).double().numpy()
+
+    exact = [exact_moments.by_panels(on_arrays, *point) for point in zip(mu, v, strict=True)]
+    mean, variance = torch.tensor(exact).T
+    mu, v = torch.tensor(mu), torch.tensor(v)
+    given = mu.to(device, dtype), v.to(device, dtype)
+    found = wg.activation_moments(*given, activation=function, central=True)
+    assert ((found[0].cpu() - mean).abs() <= 1e-4 * mean.abs().clamp(min=1)).all()
+    assert ((found[1].cpu() - variance).abs() <= 1e-4 * variance.maximum(v.clamp(max=1))).all()
+
+
+@both
+@pytest.mark.parametrize("name", ["tanh", "relu", "sign"])
+def test_values_and_gradients_agree_with_the_named_activation(ops, name, device):
+    inputs, phi = Random(device).network(5, 4, 4, 4), resolve(name)
+    found = values_and_gradients(lambda *t: every_op(ops, lambda y: phi(y), *t), inputs)
+    assert_near(found, values_and_gradients(lambda *t: every_op(wg, name, *t), inputs), 1e-5)
+
+
+def test_with_no_variance_it_is_the_function(device):
+    (mu,) = leaves([Random(device).normal(7)])
+    mean, variance = wg.activation_moments(mu, 0.0, activation=nn.Mish(), central=True)
+    assert_near([mean], [nn.Mish()(mu)], 1e-15)
+    assert (variance < 1e-30).all()
+    assert_near(*(torch.autograd.grad(t.sum(), mu) for t in (mean, nn.Mish()(mu))))
+
+
+@both
+@pytest.mark.parametrize(
+    "make",
+    [wg.LeakyReLU, lambda a: lambda y: y + torch.sin(a * y) ** 2 / a],
+    ids=["slope", "snake"],
+)
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_its_own_parameters_get_gradients(ops, make, shape, device):
+    random = Random(device)
+    inputs = [random.positive(*shape), *random.network(2, 4, 4, 4)]
+    assert torch.autograd.gradcheck(
+        lambda a, *t: every_op(ops, make(a), *t), leaves(inputs), fast_mode=True
+    )
+
+
+def test_prelu_is_exact_and_has_its_channels_where_torch_does(device):
+    prelu, mu = nn.PReLU(2).to(device), Random(device).normal(3, 2, 2)
+    prelu.weight.data = torch.tensor([0.25, -0.5], device=device)
+    mean, _ = wg.activation_moments(mu, 2.0, activation=prelu)
+    for channel, slope in enumerate(prelu.weight.tolist()):
+        exact, _ = wg.activation_moments(mu[:, channel], 2.0, activation=wg.LeakyReLU(slope))
+        assert_near([mean[:, channel]], [exact])
+    mean.sum().backward()
+    left = -wg.activation_moments(-mu, 2.0)[0]
+    assert_near([prelu.weight.grad], [left.sum((0, 2))])
+    assert resolve(prelu).function is prelu
+    assert torch.equal(resolve(prelu)(mu.float()), prelu(mu.float()))
+
+
+def test_a_learned_slope_is_held_by_a_module():
+    slope = nn.Parameter(torch.tensor(0.3))
+    phi, mu = wg.LeakyReLU(slope), torch.tensor([-1.0])
+    assert phi.kind is None and list(phi.function.parameters()) == [slope]
+    assert resolve(phi.function).moments(mu, -mu) == phi.moments(mu, -mu)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh(), torch.relu, nn.ELU(), nn.PReLU()], ids=str)
+def test_compile_vmap_and_autocast(activation):
+    x, *weights = Random("cpu", torch.float32).network(5, 4, 4, 4)
+
+    def function(x):
+        return wg.deep_moments(x, [weights[:2], weights[2:], weights[2:]], activation)
+
+    def cast(x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return function(x)
+
+    expected = values_and_gradients(function, [x])
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    for transformed in (compiled, torch.vmap(function), cast):
+        assert_near(values_and_gradients(transformed, [x]), expected)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (nn.Softmax(-1), "mixes elements"),
+        (nn.Softmax(0), "mixes elements"),
+        (nn.LayerNorm(4), "mixes elements"),
+        (nn.RReLU(), "is random"),
+        (nn.GLU(), r"into \(32, 2\)"),
+        (lambda y: 1.0, "into float"),
+        (nn.PReLU(3), r"slope has shape \(3,\)"),
+    ],
+)
+def test_what_is_not_elementwise_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        wg.activation_moments(torch.zeros(2, 4), 1.0, activation=function)

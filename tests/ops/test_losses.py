@@ -1,0 +1,123 @@
+import math
+
+import exact_moments
+import pytest
+import torch
+from op_cases import Random, assert_near, both, leaves
+from torch.nn import functional
+
+import widegauss as wg
+
+
+def sampled_cross_entropy(M, Q, target, draws=100_000):
+    """With antithetic pairs, the part of the loss that is linear has no sampling error."""
+    noise = Random("cpu", seed=1).normal(draws // 2, M.shape[1]) @ torch.linalg.cholesky(Q).mT
+    logits = M[:, None] + torch.cat([noise, -noise], 1)
+    return logits.logsumexp(2).mean(1) - M.gather(1, target[:, None])[:, 0]
+
+
+def test_the_gaussian_loss_is_the_average_over_the_outputs(device):
+    random = Random(device)
+    (M, Q), target, noise_var = random.gaussians(4, 3), random.normal(4, 3), random.positive(3)
+    D = Q.diagonal(dim1=1, dim2=2)
+    # The loss is quadratic, so two points at one deviation give its expectation.
+    points = torch.stack([M - D.sqrt(), M + D.sqrt()])
+    expected = -torch.distributions.Normal(points, noise_var.sqrt()).log_prob(target).mean(0).sum(1)
+    for spread in (D, Q):
+        assert_near([wg.expected_gaussian_nll(M, spread, target, noise_var)], [expected])
+    assert torch.autograd.gradcheck(wg.expected_gaussian_nll, leaves([M, D, target, noise_var]))
+
+
+def test_one_output_takes_a_flat_target_and_never_broadcasts_it():
+    M, target = torch.zeros(3, 1), torch.tensor([0, 1, 2])
+    expected = 0.5 * math.log(2 * math.pi) + torch.tensor([1, 2, 5]) / 2
+    torch.testing.assert_close(wg.expected_gaussian_nll(M, 1.0, target, 1.0), expected)
+
+
+@both
+@pytest.mark.parametrize("classes", [2, 3, 37])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_with_no_variance_it_is_torchs_cross_entropy(ops, classes, smoothing, device):
+    random = Random(device)
+    M, labels = 5 * random.normal(6, classes), random.labels(6, classes)
+    labels[2] = -100
+    for target in (labels, random.normal(6, classes).softmax(1)):
+        expected = functional.cross_entropy(M, target, reduction="none", label_smoothing=smoothing)
+        for D in (0.0, M.new_zeros(6, classes, classes)):
+            found = ops.expected_cross_entropy(M, D, target, label_smoothing=smoothing)
+            assert_near([found], [expected])
+
+
+@both
+def test_two_classes_are_exact(ops, device):
+    M = torch.tensor([0.5, -1.0], dtype=torch.float64, device=device)
+    Q, target = M.new_tensor([[9.0, -2.0], [-2.0, 3.0]]), torch.tensor(0, device=device)
+    for spread, variance in [(Q, 16), (Q.diagonal(), 12)]:
+        expected = exact_moments.by_quadrature("softplus", -1.5, variance)[0]
+        found = ops.expected_cross_entropy(M, spread, target).item()
+        assert found == pytest.approx(expected, rel=1e-11)
+
+
+@pytest.mark.parametrize("classes", [3, 10, 33])
+@pytest.mark.parametrize(("scale", "tolerance"), [(0.1, 0.002), (1, 0.01), (4, 0.02), (25, 0.06)])
+def test_it_is_close_to_sampling(classes, scale, tolerance):
+    random = Random("cpu")
+    (M, Q), target = random.gaussians(6, classes), random.labels(6, classes)
+    M, Q = 2 * M, scale * Q
+    D = Q.diagonal(dim1=1, dim2=2)
+    for spread, covariance in [(Q, Q), (D, torch.diag_embed(D))]:
+        expected = sampled_cross_entropy(M, covariance, target, 40_000)
+        assert_near([wg.expected_cross_entropy(M, spread, target)], [expected], tolerance)
+
+
+@both
+def test_gradcheck(ops, device):
+    random = Random(device)
+    (M, Q), soft = random.gaussians(2, 5), random.normal(2, 5).softmax(1)
+    M[0] = 0  # ties
+    for spread in (Q, Q.diagonal(dim1=1, dim2=2)):
+        assert torch.autograd.gradcheck(ops.expected_cross_entropy, leaves([M, spread, soft]))
+
+
+@both
+def test_ignored_rows_masked_classes_and_huge_logits(ops, device):
+    M = torch.tensor([[1.0, 2, 3], [1, -math.inf, 3], [1e6, 0, -1e6]], device=device)
+    M, D = leaves([M, torch.ones_like(M)])
+    target = torch.tensor([1, 0, 0], device=device)
+    loss = ops.expected_cross_entropy(M, D, target, ignore_index=1)
+    pair = ops.expected_cross_entropy(M[1, ::2], 1.0, target[1])
+    assert loss.tolist() == pytest.approx([0, pair.item(), 0])
+    for gradient in torch.autograd.grad(loss.sum(), [M, D]):
+        assert gradient.isfinite().all() and (gradient[0] == 0).all() and gradient[1, 0] != 0
+
+
+@both
+def test_a_negative_variance_gives_nan(ops):
+    M, D = torch.zeros(2, 2), torch.tensor([[2, -1.0], [1, 1]])
+    for spread in (D, torch.diag_embed(D)):
+        assert ops.expected_gaussian_nll(M, spread, M, 1.0).isnan().tolist() == [True, False]
+        assert ops.expected_cross_entropy(M, spread, M + 0.5).isnan().tolist() == [True, False]
+
+
+def test_a_bad_label_gives_nan_where_it_cannot_raise():
+    mapped = torch.vmap(wg.expected_cross_entropy, (0, None, 0))
+    assert mapped(torch.zeros(2, 3), 1.0, torch.tensor([3, 2])).isnan().tolist() == [True, False]
+
+
+@both
+def test_errors_name_the_argument(ops):
+    M, labels = torch.zeros(4, 3), torch.zeros(4, dtype=torch.long)
+    entropy, nll = ops.expected_cross_entropy, ops.expected_gaussian_nll
+    for call, message in [
+        (lambda: entropy(M, 1, labels + 3), "the label 3, but with 3 classes"),
+        (lambda: entropy(M, 1, labels[:, None]), r"target has shape \(4, 1\)"),
+        (lambda: entropy(M, 1, labels.float()), "labels of an integer dtype"),
+        (lambda: entropy(M, 1, labels, label_smoothing=2), "label_smoothing is 2"),
+        (lambda: entropy(M[:, :1], 1, labels), "at least two classes"),
+        (lambda: entropy(M, torch.ones(4, 3, 2), labels), r"D has shape \(4, 3, 2\)"),
+        (lambda: nll(M, 1, labels, 1), r"target has shape \(4,\)"),
+        (lambda: nll(M, 1, M, 0), "noise_var is 0"),
+        (lambda: nll(M, 1, M, torch.ones(4)), "noise_var has shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,149 @@
+"""conv_moments and pool_moments."""
+
+import math
+
+import pytest
+import torch
+from op_cases import Random, assert_near, both, leaves
+from torch.nn import functional
+
+import widegauss as wg
+
+every_dims = pytest.mark.parametrize("dims", [1, 2, 3])
+WINDOWS = [
+    {"kernel_size": 2},
+    {"kernel_size": 3, "stride": 2, "padding": 1},
+    {"kernel_size": 3, "stride": 3, "padding": 1, "ceil_mode": True},
+    {"kernel_size": 2, "stride": 3, "ceil_mode": True},
+]
+
+
+def images(device, dims):
+    random, shape = Random(device), (2, 4, *(7, 6, 5)[:dims])
+    return random.normal(*shape), random.positive(*shape)
+
+
+def linear_variance(function, variance):
+    """The variance of a linear function of independent inputs, from its matrix."""
+    units = torch.eye(variance.numel()).to(variance).reshape(-1, *variance.shape)
+    return torch.tensordot(variance.flatten(), torch.vmap(function)(units).square(), 1)
+
+
+@every_dims
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stride": 2, "padding": 1}, {"padding": "same", "dilation": 2}, {"groups": 2}],
+    ids=str,
+)
+def test_a_convolution_has_the_moments_of_its_draws(dims, options):
+    mean, var = (t[:1, :, ...].float() for t in images("cpu", dims))
+    random, convolve = Random("cpu", torch.float32, 1), getattr(functional, f"conv{dims}d")
+    shape = (2, 4 // options.get("groups", 1), *[3] * dims)
+    a, b, bias_mean = random.normal(*shape), random.positive(*shape), random.normal(2)
+    M, V = wg.conv_moments(mean, var, a, b, bias_mean=bias_mean, bias_std=2.0, **options)
+    assert_near([M], [convolve(mean, a, bias_mean, **options)])
+
+    draws, groups = 2000, options.get("groups", 1)
+    x = mean + var.sqrt() * random.normal(draws, *mean.shape[1:])
+    weights, biases = a + b * random.normal(draws, *shape), bias_mean + 2 * random.normal(draws, 2)
+    apart = {**options, "groups": draws * groups}  # each draw is a group of its own
+    outputs = convolve(x.flatten(0, 1), weights.flatten(0, 1), biases.flatten(), **apart)
+    ratio = outputs.unflatten(0, (draws, 2)).var(0) / V[0]
+    assert (ratio - 1).abs().max() < 0.17 and ratio.mean().item() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_a_convolution_over_the_whole_input_is_a_dense_layer(known, device):
+    (mean, var), random = images(device, 2), Random(device, seed=1)
+    a, b = random.normal(3, 4, 7, 6), random.positive(3, 4, 7, 6)
+    biases = {"bias_mean": random.normal(3), "bias_std": random.positive(3)}
+    found = wg.conv_moments(mean, 0.0 if known else var, a, b, **biases)
+    flat = [t.flatten(1) for t in (mean, 0 * var if known else var, a, b)]
+    assert_near([t.flatten(1) for t in found], wg.linear_moments(*flat, **biases))
+
+
+@every_dims
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.parametrize("count_include_pad", [False, True])
+def test_an_average_is_exact(dims, window, count_include_pad, device):
+    mean, var = (t[0, :1] for t in images(device, dims))
+    options = {**window, "kernel_size": (window["kernel_size"],) * dims}
+    options["count_include_pad"] = count_include_pad
+
+    def pool(x):
+        return getattr(functional, f"avg_pool{dims}d")(x, **options)
+
+    assert_near(wg.pool_moments(mean, var, **options), [pool(mean), linear_variance(pool, var)])
+
+
+@both
+@every_dims
+@pytest.mark.parametrize("window", [*WINDOWS, {"kernel_size": 2, "dilation": 3}], ids=str)
+def test_a_maximum_with_no_variance_is_torchs(ops, dims, window, device):
+    mean = images(device, dims)[0].requires_grad_()
+    M, V = ops.pool_moments(mean, 0.0, mode="max", **window)
+    expected = getattr(functional, f"max_pool{dims}d")(mean, **window)
+    assert torch.equal(M, expected) and (V == 0).all()
+    assert_near(*(torch.autograd.grad(t.sum(), mean) for t in (M, expected)))
+
+
+@both
+def test_the_maximum_of_two_is_exact(ops, device):
+    zeros = torch.zeros(1, 1, 2, dtype=torch.float64, device=device)
+    M, V = ops.pool_moments(zeros, 1.0, 2, "max")
+    assert [M.item(), V.item()] == pytest.approx([math.pi**-0.5, 1 - 1 / math.pi], rel=1e-12)
+
+
+# Matching moments drops the skew of each partial maximum, which costs more in a larger window.
+@pytest.mark.parametrize(("size", "shortfall"), [(2, 0.2), (3, 0.35)])
+def test_a_maximum_is_close_to_its_draws(size, shortfall):
+    mean, var = (t.float() for t in images("cpu", 2))
+    M, V = wg.pool_moments(mean, var, size, "max")
+    x = mean + var.sqrt() * Random("cpu", torch.float32, 1).normal(20_000, *mean.shape)
+    draws = functional.max_pool2d(x.flatten(0, 1), size).unflatten(0, (-1, 2))
+    assert ((M - draws.mean(0)) / V.sqrt()).abs().max() < 0.05
+    assert (V / draws.var(0) - 1).abs().max() < shortfall
+
+
+@both
+def test_gradcheck(ops, device):
+    random = Random(device)
+
+    def function(mean, var, a, b, bias_mean, bias_std):
+        hidden = ops.conv_moments(mean, var, a, b, 1, 1, bias_mean=bias_mean, bias_std=bias_std)
+        return [m for mode in ("avg", "max") for m in ops.pool_moments(*hidden, 3, mode, padding=1)]
+
+    inputs = [*images(device, 2), random.normal(2, 4, 3, 3), random.positive(2, 1, 1, 1)]
+    inputs += [random.normal(2), random.positive()]
+    assert torch.autograd.gradcheck(lambda *t: tuple(function(*t)), leaves(inputs), fast_mode=True)
+
+
+@both
+def test_a_negative_variance_gives_nan_where_it_reaches(ops, device):
+    mean = torch.zeros(1, 1, 4, device=device)
+    var = torch.tensor([1, -0.1, 1, 1], device=device)
+    results = [ops.pool_moments(mean, var, 2, mode)[1] for mode in ("avg", "max")]
+    results.append(ops.conv_moments(mean, var, torch.ones_like(mean[..., :2]), 1.0, stride=2)[1])
+    assert [t.isnan().flatten().tolist() for t in results] == [[True, False]] * 3
+
+
+@both
+def test_errors_name_the_argument(ops):
+    x, weight = torch.ones(2, 3, 5, 5), torch.ones(4, 3, 2, 2)
+    for call, message in [
+        (lambda: ops.conv_moments(x, 0, weight[:, :2], 1), r"weight_mean has .* mean's 3 channels"),
+        (lambda: ops.conv_moments(x, 0, weight[0, 0], 1), "1, 2 or 3 kernel sizes"),
+        (lambda: ops.conv_moments(x[0, 0], 0, weight, 1), r"mean has shape \(5, 5\)"),
+        (lambda: ops.conv_moments(x, 0, weight, torch.ones(3)), "weight_std has shape"),
+        (lambda: ops.conv_moments(x, 0, weight, 1, dilation=5), "too small"),
+        (lambda: ops.conv_moments(x, 0, weight, 1, stride=0), "stride is 0"),
+        (lambda: ops.conv_moments(x, 0, weight, 1, padding="full"), "padding is 'full'.*same"),
+        (lambda: ops.pool_moments(x, 1, 2, "mean"), "mode is 'mean'"),
+        (lambda: ops.pool_moments(x, 1, 6), "too small"),
+        (lambda: ops.pool_moments(x, 1, 2, padding=2), "at most half"),
+        (lambda: ops.pool_moments(x, 1, 2, stride=(1, 1, 1)), "one number or 2 of them"),
+        (lambda: ops.pool_moments(x, 1, 2, dilation=2), 'unless mode="max"'),
+        (lambda: ops.pool_moments(x, torch.ones(4), 2), "var has shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
