@@ -1,125 +1,115 @@
 """How often certificates fail where the truth is known: python -m bench.coverage.
 
-The task has a few distinct inputs, each with a noisy label, and two classes. With the sign
-activation, the risk at an input is a finite sum over the hidden units' 2^n patterns. With relu and
-two units it is a two-dimensional integral.
+Labels are drawn with no regard to the inputs, so with q classes every classifier's true error is
+1 - 1/q, however well it fits its sample. Each kind is run as it is, and with a planted mistake.
 """
 
 import argparse
-import math
+import dataclasses
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import widegauss as wg
+from bench import narrow
 from bench.timing import write_json
-from widegauss.certificates.inequalities import monte_carlo_upper
+from widegauss.certificates.kinds import draw, held_out
 
-INPUTS = torch.tensor([[1.0, 0.2], [0.5, 1.2], [-1.1, 0.4], [-0.3, -1.3]])
-CLASS_ONE = torch.tensor([0.9, 0.8, 0.15, 0.1], dtype=torch.float64)  # P(y = 1) at each input
-NARROW = [("sign", 2), ("relu", 2), ("sign", 4), ("sign", 8)]
+LEVEL = 0.2
 
 
-def sample(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(seed)
-    which = torch.randint(len(INPUTS), (count,), generator=generator)
-    return which, (torch.rand(count, generator=generator) < CLASS_ONE[which]).long()
-
-
-@torch.no_grad()
-def chance_of_one(net: wg.WideNet) -> Tensor:
-    """P(F_1 > F_0) at each input, from the weights alone. The bias rules out ties."""
-    mean0, std0, mean1, std1 = (t.double() for t in net.weights())
-    bias = {name: t.double() for name, t in net.biases().items()}
-    x = INPUTS.double()
-    mu = x @ mean0.T + bias["bias_mean0"]
-    sigma = (x.square().sum(1, keepdim=True) * std0**2 + bias["bias_std0"] ** 2).sqrt()
-    if net.head.activation.name == "sign":
-        phi = torch.cartesian_prod(*[x.new_tensor([-1, 1])] * net.width)
-        weight = torch.special.ndtr(phi * (mu / sigma)[:, None]).prod(2)
-    else:
-        z = torch.cartesian_prod(*[torch.linspace(-5.5, 5.5, 120).double()] * net.width)
-        phi = net.head.activation(mu[:, None] + sigma[:, None] * z)
-        weight = (-z.square().sum(1) / 2).softmax(0)
-    lead = phi @ (mean1[1] - mean1[0]) + bias["bias_mean1"].diff()
-    variance = 2 * (phi.square().sum(-1) * std1**2 + bias["bias_std1"] ** 2)
-    return (weight * torch.special.ndtr(lead / variance.sqrt())).sum(1)
-
-
-def risk(chance: Tensor, class_one: Tensor) -> float:
-    return float((chance * (1 - class_one) + (1 - chance) * class_one).mean())
-
-
-def network(activation: str, width: int, prior_std: float = 0.5) -> wg.WideNet:
-    return wg.WideNet(2, width, 2, activation=activation, bias=True, prior_std=prior_std)
-
-
-def whole_bound_failures(samples: int, delta: float, examples: int = 40) -> dict[str, int]:
-    """Each sample trains its own posterior, and gets both kinds of certificate at level `delta`."""
-    failures = {"monte_carlo": 0, "berry_esseen": 0}
-    for seed in range(samples):
-        net, (which, y) = network(*NARROW[seed % len(NARROW)]), sample(examples, seed)
-        wg.fit(
-            net,
-            INPUTS[which],
-            y,
-            epochs=3,
-            lr=0.3,
-            output_lr_factor=1,
-            batch_size=examples,
-            progress=False,
-        )
-        truth = risk(chance_of_one(net), CLASS_ONE)
-        for method, spent in (("monte_carlo", delta / 2), ("berry_esseen", delta)):
-            cert = wg.certify(
-                net,
-                INPUTS[which],
-                y,
-                method=method,
-                delta=spent,
-                delta_mc=delta / 2,
-                passes=20,
-                seed=seed,
-            )
-            failures[method] += cert.bound < truth
-    return failures
-
-
-def certified_upper(net: wg.WideNet, x: Tensor, y: Tensor, delta_mc: float, seed: int) -> float:
-    return wg.certify(net, x, y, delta_mc=delta_mc, passes=4, seed=seed).empirical_upper
-
-
-def shared_noise_upper(net: wg.WideNet, x: Tensor, y: Tensor, delta_mc: float, seed: int) -> float:
-    """The mistake: one network for a whole pass, but a count for each example."""
+def noise(rows: int, inputs: int, classes: int, seed: int) -> tuple[Tensor, Tensor]:
     torch.manual_seed(seed)
-    head = net.head
-    with torch.no_grad():
-        errors = sum(
-            int((head.output(head.activation(head.hidden(x))).argmax(1) != y).sum())
-            for _ in range(4)
-        )
-    return monte_carlo_upper(errors, 4 * len(x), delta_mc)
+    return torch.randn(rows, inputs), torch.randint(classes, (rows,))
 
 
-def step_failures(
-    upper: Callable[..., float], samples: int, delta_mc: float, examples: int = 500
-) -> int:
-    """How often `upper` falls below the exact risk on a fixed set of examples."""
-    which, y = sample(examples, 0)
-    # Noisy networks, whose losses are near fair coins: there the kl bound is nearly tight.
-    nets = [network(*shape, prior_std=2.0) for shape in NARROW]
-    truths = [risk(chance_of_one(net)[which], y.double()) for net in nets]
-    return sum(
-        upper(nets[i % len(nets)], INPUTS[which], y, delta_mc, i) < truths[i % len(nets)]
-        for i in range(samples)
+def overfitted(seed: int) -> tuple[wg.WideNet, Tensor, Tensor]:
+    x, y = noise(32, 48, 2, seed)
+    net = wg.WideNet(48, 1024, 2, activation="sin", prior_mean_scale=(1.0, 0.0), seed=seed)
+    wg.fit(net, x, y, epochs=8, objective=None, lr=0.1, batch_size=32, progress=False)
+    return net, x, y
+
+
+def monte_carlo_fails(seed: int) -> bool:
+    options: dict[str, Any] = {"delta": LEVEL / 2, "delta_mc": LEVEL / 2, "passes": 20}
+    return wg.certify(*overfitted(seed), **options, seed=seed).bound < 0.5
+
+
+def berry_esseen_fails(seed: int) -> bool:
+    return wg.certify(*overfitted(seed), method="berry_esseen", delta=LEVEL).bound < 0.5
+
+
+def draw_fails(seed: int) -> bool:
+    single = wg.certify_single(*overfitted(seed), delta=LEVEL, candidates=8, seed=seed)
+    return single.certificate.bound < 0.5
+
+
+def held_out_fails(seed: int) -> bool:
+    """The best of four fixed classifiers, judged on the counted rows."""
+    x, y = noise(200, 16, 2, seed)
+    best = min(
+        (nn.Linear(16, 2) for _ in range(4)), key=lambda model: int((model(x).argmax(1) != y).sum())
+    )
+    return wg.certify_held_out(best, x, y, delta=LEVEL, prior_choices=4).bound < 0.5
+
+
+def by_class_fails(seed: int) -> bool:
+    """The largest of four inputs, which is as often wrong on one class as on another."""
+    cert = wg.certify_held_out(nn.Identity(), *noise(400, 4, 4, seed), delta=LEVEL, by_class=True)
+    return min(cert.bound, *cert.class_bounds) < 0.75
+
+
+def without_kl() -> AbstractContextManager[Any]:
+    return mock.patch.object(wg.nn.Network, "kl", lambda net, dtype: torch.zeros(()))
+
+
+def without_log_ratio() -> AbstractContextManager[Any]:
+    real = draw.set_candidate
+    return mock.patch.object(draw, "set_candidate", lambda *args: 0 * real(*args))
+
+
+def without_choices() -> AbstractContextManager[Any]:
+    real = held_out.binomial_bound
+    return mock.patch.object(held_out, "binomial_bound", lambda *args: real(*args[:-1], 1))
+
+
+def without_sharing_delta() -> AbstractContextManager[Any]:
+    real = held_out.HeldOut.bound_of
+    return mock.patch.object(
+        held_out.HeldOut,
+        "bound_of",
+        lambda kind, cert, part: real(kind, cert, dataclasses.replace(part, delta=cert.delta)),
     )
 
 
-def allowed(samples: int, level: float) -> int:
-    return math.floor(samples * level)
+# For each kind: whether it fails on the sample of a seed, and a mistake to plant in it.
+KINDS: dict[str, tuple[Callable[[int], bool], Callable[[], AbstractContextManager[Any]]]] = {
+    "monte_carlo": (monte_carlo_fails, without_kl),
+    "berry_esseen": (berry_esseen_fails, without_kl),
+    "draw": (draw_fails, without_log_ratio),
+    "held_out": (held_out_fails, without_choices),
+    "by_class": (by_class_fails, without_sharing_delta),
+}
+
+
+def failures(kind: str, samples: int) -> dict[str, int]:
+    fails, mistake = KINDS[kind]
+    sound = sum(map(fails, range(samples)))
+    with mistake():
+        return {"as_it_is": sound, "with_mistake": sum(map(fails, range(samples)))}
+
+
+def step_failures(samples: int) -> dict[str, int]:
+    return {
+        "as_it_is": narrow.step_failures(narrow.certified_upper, samples, LEVEL),
+        "with_mistake": narrow.step_failures(narrow.shared_noise_upper, samples, LEVEL),
+    }
 
 
 def main() -> None:
@@ -130,17 +120,12 @@ def main() -> None:
     )
     args = parser.parse_args()
     warnings.simplefilter("ignore", wg.RedrawWarning)
-    level = 0.2
-    failures = {
-        **whole_bound_failures(args.samples, level),
-        "monte_carlo_step": step_failures(certified_upper, args.samples, level),
-        "shared_noise_step": step_failures(shared_noise_upper, args.samples, level),
-    }
-    print(
-        f"Failures in {args.samples}, of which {allowed(args.samples, level)} are allowed:",
-        failures,
-    )
-    write_json(args.out, {"samples": args.samples, "level": level, "failures": failures})
+    found = {kind: failures(kind, args.samples) for kind in KINDS}
+    found["monte_carlo_step"] = step_failures(args.samples)
+    print(f"Failures in {args.samples}, at a level of {LEVEL}:")
+    for kind, counts in found.items():
+        print(f"  {kind}: {counts['as_it_is']}, and {counts['with_mistake']} with the mistake")
+    write_json(args.out, {"samples": args.samples, "level": LEVEL, "failures": found})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,13 @@ def jobs(folder, wide, replicate):
     }
 
 
+def times_the_prior_is_sent(train):
+    net = DistributedDataParallel(wg.WideNet(*SHAPE))
+    with mock.patch.object(net, "_sync_module_buffers") as send:
+        train(net)
+    return send.call_count
+
+
 def main(folder, earlier):
     dist.init_process_group("gloo")
     found = jobs(folder, ShardedWideNet, DistributedDataParallel)
@@ -58,6 +66,10 @@ def main(folder, earlier):
     found["units"] = loaded.shards.gather(len(loaded.head.hidden.weight.mean))
     found["loaded"] = [t.detach() for t in (*loaded(X.double()), loaded.kl())]
     found["fresh"] = loaded.shards.gather(asdict(wg.certify(loaded, X, Y, mc_error=0.02)))
+    found["sent"] = [
+        times_the_prior_is_sent(lambda net: wg.fit(net, X, Y, epochs=1, progress=False)),
+        times_the_prior_is_sent(lambda net: net(X)),
+    ]
     try:
         wg.certify(wg.WideNet(*SHAPE), X + dist.get_rank(), Y, group=dist.group.WORLD)
     except ValueError as error:

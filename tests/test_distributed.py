@@ -52,3 +52,8 @@ def test_loading_on_another_number_of_processes(runs, size):
 
 def test_processes_with_different_data_are_refused(runs):
     assert "different weights, data" in runs[3][1]["refusal"]
+
+
+def test_fit_does_not_send_the_prior_again(runs):
+    in_fit, in_a_plain_call = runs[2][1]["sent"]
+    assert (in_fit, in_a_plain_call) == (0, 1)
