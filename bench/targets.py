@@ -67,8 +67,10 @@ def small() -> Iterator[Row]:
     network = Problem(50, 10, inputs=13, batch=32).tensors
     prior = [ten[2].detach().flip(0), torch.tensor(0.1)]
 
-    def outputs(layer: list[Tensor]) -> list[Tensor]:
-        M, Q = (t.detach().requires_grad_() for t in wg.output_moments(*layer))
+    def outputs(layer: list[Tensor], covariance: str = "full") -> list[Tensor]:
+        M, Q = (
+            t.detach().requires_grad_() for t in wg.output_moments(*layer, covariance=covariance)
+        )
         return [M, Q, torch.arange(len(M)) % M.shape[1]]
 
     relu = {"activation": "relu"}
@@ -82,6 +84,7 @@ def small() -> Iterator[Row]:
         ("gaussian_kl", "", rivals.gaussian_kl, ten[2:] + prior, {}),
         ("error_probability", ", 2 classes", rivals.binary_error, outputs(two), {}),
         ("error_probability", ", 10 classes", twin, outputs(ten), {"seed": 0}),
+        ("error_probability", ", 10 classes, diagonal", twin, outputs(ten, "diagonal"), {}),
     ):
         times = small_call(op, rival, tensors, **options)
         ratio = times["eager"].median / times["fused"].median
