@@ -163,6 +163,7 @@ def gaussian_kl(draw: Inputs) -> Calls:
     yield Call(mean, std, prior_mean, prior_std)
     yield Call(mean, std, prior_mean, prior_std[0, 0], constant=[2])
     yield Call(mean, std[0, 0], prior_mean[0, 0], prior_std[0, 0])
+    yield Call(mean, 1e-35 * std, prior_mean, prior_std)  # a ratio that takes float64
 
 
 def _of_two_tensors(total: Function) -> Function:
