@@ -40,7 +40,7 @@ def code(text, categories):
     if not text:
         return np.nan
     if categories is None:
-        return float(text)
+        return float({{"true": 1, "false": 0}}.get(text, text))
     return categories.index(text) if text in categories else -1
 
 run, metadata = load("table{suffix}")

@@ -80,7 +80,7 @@ def _metadata(net: SingleNet) -> Metadata:
         }
         entries["coding"] = (
             "A text goes in as its place in its column's categories, counted from 0, or as -1 if "
-            "it is not listed. An empty cell goes in as NaN."
+            "it is not listed. In other columns, true is 1 and false is 0. An empty cell is NaN."
         )
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -21,11 +21,11 @@ age,income,member,city,label
 SEMICOLONS = CLEAN.replace(",", ";").replace('"Paris; FR"', "Paris, FR")
 NAN = math.nan
 CODES = [
-    [31, 1234.5, 0, 0],
-    [45, 0.125, 1, 1],
-    [NAN, -22000.75, 0, 0],
-    [28, 3.5, 1, NAN],
-    [52, 7, 0, 1],
+    [31, 1234.5, 1, 0],
+    [45, 0.125, 0, 1],
+    [NAN, -22000.75, 1, 0],
+    [28, 3.5, 0, NAN],
+    [52, 7, 1, 1],
 ]
 
 
@@ -71,7 +71,7 @@ def test_files_as_people_save_them(tmp_path, variant):
     assert schema.columns == [
         Column("age"),
         Column("income"),
-        Column("member", ["true", "false"]),
+        Column("member"),
         Column("city", ["Köln", "Paris, FR"]),
     ]
     np.testing.assert_array_equal(codes, CODES)
@@ -155,6 +155,13 @@ def test_other_rows_meet_a_schema_and_never_change_it():
     assert schema.code_labels(pd.Series(["b", "c"])).tolist() == [1, -1]
     with pytest.raises(ValueError, match="no column 'city'"):
         schema.code(new.drop(columns="city"))
+
+
+@pytest.mark.parametrize("dtype", [bool, object, "boolean", str, int, "Float64"])
+def test_a_dtype_that_other_rows_forced_has_no_effect(dtype):
+    frame = pd.DataFrame({"a": [True, False, True]}).astype(dtype)
+    schema = Schema(learn_columns(frame), "y", ["a", "b"])
+    assert schema.columns == [Column("a")] and schema.code(frame).tolist() == [[1], [0], [1]]
 
 
 def test_targets():

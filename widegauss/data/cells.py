@@ -8,6 +8,7 @@ from collections.abc import Iterable
 DECIMAL_MARKS = ("point", "comma")
 # In a column of numbers, these stand for an empty cell. Among texts they are texts.
 _NO_NUMBER = {"", "?", ".", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "unknown"}
+_FLAGS = {"false": 0.0, "true": 1.0}
 _NUMBER = (
     r"(?:\d+|(?!0)\d{{1,3}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}|(?={mark}\d))"
     r"(?:{mark}\d*)?(?:e[+-]?\d+)?"
@@ -28,7 +29,7 @@ def as_text(cell: object) -> str:
     text = " ".join(unicodedata.normalize("NFC", str(cell)).replace("\0", "").split())
     if _WHOLE_WITH_MARK.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))
-    return text.lower() if text.lower() in ("true", "false") else text
+    return text.lower() if text.lower() in _FLAGS else text
 
 
 def name_key(name: object) -> str:
@@ -48,6 +49,8 @@ def as_number(cell: object, decimal: str) -> float | None:
     text = unicodedata.normalize("NFKC", str(cell)).replace("−", "-").lower().strip(_CURRENCY)
     if text.strip() in _NO_NUMBER:
         return math.nan
+    if text in _FLAGS:
+        return _FLAGS[text]
     negative = _NEGATIVE.fullmatch(text)
     if negative is not None:
         text = negative[negative.lastindex or 0]

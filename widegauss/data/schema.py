@@ -93,7 +93,7 @@ class Schema:
 
 
 def _holds_numbers(cells: pd.Series) -> bool:
-    return cells.dtype.kind in "iuf" and not isinstance(cells.dtype, pd.CategoricalDtype)
+    return cells.dtype.kind in "biuf"
 
 
 def _distinct(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
@@ -141,7 +141,7 @@ def _text_column(name: str, counts: Counter[str]) -> Column:
 
 
 def _learn_column(name: str, cells: pd.Series) -> Column:
-    if _holds_numbers(cells):
+    if _holds_numbers(cells.infer_objects()):
         return Column(name, constant=cells.nunique() < 2)
     counts = _counts(cells)
     readings = {text: by_either_mark(text) for text in counts}

@@ -132,7 +132,9 @@ def _features_of(
         for code in range(len(column["categories"])):
             yield "category", _Feature(place, code)
     elif len(values) and values[0] < values[-1]:
-        yield "level", _Feature(place, float(values.median()), float(values.std(correction=0)))
+        median, span = values.median(), values[-1] - values[0]
+        deviation = ((values - median) / span).std(correction=0) * span  # squares could overflow
+        yield "level", _Feature(place, float(median), float(deviation))
         ranks = torch.linspace(0, len(values) - 1, ramps + 1, dtype=torch.float64).round().long()
         knots = values[ranks].unique().tolist()
         for start, end in pairwise(knots):

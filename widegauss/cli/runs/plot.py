@@ -29,9 +29,10 @@ def history_png(history: History, title: str, certified: float, prior_history: H
         right.set(ylabel="Brier score on the folds")
         right.legend()
     left.axhline(certified, color="black", linestyle=":", label="certified bound")
-    left.set(xlabel="epoch", ylabel="error", ylim=(0, None))
+    left.set(ylabel="error")
     left.legend()
-    right.set(xlabel="epoch", ylim=(0, None))
+    for axes in (left, right):
+        axes.set(xlabel="epoch", ylim=(0, 1.1 * axes.get_ylim()[1]))
     figure.suptitle(title, parse_math=False)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)

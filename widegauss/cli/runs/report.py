@@ -11,7 +11,7 @@ import torch
 
 from widegauss._utils.files import StrPath
 from widegauss.certificates import Certificate
-from widegauss.certificates.kind import percent
+from widegauss.certificates.kind import Kind, percent
 from widegauss.cli.recipes import Recipe
 from widegauss.cli.runs.stages import Task
 from widegauss.data.examples import UNKNOWN, Examples
@@ -82,6 +82,7 @@ def render(
         recipe=recipe,
         cert=cert,
         single=isinstance(net, SingleNet),
+        covers=getattr(Kind.of(cert.method), "covers", ""),
         data_name=recipe.data["name"] if data is None else Path(data).resolve().name,
         given=len(task.examples),
         schema=net.scaler.schema if isinstance(net.scaler, TableEncoder) else None,

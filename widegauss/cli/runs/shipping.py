@@ -37,7 +37,7 @@ def load_single(run: StrPath) -> SingleNet:
 
 def _certified_single(run: StrPath) -> SingleNet:
     net = load_single(run)
-    if net.certificate != Certificate.load(Path(run, folder.CERTIFICATE_FILE)):
+    if net.certified() != Certificate.load(Path(run, folder.CERTIFICATE_FILE)):
         raise VerificationError(
             f"{folder.CERTIFICATE_FILE} or {folder.SINGLE_FILE} was changed: they do not belong "
             "together"

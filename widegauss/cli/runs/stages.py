@@ -97,7 +97,7 @@ def certify_task(
     # The same confidence as without --single. Nothing is sampled, so delta_mc is free to spend.
     delta = options.get("delta", _DELTA)
     if options.get("method") != "berry_esseen":
-        delta = round(delta + options.get("delta_mc", _DELTA_MC), 15) or delta
+        delta += options.get("delta_mc", _DELTA_MC)
     result = certify_single(
         task.net, task.examples, delta=delta, **single, class_names=names, progress=progress
     )
