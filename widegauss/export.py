@@ -128,7 +128,7 @@ def _as_onnx(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple
     program = program.run_decompositions(_IN_ONNX_TERMS)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         converted = torch.onnx.export(
-            program, input_names=["x"], output_names=["logits"], dynamo=True, verbose=False
+            program, input_names=["x"], output_names=["logits"], dynamic_shapes=({0: "rows"},), dynamo=True, verbose=False
         )
     assert converted is not None
     for node in converted.model.graph:
