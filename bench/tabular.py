@@ -1,6 +1,6 @@
 """Our bounds on real tables, beside hold-out bounds for two other models.
 
-    python -m bench.tabular FOLDER [--splits 5] [--table NAME TARGET ...]
+    python -m bench.tabular FOLDER [--splits 3] [--table NAME TARGET ...]
 
 FOLDER holds NAME.csv or NAME.csv.gz for each table. Every model has its defaults, learns from the
 same half of the rows, and is certified on the other half at the same confidence.
@@ -70,7 +70,7 @@ def one_split(X: pd.DataFrame, y: pd.Series, split: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--table", nargs=2, action="append", metavar=("NAME", "TARGET"))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/tabular.json")
     options = parser.parse_args()

@@ -66,7 +66,7 @@ def pictures(rows, seed):
 def table_model():
     X = loans()
     y = X.pop("state")
-    return CertifiedClassifier(rule="single", epochs=2, width=32).fit(X, y)
+    return CertifiedClassifier(rule="single", epochs=2, width=32, activation="gelu").fit(X, y)
 
 
 @pytest.fixture(scope="module")

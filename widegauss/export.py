@@ -114,6 +114,10 @@ def _check_agreement(certified: Tensor, exported: Tensor) -> None:
 
 
 def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[bytes, Runner]:
+    for node in list(program.graph.nodes):  # so that it casts its input, as the network does
+        if "_assert_tensor_metadata" in str(node.target) and node.args[0].op == "placeholder":
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
     file = io.BytesIO()
     torch.export.save(program, file, extra_files=metadata)
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
@@ -122,25 +126,46 @@ def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[
 def _as_onnx(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[bytes, Runner]:
     try:
         import onnxruntime
-        import onnxscript  # noqa: F401
+        import onnxscript  # noqa: F401  # torch needs it
     except ImportError as error:
         raise ImportError(f"ONNX needs {error.name}: pip install 'widegauss[onnx]'") from None
     program = program.run_decompositions(_IN_ONNX_TERMS)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         converted = torch.onnx.export(
-            program, input_names=["x"], output_names=["logits"], dynamic_shapes=({0: "rows"},), dynamo=True, verbose=False
+            program,
+            input_names=["x"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "rows"},),
+            dynamo=True,
+            verbose=False,
         )
     assert converted is not None
     for node in converted.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
     converted.model.metadata_props.update(metadata)
     content = converted.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise ValueError(
+            f"ONNX Runtime cannot run this network, so write a .pt2: {error}"
+        ) from None
     return content, lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-# What the feature maps use, and ONNX lacks.
+def _in_float32(op: Any) -> Callable[..., Tensor]:
+    def decomposed(x: Tensor, *args: Any, **options: Any) -> Any:
+        if x.dtype != torch.float64:
+            return NotImplemented
+        return op(x.float(), *args, **options).double()
+
+    return decomposed
+
+
+_aten = torch.ops.aten
+_FLOAT32_ONLY = (_aten.erf, _aten.special_ndtr, _aten.gelu, _aten.softplus)  # in ONNX Runtime
 _IN_ONNX_TERMS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten.hypot.default: lambda a, b: (a * a + b * b).sqrt(),
-    torch.ops.aten.copysign.Tensor: lambda a, b: torch.where(b < 0, -a.abs(), a.abs()),
+    _aten.hypot.default: lambda a, b: (a * a + b * b).sqrt(),
+    _aten.copysign.Tensor: lambda a, b: torch.where(b < 0, -a.abs(), a.abs()),
+    **{op.default: _in_float32(op.default) for op in _FLOAT32_ONLY},
 }

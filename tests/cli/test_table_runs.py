@@ -137,6 +137,8 @@ def test_an_edited_certificate_does_not_ship(run, tmp_path):
     assert "was changed" in widegauss("export", copy, "--out", tmp_path / "m.pt2")[0]
     assert "was changed" in widegauss("verify", copy, "--data", run.parent / "t.csv")[0]
     assert widegauss("export", run, "--out", tmp_path / "m.pt2")[0] == 0
+    x = torch.tensor([[9000, 0, 40, 1, 0]], dtype=torch.float32)
+    assert torch.equal(torch.export.load(tmp_path / "m.pt2").module()(x), single(run.parent)(x))
 
 
 class Page(HTMLParser):

@@ -54,7 +54,7 @@ class Column:
             raise ValueError(
                 f"the column {self.name!r} holds numbers, but row {cells.index[first]} has "
                 f"{str(cells.iloc[first])!r}, which is not a finite number: mend or empty that "
-                "cell, or declare the column as text (--text, or a frame's category dtype)"
+                "cell, or train with the column as text (--text, or a frame's category dtype)"
             )
         return np.where(strays, np.nan, numbers)
 

@@ -95,7 +95,7 @@ class TableFile:
 
     def chunks(self) -> Iterator[pd.DataFrame]:
         """Leaves out empty rows, and columns with no name, such as a saved index."""
-        width, rows = len(self.names), 0
+        width, chunk = len(self.names), None
         named = {place: name for place, name in enumerate(self.names) if name}
         for raw in self._raw_chunks():
             too_long = raw.index[raw[width].str.strip() != ""]
@@ -105,19 +105,17 @@ class TableFile:
                     f"a cell that holds {self.separator!r} needs quotes"
                 )
             is_data = [_is_data(row) for row in raw.to_numpy()]
-            rows += sum(is_data)
             if any(is_data):
-                yield raw.loc[is_data, list(named)].rename(columns=named)
-        if not rows:
+                chunk = raw.loc[is_data, list(named)].rename(columns=named)
+                yield chunk
+        if chunk is None:
             raise ValueError(f"{self.path} has a header, but no rows")
+        *others, last = chunk.iloc[:, 0]
+        if name_key(last).rstrip(":") in _TOTALS and last not in others:
+            raise ValueError(f"row {chunk.index[-1]} of {self.path} holds totals: delete it")
 
     def read(self) -> pd.DataFrame:
-        frame = pd.concat(self.chunks())
-        first_cells = frame.iloc[:, 0]
-        last = first_cells.iloc[-1]
-        if name_key(last).rstrip(":") in _TOTALS and (first_cells == last).sum() == 1:
-            raise ValueError(f"row {frame.index[-1]} of {self.path} holds totals: delete it")
-        return frame
+        return pd.concat(self.chunks())
 
 
 def _is_data(cells: Sequence[str]) -> bool:
