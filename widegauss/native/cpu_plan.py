@@ -82,16 +82,18 @@ def _python_flags() -> list[str]:
 
 
 def kernel_commands(compiler: list[str], instruction_set: str) -> dict[str, list[str]]:
-    """Each kernel file is compiled once for each precision."""
+    """A file that names WG_REAL is slow to compile, so each precision is a job of its own."""
     flags = [*COMMON_FLAGS, *KERNEL_FLAGS, *INSTRUCTION_FLAGS[instruction_set]]
-    return {
-        f"{source.stem}_{real}.o": [
-            *compiler, *flags, f"-DWG_REAL={real}", "-I", str(source_folder()),
-            "-c", str(source), "-o", f"{source.stem}_{real}.o",
-        ]
-        for source in sorted((source_folder() / "cpu").glob("*.cpp"))
-        for real in ("float", "double")
-    }  # fmt: skip
+    common, commands = [*compiler, *flags, "-I", str(source_folder())], {}
+    for source in sorted((source_folder() / "cpu").glob("*.cpp")):
+        jobs: dict[str, list[str]] = {f"{source.stem}.o": []}
+        if b"WG_REAL" in source.read_bytes():
+            jobs = {
+                f"{source.stem}_{real}.o": [f"-DWG_REAL={real}"] for real in ("float", "double")
+            }
+        for name, precision in jobs.items():
+            commands[name] = [*common, *precision, "-c", str(source), "-o", name]
+    return commands
 
 
 def plan() -> Plan:
