@@ -232,8 +232,11 @@ void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activat
   by_std.reduce();
 }
 
-template void contract_backward(const Grid&, const MakeSource<WG_REAL>&, Activation,
-                                const Weights<WG_REAL>&, const OutputGradient<WG_REAL>&,
-                                Pair<WG_REAL>, Index);
+template void contract_backward(const Grid&, const MakeSource<float>&, Activation,
+                                const Weights<float>&, const OutputGradient<float>&, Pair<float>,
+                                Index);
+template void contract_backward(const Grid&, const MakeSource<double>&, Activation,
+                                const Weights<double>&, const OutputGradient<double>&, Pair<double>,
+                                Index);
 
 }  // namespace wg::cpu

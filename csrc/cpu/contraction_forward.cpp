@@ -69,7 +69,9 @@ void contract(const Grid& grid, const MakeSource<T>& source_of, Activation activ
   Q.reduce();
 }
 
-template void contract(const Grid&, const MakeSource<WG_REAL>&, Activation, const Weights<WG_REAL>&,
-                       bool, Pair<WG_REAL>);
+template void contract(const Grid&, const MakeSource<float>&, Activation, const Weights<float>&,
+                       bool, Pair<float>);
+template void contract(const Grid&, const MakeSource<double>&, Activation, const Weights<double>&,
+                       bool, Pair<double>);
 
 }  // namespace wg::cpu

@@ -55,6 +55,7 @@ void Kernels<T>::diagonal_error_probability(const DiagonalClassification<T>& in,
   });
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

@@ -32,8 +32,7 @@ struct Points<double> {
 // From this many classes on, a vector for each entry of the factor would not stay in the cache.
 constexpr Index kManyClasses = 64;
 
-// The points' gradients are summed in a `Sum`: a V, whose lanes are added at the end, or a double.
-template <class T, class V, class Sum = V>
+template <class T, class V>
 class Example {
   using P = Points<V>;
   const Classification<T>& in_;
@@ -42,21 +41,29 @@ class Example {
   std::vector<double> values_, by_values_;  // the means, then the factor
   std::vector<std::uint32_t> shift_;
   std::vector<Step<V>> steps_;
-  std::vector<Sum> by_;
+  std::vector<V> by_;  // by_values_ for each lane; empty with many classes
   Margins margins_{count_, rival_.data(), values_.data(), values_.data() + count_};
 
-  void add(Index i, V gradient) {
-    if constexpr (std::is_same_v<Sum, V>)
-      by_[i] = by_[i] + gradient;
+  WG_INLINE void add(Index i, V gradient) {
+    if (by_.empty())
+      by_values_[i] += P::total(gradient);
     else
-      by_[i] += P::total(gradient);
+      by_[i] = by_[i] + gradient;
   }
 
-  // Tallies every point and, if `gradient`, sums their gradients in by_.
-  Tally integrate(Index row, bool gradient) {
+  void scale_gradients(double factor) {
+    for (V& lanes : by_) lanes = lanes * V(factor);
+    for (double& total : by_values_) total *= factor;
+  }
+
+  // Tallies every point and, if `gradient`, leaves the result's gradients in by_values_.
+  __attribute__((noinline)) Tally integrate(Index row, bool gradient) {
     for (Index i = 0; i + 1 < count_; i += 4)
       lattice_shifts(*in_.seed, in_.first_example + row, i, count_, shift_.data());
-    if (gradient) by_.assign(size_, Sum(0));
+    if (gradient) {
+      by_values_.assign(size_, 0);
+      if (in_.classes < kManyClasses) by_.assign(size_, V(0));
+    }
     Tally tally;
     for (Index first = 0; first < in_.points; first += P::size) {
       using Word = typename P::Word;
@@ -72,7 +79,7 @@ class Example {
       if (peak > tally.peak) {
         const double shrink = std::exp(tally.peak - peak);
         tally.scaled *= shrink, tally.peak = peak;
-        for (Index i = 0; gradient && first > 0 && i < size_; ++i) by_[i] = by_[i] * Sum(shrink);
+        if (first > 0) scale_gradients(shrink);
       }
       const V weight = exp(log_weight - V(tally.peak));
       tally.scaled += P::total(weight);
@@ -82,17 +89,15 @@ class Example {
             [&](Index i, V g) { add(count_ + i, g); });
       }
     }
+    const double scale = tally.gradient_scale(in_.points, in_.log_correct);
+    for (std::size_t i = 0; i < by_.size(); ++i) by_values_[i] = P::total(by_[i]);
+    for (double& total : by_values_) total *= scale;
     return tally;
   }
 
  public:
   explicit Example(const Classification<T>& in)
-      : in_(in),
-        rival_(count_),
-        values_(size_),
-        by_values_(size_),
-        shift_(count_),
-        steps_(count_) {}
+      : in_(in), rival_(count_), values_(size_), shift_(count_), steps_(count_) {}
 
   void run_factored(Index row, T* out, Pair<T> slopes) {
     const Index square = count_ * count_;
@@ -100,9 +105,7 @@ class Example {
     const Tally tally = integrate(row, slopes.first);
     out[row] = T(tally.result(in_.points, in_.log_correct));
     if (!slopes.first) return;
-    for (Index i = 0; i < size_; ++i) by_values_[i] = Points<Sum>::total(by_[i]);
-    margins_.hand_back(by_values_.data(), by_values_.data() + count_,
-                       tally.gradient_scale(in_.points, in_.log_correct),
+    margins_.hand_back(by_values_.data(), by_values_.data() + count_, 1,
                        slopes.first + row * count_, slopes.second + row * square);
   }
 
@@ -119,8 +122,6 @@ class Example {
       std::fill_n(by_Q, q * q, T(NAN));
       return;
     }
-    const double scale = tally.gradient_scale(in_.points, in_.log_correct);
-    for (Index i = 0; i < size_; ++i) by_values_[i] = scale * Points<Sum>::total(by_[i]);
     margins_.pull_back(by_values_.data(), by_values_.data() + count_, in_.target[row], by_M, by_Q);
   }
 };
@@ -136,7 +137,6 @@ void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> 
       for (Index row = rows.begin; row < rows.end; ++row) example.run(row, out, slopes);
     };
     if (in.classes <= 2) return sweep(Example<T, double>(in));
-    if (in.classes >= kManyClasses) return sweep(Example<T, Vec<T, 4>, double>(in));
     // A walk is one long chain, so more points at once cost little more.
     if constexpr (is_single<T>) {
       if (in.points > Wide<T>::size) return sweep(Example<T, Vec<T, 4>>(in));
@@ -145,6 +145,7 @@ void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> 
   });
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

@@ -109,6 +109,7 @@ void Kernels<T>::gaussian_kl_backward(const KlOperands<T>& in, const T* by_out,
   }
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

@@ -17,6 +17,7 @@ void Kernels<T>::kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) co
   run_tasks(tasks, call, &body);
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

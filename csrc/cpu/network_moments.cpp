@@ -144,6 +144,7 @@ void Kernels<T>::network_moments_backward(const FirstLayer<T>& in, const Weights
   for (Partials<T>& partials : by_layer) partials.reduce();
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

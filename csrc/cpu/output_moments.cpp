@@ -68,6 +68,7 @@ void Kernels<T>::output_moments_backward(const Hidden<T>& in, const Weights<T>& 
                        in.activation, weights, by_out, by_weights, span_bytes);
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

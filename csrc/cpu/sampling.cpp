@@ -99,6 +99,7 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
   });
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

@@ -94,6 +94,7 @@ void Kernels<T>::total_gaussian_kl_backward(const GaussianTensor<T>* tensors, In
       });
 }
 
-template struct Kernels<WG_REAL>;
+template struct Kernels<float>;
+template struct Kernels<double>;
 
 }  // namespace wg::cpu

@@ -239,6 +239,17 @@ def test_bad_values_spoil_their_own_row_only(ops, which, value, device):
     assert ops.linear_moments(*inputs)[1].isnan().any(1).nonzero().tolist() == [[5]]
 
 
+@every_dtype
+@pytest.mark.parametrize("outputs", [3, 300], ids=["kernel", "blas"])
+@pytest.mark.parametrize("std_shape", ["number", "row", "column", "full"])
+def test_linear_moments_match_the_reference(std_shape, outputs, dtype, device):
+    *inputs, std = Random(device, dtype).output(5, 37, outputs)
+    std = {"number": std[0, 0], "row": std[0], "column": std[:, :1], "full": std}[std_shape]
+    assert_matches_reference("linear_moments", [*inputs, std])
+    inputs[1][2, 7] = -1
+    assert wg.linear_moments(*inputs, std)[1].isnan().all(1).tolist() == [0, 0, 1, 0, 0]
+
+
 def small_tiles(monkeypatch, device, kept_bytes):
     monkeypatch.setitem(tiles.TILE_ENTRIES, device.type, 1)
     monkeypatch.setattr(tiles, "KEPT_BYTES", kept_bytes)

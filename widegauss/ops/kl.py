@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from widegauss import reference
-from widegauss.ops._registration.context import inside_torch_func, refuse_forward_mode
+from widegauss._utils.transforms import inside_torch_func
+from widegauss.ops._registration.context import refuse_forward_mode
 from widegauss.ops._registration.dispatch import LIBRARY
 from widegauss.ops._registration.registry import define, define_differentiable
 from widegauss.reference import arguments

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from widegauss._utils.transforms import inside_torch_func
 from widegauss.ops._registration.context import (
     TRANSFORMABLE,
-    inside_torch_func,
     refuse_forward_mode,
     unobserved,
 )

@@ -1,4 +1,4 @@
-"""What is watching a call: a transform, a tracer, a mode, or nothing.
+"""What is watching a call: a tracer, a mode, a subclass, or nothing.
 
 Torch has no public names for these facts. If one goes, the route that is right everywhere is taken.
 """
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 

@@ -5,11 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from widegauss import reference
+from widegauss.activations import resolve
 from widegauss.ops import products
 from widegauss.ops._registration.registry import define_differentiable
+from widegauss.ops.moments.contraction import is_for_the_blas
+from widegauss.ops.moments.output import output_moments_op
 from widegauss.ops.moments.shared import as_matrix, batched, expanded, fake_moments
 from widegauss.reference import arguments, linear
 from widegauss.reference.arguments import Operand, no_autocast, rows_of
+
+_IDENTITY = resolve("identity").kind
 
 
 def _forward(ops: Any, mean: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,12 +52,16 @@ def linear_moments(
     """The mean and variance of each output of a dense layer whose inputs are independent.
 
     `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
-    `var` is 0; `output_moments` gives their covariance.
+    `var` is 0; `output_moments` gives their covariance. So stacking it loses variance, more with
+    each layer: `deep_moments` keeps the correlations.
     """
     mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
         mean, var, weight_mean, weight_std, bias_mean, bias_std
     )
-    centre, spread = linear_moments_op(
-        rows_of(mean), rows_of(expanded(var, mean)), weight_mean, as_matrix(weight_std)
-    )
+    inputs = rows_of(mean), rows_of(expanded(var, mean))
+    if is_for_the_blas(mean, weight_mean, diagonal=True):
+        centre, spread = linear_moments_op(*inputs, weight_mean, as_matrix(weight_std))
+    else:  # the diagonal of `output_moments`, with no activation
+        weights = weight_mean, expanded(weight_std, weight_mean)
+        centre, spread = output_moments_op(*inputs, *weights, _IDENTITY, 0.0, True)
     return batched(mean, *linear.add_bias(centre, spread, bias_mean, bias_std))

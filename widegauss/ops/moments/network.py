@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from widegauss import reference
+from widegauss._utils.transforms import inside_torch_func
 from widegauss.activations import ActivationLike, resolve
-from widegauss.ops._registration.context import inside_torch_func
 from widegauss.ops._registration.registry import define_differentiable
 from widegauss.ops.dense import dense
 from widegauss.ops.moments import tiles
