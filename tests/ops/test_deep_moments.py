@@ -150,6 +150,20 @@ def test_with_no_noise_it_is_the_plain_network(ops, device):
     assert_near(results, expected)
 
 
+@every_covariance
+@pytest.mark.parametrize("rows", [0, 701])
+def test_several_tiles_of_rows_or_none(rows, covariance, device):
+    random = Random(device)
+    tensors = [random.normal(rows, 3), *itertools.chain(*network(random, 3, 6, 5, 7, 4))]
+
+    def function(ops, x, *flat):
+        layers = [flat[i : i + 4] for i in range(0, len(flat), 4)]
+        return ops.deep_moments(x, layers, covariance=covariance)
+
+    both_ways = (functools.partial(function, ops) for ops in (wg, wg.reference))
+    assert_near(*(values_and_gradients(f, tensors) for f in both_ways))
+
+
 class Largest(TorchDispatchMode):
     elements = 0
 

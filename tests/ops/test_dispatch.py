@@ -40,10 +40,13 @@ def raw_arguments(name, device):
     random, seed = Random(device, torch.float32), torch.tensor(1, device=device)
     classification = [*leaves(random.gaussians(3, 4)), random.labels(3, 4), seed, 8]
     mean, var, *layer = leaves(random.output(3, 5, 2))
+    response = random.normal(3, 5, 2).mT.requires_grad_()
     return {
         "activation_moments": [mean.T, var.T, 0, 0.0, True],
         "layer_moments": [mean.T, var.T, 7, 0.0],
-        "weighted_gram": [*leaves([random.normal(3, 5, 2).mT]), var, False],
+        "weighted_gram": [var, response, False],
+        "descend": [var, mean, response, layer[0].T, True],
+        "descend_from_the_top": [var, mean, layer[1], layer[0].T, False],
         "output_moments": [mean, var, *layer, 3, 0.0, False],
         "network_moments": [*leaves(random.network(3, 2, 5, 2)), None, var[0], 1, 0.1, True],
         "kl_inverse": [var.T / 2, var.T, True],
@@ -81,6 +84,8 @@ def raw_arguments(name, device):
         "dense",
         "layer_moments",
         "weighted_gram",
+        "descend",
+        "descend_from_the_top",
         "standard_normal",
         "conditional_moments",
     ],

@@ -32,6 +32,7 @@ class Steps(NamedTuple):
     product: linear.Product
     layer_moments: LayerMoments
     weighted_gram: Callable[[Tensor, Tensor, bool], Tensor]
+    descend: Callable[[Tensor, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
 
 
 def checked_layers(x: Tensor, layers: Layers) -> tuple[Tensor, list[Layer]]:
@@ -59,13 +60,20 @@ def checked_layers(x: Tensor, layers: Layers) -> tuple[Tensor, list[Layer]]:
     return lead.take("x", x), checked
 
 
-def weighted_gram(response: Tensor, variance: Tensor, diagonal: bool) -> Tensor:
-    """G diag(r) G^T, or its diagonal, for G [rows, q, units] and r [rows, units]."""
+def weighted_gram(variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
+    """G diag(r) G^T, or its diagonal, for r [rows, units] and G [rows, q, units] or [q, units]."""
     weighted = response * variance[:, None]
     if diagonal:
         return (weighted * response).sum(-1)
     product = weighted @ response.mT
     return (product + product.mT) / 2
+
+
+def descend(
+    variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
+) -> tuple[Tensor, Tensor]:
+    """One layer's part of Q, and the G of the layer below."""
+    return weighted_gram(variance, response, diagonal), (response * slope[:, None]) @ weight
 
 
 def _mean_and_noise(
@@ -97,14 +105,14 @@ def _propagate_rows(
 
     M, noise = _mean_and_noise(steps, mean, second, output)
     Q = noise if diagonal else torch.diag_embed(noise)
-    response = output.weight_mean.expand(x.shape[0], -1, -1)
-    for index in range(len(hidden) - 1, -1, -1):
-        Q = Q + steps.weighted_gram(response, new_variances[index], diagonal)
-        if index > 0:
-            gated = (response * slopes[index][:, None]).flatten(0, 1)
-            response = steps.product(gated, hidden[index].weight_mean.T, False).unflatten(
-                0, M.shape
-            )
+    response = output.weight_mean
+    for index in range(len(hidden) - 1, 0, -1):
+        part, response = steps.descend(
+            new_variances[index], slopes[index], response, hidden[index].weight_mean, diagonal
+        )
+        Q = Q + part
+    if hidden:
+        Q = Q + steps.weighted_gram(new_variances[0], response, diagonal)
     return M, Q.contiguous()
 
 
@@ -122,5 +130,5 @@ def deep_moments(
 ) -> tuple[Tensor, Tensor]:
     """The twin of `widegauss.deep_moments`."""
     phi, diagonal = resolve(activation), arguments.is_diagonal(covariance)
-    steps = Steps(linear.plain_product, layer_moments, weighted_gram)
+    steps = Steps(linear.plain_product, layer_moments, weighted_gram, descend)
     return propagate(steps, *checked_layers(x, layers), phi, diagonal)

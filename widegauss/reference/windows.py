@@ -60,8 +60,9 @@ def conv_moments(
     arguments are those of torch's `conv2d`. `var` and each std broadcast to their mean.
 
     The inputs count as independent, so the result is exact for a first layer. The outputs are
-    correlated, as positions share their weights, so each later layer or pooling loses variance:
-    docs/ops.md measures how much, on a small trained network.
+    correlated, as positions share their weights, and later layers miss that. On a small trained
+    network, the variance that two convolutions passed to an output was 0.5 to 1.7 times the real
+    one: see docs/ops.md.
     """
     lead = Lead("mean", mean)
     mean, weight_mean = lead.take("mean", mean), lead.take("weight_mean", weight_mean)

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from widegauss.activations import ActivationLike, resolve
 from widegauss.ops.dense import dense
-from widegauss.ops.gram import weighted_gram
+from widegauss.ops.descent import descend, weighted_gram
 from widegauss.ops.moments.layer import layer_moments
 from widegauss.ops.moments.network import network_moments
 from widegauss.reference import arguments, deep
 
-_STEPS = deep.Steps(dense, layer_moments, weighted_gram)
+_STEPS = deep.Steps(dense, layer_moments, weighted_gram, descend)
 
 
 def deep_moments(
