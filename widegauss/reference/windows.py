@@ -135,9 +135,9 @@ def _windows(
         overhang = min(margin + stride, span) - 1
     if margin or overhang:
         x = functional.pad(x, (*(0, 0) * (-dim - 1), margin, overhang), value=fill)
-    starts, rest = x.shape[dim] - span + 1, (slice(None),) * (-dim - 1)
-    strided = (..., slice(None, None, stride), *rest)
-    return torch.stack([x.narrow(dim, tap * gap, starts)[strided] for tap in range(taps)])
+    starts, strided = x.shape[dim] - span + 1, [slice(None)] * x.dim()
+    strided[dim] = slice(None, None, stride)
+    return torch.stack([x.narrow(dim, tap * gap, starts)[tuple(strided)] for tap in range(taps)])
 
 
 def pool(

@@ -29,7 +29,7 @@ def pool_moments(
 
     The inputs count as independent. An average is then exact. A maximum takes them as Gaussian,
     and is exact for two of them or with no variance; for more it matches moments pair by pair.
-    After a convolution they are correlated, and the variance can be off by half: see `conv_moments`.
+    After a convolution they are correlated, and the variance is rough: see `conv_moments`.
     """
     window = (stride, padding, dilation, ceil_mode, count_include_pad)
     return windows.pool(layer_moments, mean, var, kernel_size, mode, *window)
