@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -116,3 +118,12 @@ def test_a_rows_vote_is_the_one_it_gets_alone():
     alone = [model.predict_proba(X.iloc[[row]])[0] for row in range(20)]
     np.testing.assert_array_equal(model.predict_proba(X)[:20], alone)
     assert len(np.unique(alone)) > 3
+
+
+def test_only_contested_rows_are_drawn_and_the_answers_are_the_votes():
+    (X, y), (X_new, _) = inputs_and_labels(), inputs_and_labels(1000, seed=1)
+    model = CertifiedClassifier(width=32, epochs=2, mc_error=0.05).fit(X, y)
+    voted = model.classes_[model.predict_proba(X_new).argmax(1)]
+    with mock.patch.object(model.net_, "votes", wraps=model.net_.votes) as votes:
+        np.testing.assert_array_equal(model.predict(X_new), voted)
+    assert 0 < len(votes.call_args.args[0]) < 500

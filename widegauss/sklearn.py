@@ -25,6 +25,25 @@ from widegauss.training import fit, weights
 from widegauss.training.table import learn_table_prior
 
 _BATCH_ROWS = 1024
+_CONTESTED, _NEGLIGIBLE = -1, 1e-18
+
+
+@torch.no_grad()
+def _foregone_winners(net: Network, x: Tensor, votes: int) -> Tensor:
+    """The class that wins each row's vote but for a negligible chance, or else `_CONTESTED`.
+
+    With one hidden layer the moments are exact. Cantelli's inequality then bounds the chance that
+    a draw misses the leading class, and Chernoff's the chance that half of the draws do.
+    """
+    if len(net.head.layers) != 2:
+        return torch.full((len(x),), _CONTESTED)
+    means, variances = net(net.place(x), covariance="diagonal")
+    highest, leader = means.max(1, keepdim=True)
+    deviations = variances.sqrt()
+    gaps = (highest - means) / (deviations + deviations.gather(1, leader))  # at any correlation
+    misses = (1 / (1 + gaps.square())).scatter(1, leader, 0).sum(1).clamp(max=0.5)
+    upset = (4 * misses * (1 - misses)) ** (votes / 2)
+    return torch.where(upset < _NEGLIGIBLE, leader[:, 0], _CONTESTED)
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
@@ -201,21 +220,30 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         return as_tensor("X", self.encode(X))
 
     @torch.no_grad()
+    def _shares(self, x: Tensor) -> Tensor:
+        if isinstance(self.net_, SingleNet):
+            return torch.cat([self.net_(rows) for rows in x.split(_BATCH_ROWS)]).softmax(1)
+        keys = Examples.of_table(x, torch.zeros(len(x), dtype=torch.int64)).keys()[:, 0]
+        return self.net_.votes(x, draws=self.votes, seed=keys ^ self.seed_)
+
     def predict_proba(self, X: Any) -> np.ndarray:
         """The single network's softmax, or the share of `votes` real draws that pick each class.
 
         A row's draws are keyed by its content, so it gets the same answer in any batch.
         """
-        x = self._inputs(X)
-        if isinstance(self.net_, SingleNet):
-            return torch.cat([self.net_(rows) for rows in x.split(_BATCH_ROWS)]).softmax(1).numpy()
-        keys = Examples.of_table(x, torch.zeros(len(x), dtype=torch.int64)).keys()[:, 0]
-        return np.asarray(self.net_.votes(x, draws=self.votes, seed=keys ^ self.seed_))
+        return self._shares(self._inputs(X)).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The single network's class, or the plurality vote. Either is repeatable."""
-        shares = self.predict_proba(X)
-        return np.asarray(self.classes_[shares.argmax(1)])
+        x = self._inputs(X)
+        if isinstance(self.net_, SingleNet):
+            return np.asarray(self.classes_[self.net_.predict(x).numpy()])
+        winners = torch.cat(
+            [_foregone_winners(self.net_, rows, self.votes) for rows in x.split(_BATCH_ROWS)]
+        )
+        if (contested := winners == _CONTESTED).any():
+            winners[contested] = self._shares(x[contested]).argmax(1)
+        return np.asarray(self.classes_[winners.numpy()])
 
     def predict_stochastic(self, X: Any, *, random_state: Any = None) -> np.ndarray:
         """One fresh draw of the network for each row. `certificate_.bound` covers it.
