@@ -225,7 +225,10 @@ def test_a_blank_image(activation, inputs, device):
     tensors = Random(device, torch.float32).network(3, inputs, 20, 3)
     tensors[0][1] = 0
     M, Q = wg.network_moments(*tensors, activation=activation)
-    assert not M[1].any() and not Q[1].any()
+    mean1, std1 = tensors[3:]
+    at_zero = resolve(activation)(mean1.new_zeros(()))
+    expected = [at_zero * mean1.sum(1), at_zero**2 * std1.square().sum(1).diag()]
+    assert_near([M[1], Q[1]], expected)  # exactly 0 for most activations
     assert_matches_reference("network_moments", tensors, activation=activation)
 
 
