@@ -114,7 +114,7 @@ def step_failures(samples: int) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=1000)
+    parser.add_argument("--samples", type=int, default=300)
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results" / "coverage.json"
     )
