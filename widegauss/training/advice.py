@@ -30,7 +30,7 @@ def on_inputs(net: Network, prepared: Tensor) -> None:
 
 def on_result(risk: float, labels: Tensor) -> None:
     guessing = 1 - int(labels.bincount().max()) / len(labels)
-    if risk > guessing > 0:
+    if guessing > 0 and risk > guessing + 0.001:  # a difference that the message can show
         warnings.warn(
             f"training ended at an error of {risk:.1%}, worse than the {guessing:.1%} of always "
             "guessing the commonest class: try more epochs, another lr, inputs of unit scale, or "

@@ -10,7 +10,9 @@ def _draw(axes: Any, history: History, key: str, **style: Any) -> None:
     axes.plot([row["epoch"] for row in history], [row[key] for row in history], ".-", **style)
 
 
-def history_png(history: History, title: str, certified: float, prior_history: History) -> bytes:
+def history_png(
+    history: History, title: str, certified: float, prior_history: History | None = None
+) -> bytes:
     """Of the posterior's training, or of the prior's if that was all."""
     from matplotlib.figure import Figure
 
