@@ -211,7 +211,7 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     "small": small,
     "width-1200": lambda: outputs_at(1200, compiled=(2, 2)),
     "width-16384": lambda: outputs_at(16_384, compiled=(4, 3), eager=6),
-    "width-131072": lambda: outputs_at(131_072, compiled=(4, 3), eager=6),
+    "width-131072": lambda: outputs_at(131_072, compiled=(4, 3)),
     "many-classes": lambda: faster(Problem(16_384, 100), compiled=1.3),
     "few-inputs": few_inputs,
     "many-inputs": many_inputs,

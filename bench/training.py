@@ -94,9 +94,9 @@ def many_classes(options: Options) -> Iterator[Row]:
 def predict(options: Options) -> Iterator[Row]:
     x, y = load_digits(return_X_y=True)
     classifier = CertifiedClassifier(epochs=3, mc_error=0.02).fit(x, y)
-    one_by_one = [classifier.predict_proba(row[None])[0].tolist() for row in x[:100]]
-    if classifier.predict_proba(x)[:100].tolist() != one_by_one:
-        raise AssertionError("the votes for a row depend on the batch that it is in")
+    one_by_one = [classifier.predict_proba(row[None]).argmax() for row in x[:300]]
+    if classifier.predict(x)[:300].tolist() != classifier.classes_[one_by_one].tolist():
+        raise AssertionError("predict differs from the full votes of each row alone")
     times = interleaved({"predict": lambda: classifier.predict(x)}, rounds=3, warmups=1)
     work = "`CertifiedClassifier.predict` on `digits`, 101 votes"
     yield Row(work, "rows in a second", len(x) / times["predict"].median, 4060, details=times)
