@@ -71,8 +71,7 @@ def certify(
     checks.probability("mc_error", mc_error)
     attempts, seed = checks.whole("attempts", attempts), redrawing.given_seed(seed)
     passes = None if passes is None else checks.size("passes", passes, "passes")
-    if network.out_features < 2:
-        raise ValueError("net has one output, but a classifier needs one for each class")
+    network.check_outputs()
     names = checked_names(class_names, network.out_features)
     given = as_examples(x, y, network.out_features)
 

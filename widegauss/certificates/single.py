@@ -75,8 +75,7 @@ def certify_single(
     attempts, seed = checks.whole("attempts", attempts), redrawing.given_seed(seed)
     if checks.choice("method", method, SINGLE_METHODS) == "auto":
         method = "held_out" if network.prior.is_a_classifier else "draw"
-    if network.out_features < 2:
-        raise ValueError("net has one output, but a classifier needs one for each class")
+    network.check_outputs()
     if network.shards.group is not None:
         raise TypeError("a single network lives in one process: pass the first one's net.whole()")
     names, given = checked_names(class_names, network.out_features), as_examples(x, y)

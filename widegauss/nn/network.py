@@ -65,6 +65,11 @@ class Network(Pipeline):
         """Raises if the prior, or a tensor with no distribution, has moved since it was set."""
         self.prior.check()
 
+    def check_outputs(self) -> None:
+        """Raises unless there are enough to classify with."""
+        if self.out_features < 2:
+            raise ValueError("net has one output, but a classifier needs one for each class")
+
     def train(self, mode: bool = True) -> Self:
         """What is inside stays in evaluation mode: batch statistics and dropout are never used."""
         super().train(False)

@@ -94,8 +94,7 @@ def fit(
     "bound" that those two suggest, which is an estimate and not a certificate.
     """
     network = as_network(net)
-    if network.out_features < 2:
-        raise ValueError("net has one output, but a classifier needs one for each class")
+    network.check_outputs()
     epochs, seed = (
         checks.size("epochs", epochs, "epochs", 0),
         checks.whole("seed", seed, 0, 2**64 - 1),
