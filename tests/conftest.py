@@ -14,9 +14,10 @@ def pytest_addoption(parser):
     )
 
 
-def _needs_a_card(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("device") == "cuda" or item.get_closest_marker("card") is not None
+def pytest_itemcollected(item):
+    """So that `-m card` selects all that runs on a GPU."""
+    if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+        item.add_marker(pytest.mark.card)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
     def runs(item):
         if item.get_closest_marker("toolchain") and not toolchain:
             return False
-        return card or not _needs_a_card(item)
+        return card or not item.get_closest_marker("card")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)

@@ -104,6 +104,17 @@ def test_files_run_without_widegauss(table_model, image_net, tmp_path, suffix):
         torch.testing.assert_close(logits, image_net(images[: len(logits)]), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("device", ["meta", "cuda"])
+def test_a_program_is_tied_to_no_device(table_model, image_net, tmp_path, device):
+    rows = torch.from_numpy(table_model.encode(loans(9).drop(columns="state")))
+    for net, x in ((table_model.net_, rows), (image_net, pictures(9, 1).float())):
+        with torch.device(device):
+            wg.export(net, tmp_path / "net.pt2")
+        found = torch.export.load(tmp_path / "net.pt2").module().to(device)(x.to(device))
+        expected = net(x).to(device)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
 def test_only_the_certified_network_ships(tmp_path):
     net = wg.WideNet(blobs()[0].shape[1], 8, 3)
     single = wg.certify_single(net, *blobs(), candidates=2).net

@@ -41,18 +41,23 @@ def export(net: SingleNet, path: StrPath, *, x: Any = None) -> None:
     if suffix not in formats:
         raise ValueError(f"the file name {Path(path).name!r} must end in .onnx or .pt2")
     net.certified()
-    net = copy.deepcopy(net).cpu().eval()
+    with torch.device("cpu"):  # whatever the default is
+        content = _checked_file(copy.deepcopy(net).cpu().eval(), formats[suffix], x)
+    files.write_atomically(path, content)
+
+
+def _checked_file(net: SingleNet, convert: Callable[..., tuple[bytes, Runner]], x: Any) -> bytes:
     probes = _made_up_rows(net)
     batches = [*probes.split(_PROBE_ROWS), probes[:1]]
     if x is not None:
         batches += as_tensor("x", x).to("cpu", net.input_dtype).split(_PROBE_ROWS)
     rows = torch.export.Dim("rows")
     program = torch.export.export(net, (probes[:3].clone(),), dynamic_shapes=({0: rows},))
-    content, run = formats[suffix](program, _metadata(net))
+    content, run = convert(program, _metadata(net))
     with torch.no_grad():
         for batch in batches:
             _check_agreement(net(batch), run(batch))
-    files.write_atomically(path, content)
+    return content
 
 
 def _metadata(net: SingleNet) -> Metadata:
@@ -114,8 +119,9 @@ def _check_agreement(certified: Tensor, exported: Tensor) -> None:
 
 
 def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[bytes, Runner]:
-    for node in list(program.graph.nodes):  # so that it casts its input, as the network does
-        if "_assert_tensor_metadata" in str(node.target) and node.args[0].op == "placeholder":
+    # Without these checks it casts its input, as the network does, and runs on any device.
+    for node in list(program.graph.nodes):
+        if "_assert_tensor_metadata" in str(node.target):
             program.graph.erase_node(node)
     program.graph_module.recompile()
     file = io.BytesIO()
@@ -128,7 +134,7 @@ def _as_onnx(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple
         import onnxruntime
         import onnxscript  # noqa: F401  # torch needs it
     except ImportError as error:
-        raise ImportError(f"ONNX needs {error.name}: pip install 'widegauss[onnx]'") from None
+        raise ImportError(f"ONNX needs {error.name}: pip install onnxruntime onnxscript") from None
     program = program.run_decompositions(_IN_ONNX_TERMS)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         converted = torch.onnx.export(

@@ -36,7 +36,7 @@ def _foregone_winners(net: Network, x: Tensor, votes: int) -> Tensor:
     a draw misses the leading class, and Chernoff's the chance that half of the draws do.
     """
     if len(net.head.layers) != 2:
-        return torch.full((len(x),), _CONTESTED)
+        return x.new_full((len(x),), _CONTESTED, dtype=torch.int64)
     means, variances = net(net.place(x), covariance="diagonal")
     highest, leader = means.max(1, keepdim=True)
     deviations = variances.sqrt()
@@ -223,7 +223,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def _shares(self, x: Tensor) -> Tensor:
         if isinstance(self.net_, SingleNet):
             return torch.cat([self.net_(rows) for rows in x.split(_BATCH_ROWS)]).softmax(1)
-        keys = Examples.of_table(x, torch.zeros(len(x), dtype=torch.int64)).keys()[:, 0]
+        keys = Examples.of_table(x, x.new_zeros(len(x), dtype=torch.int64)).keys()[:, 0]
         return self.net_.votes(x, draws=self.votes, seed=keys ^ self.seed_)
 
     def predict_proba(self, X: Any) -> np.ndarray:

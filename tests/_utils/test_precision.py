@@ -1,6 +1,14 @@
 """Torch's switches belong to the process, and some cannot be put back, so each case has its own."""
 
+from functools import partial
+
+import pytest
+import torch
 from processes import python
+from tasks import trained
+
+import widegauss as wg
+from widegauss._utils.precision import full_precision
 
 PROGRAM = """
 import os, torch
@@ -42,3 +50,31 @@ for setting in (
 
 def test_the_switches_are_off_inside_and_as_they_were_after():
     assert python("-c", PROGRAM).split() == ["0"] * 6
+
+
+def test_the_last_to_leave_puts_the_switches_back():
+    first, second = full_precision(), full_precision()  # as in two threads
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert not torch.backends.cudnn.enabled
+    second.__exit__(None, None, None)
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
+@pytest.mark.parametrize("call", ["single", "predict", "votes"])
+def test_predictions_are_computed_as_the_certificate_was(call, device, monkeypatch, request):
+    net, x, y = trained(device=device)
+    model = wg.certify_single(net, x, y, candidates=2).net if call == "single" else net
+    seen, scaled, matmul = set(), model.scaled, torch.backends.cuda.matmul
+
+    def spy(rows):
+        seen.add((matmul.fp32_precision, torch.is_autocast_enabled(device.type)))
+        return scaled(rows)
+
+    monkeypatch.setattr(model, "scaled", spy)
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with torch.autocast(device.type):
+        model.votes(x) if call == "votes" else model.predict(x)
+    assert seen == {("ieee", False)}

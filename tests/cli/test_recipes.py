@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -17,6 +19,14 @@ def test_built_in_recipes_build_and_pay_for_their_prior(name):
     assert net.sample(x).shape == (3, 2 if "binary" in name else 10)
     assert net.provenance.prior_choices == recipe.prior_choices >= 256
     assert recipe.learned_prior is None or "tight" not in name
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_built_in_recipes_pass_the_checks_that_they_skip(name, tmp_path):
+    recipe = read_recipe(name)
+    (tmp_path / f"{name}.toml").write_text(recipe.text + "\n")
+    checked = replace(read_recipe(tmp_path / f"{name}.toml"), text=recipe.text, features=None)
+    assert checked == replace(recipe, features=None)
 
 
 def test_one_epoch_of_the_papers_network_on_mnist(mnist_folder):

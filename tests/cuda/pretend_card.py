@@ -135,6 +135,10 @@ class PretendCard(TorchDispatchMode):
         undo.enter_context(mock.patch.object(PretendCard, "current", self))
         undo.enter_context(mock.patch.dict(loader._backends, {CARD: backend}))
         undo.enter_context(mock.patch.multiple(torch.Tensor, **DISGUISE))
+        # Or `net.double()` would set each parameter's `data`, and leave what it holds as it was.
+        undo.enter_context(
+            mock.patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True)
+        )
         # Random ops on the card draw from the CPU's generator, so both devices see the same draws.
         undo.enter_context(
             mock.patch.multiple(

@@ -1,6 +1,23 @@
 import time
 
+from processes import python
+
 from bench import gpu_check
+
+# A stock image for GPUs has torch and the scientific packages, but not these two.
+BARE = """
+import sys
+sys.modules.update(pydantic=None, webencodings=None)
+from bench import gpu_check, scaling, training
+from widegauss.cli import commands, kernels
+kernels.build()
+commands.train("digits", out="run")
+commands.verify("run")
+"""
+
+
+def test_its_steps_need_no_pydantic_or_webencodings(tmp_path):
+    assert "ok: " in python("-c", BARE, cwd=tmp_path)
 
 
 def test_a_failed_build_is_reported_as_one(tmp_path, monkeypatch):

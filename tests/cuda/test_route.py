@@ -13,6 +13,7 @@ import widegauss as wg
 from widegauss import native
 from widegauss.cli import runs
 from widegauss.cli.recipes import read_recipe
+from widegauss.reference import lattice
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::widegauss.RedrawWarning", "ignore::widegauss.TrainingWarning"
@@ -157,3 +158,16 @@ def test_the_card_may_be_the_default_device(data_on, digits, cpu_kernels):
     with PretendCard(cpu_kernels):
         kl = run(CARD)
     assert kl == pytest.approx(run(torch.device("cpu")), rel=1e-2)
+
+
+def test_the_lattice_is_pinned_inside_a_transform(monkeypatch):
+    """The fallback first asks for it inside a vjp, where a new tensor cannot be read."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    pinned = []
+
+    def function(x):
+        pinned.append(lattice._host_steps.__wrapped__(16, 3, True))
+        return x
+
+    torch.func.vjp(function, torch.ones(1))
+    assert tuple(pinned[0]) == lattice.lattice_steps(16, 3)

@@ -1,20 +1,35 @@
 """Each feature keeps its tensors on one device, and gives on a card what it gives on the CPU."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
+import tasks
 import torch
+from loans import loans
 from pretend_card import CARD, PretendCard
-from tasks import blobs, small_cnn
 from torch.utils.data import DataLoader, TensorDataset
 
 import widegauss as wg
 from widegauss import native
+from widegauss.cli import runs
+from widegauss.cli.recipes import read_recipe
+from widegauss.sklearn import CertifiedClassifier
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::widegauss.RedrawWarning", "ignore::widegauss.TrainingWarning"
 )
 BRIEFLY = {"epochs": 1, "lr": 0.05, "batch_size": 50, "progress": False}
+
+
+def blobs(*args):
+    with torch.device("cpu"):
+        return tasks.blobs(*args)
+
+
+def small_cnn():
+    with torch.device("cpu"):
+        return tasks.small_cnn()
 
 
 def trained(device, width=24, classes=3, model=None, **options):
@@ -95,7 +110,24 @@ def diagnostics(device):
     return limit.proven, moved.twice_kl
 
 
-@pytest.mark.parametrize(
+def table_run(device):
+    loans(300).to_csv("loans.csv", index=False)
+    recipe = read_recipe("table").with_flags(target="state")
+    recipe.learned_prior["epochs"] = 1
+    run = runs.train_run(recipe, data="loans.csv", device=str(device), progress=False)
+    runs.verify_run(run.folder, data="loans.csv", device=str(device), progress=False)
+    return runs.predict_run(run.folder, "loans.csv", out="labels.csv", device=device)
+
+
+def estimator(device):
+    """It stays on the CPU, whatever the default device."""
+    X = loans(200)
+    y = X.pop("state")
+    model = CertifiedClassifier(epochs=1, width=16, mc_error=0.1, random_state=0).fit(X, y)
+    return model.predict(X).shape, model.predict_proba(X).shape, model.predict_stochastic(X).shape
+
+
+every_feature = pytest.mark.parametrize(
     "feature",
     [
         predictions,
@@ -108,15 +140,45 @@ def diagnostics(device):
         held_out,
         loader_and_checkpoint,
         diagnostics,
+        table_run,
+        estimator,
     ],
 )
+
+
+@every_feature
 def test_a_card_gives_what_the_cpu_gives(feature, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cpu = torch.device("cpu")
     with PretendCard(native.kernels(cpu)) as card:
         found = on_cpu(feature(CARD))
-    assert card.ops
+    assert card.ops or feature is estimator
     torch.testing.assert_close(found, feature(cpu), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("feature", [table_run, estimator])
+def test_tables_with_the_card_as_the_default_device(feature, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cpu = torch.device("cpu")
+    with PretendCard(native.kernels(cpu)), torch.device(CARD):
+        found = feature(CARD)
+    assert found == feature(cpu)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("setting", ["default device", "fallback"])
+@every_feature
+def test_on_a_real_card(feature, setting, tmp_path, monkeypatch):
+    """Its random numbers are not the CPU's, so both runs are on the card."""
+    monkeypatch.chdir(tmp_path)
+    expected = on_cpu(feature(CARD))
+    for checkpoint in tmp_path.glob("*.ckpt"):
+        checkpoint.unlink()
+    if setting == "fallback":
+        monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
+    with torch.device(CARD) if setting == "default device" else nullcontext():
+        found = on_cpu(feature(CARD))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def on_cpu(found):

@@ -176,7 +176,7 @@ def falls_back_or_raises(monkeypatch, reason):
 
 
 def test_with_no_toolkit_the_warning_gives_the_command(cards, monkeypatch):
-    falls_back_or_raises(monkeypatch, r'there is no nvcc .* `pip install "widegauss\[cuda\]"`')
+    falls_back_or_raises(monkeypatch, r'there is no nvcc .* `pip install torch "cuda-toolkit\[')
 
 
 def test_a_failed_self_test_falls_back_or_raises(cards, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """Full float32 precision, whatever the caller has switched on."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,9 +13,8 @@ def _set_for_now(undo: ExitStack, owner: Any, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """No TF32 or bfloat16 products. Afterwards each switch is as it was, inherited or not.
+def _switch_off_shortcuts() -> ExitStack:
+    """Closing the result puts each switch back as it was, inherited or not.
 
     cuDNN is switched off: its own TF32 default cannot be put back once it has been written to.
     """
@@ -34,4 +34,31 @@ def full_precision() -> Iterator[None]:
             undo.callback(torch.set_float32_matmul_precision, older_setting)
             torch.set_float32_matmul_precision("highest")
         _set_for_now(undo, backends.cudnn, "enabled", False)
-        yield
+        return undo.pop_all()
+
+
+class _Switches:
+    """They belong to the process: the first thread in sets them, and the last out resets them."""
+
+    lock = threading.Lock()
+    users = 0
+    undo = ExitStack()
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """No autocast, and no TF32 or bfloat16 products."""
+    with _Switches.lock:
+        if _Switches.users == 0:
+            _Switches.undo = _switch_off_shortcuts()
+        _Switches.users += 1
+    try:
+        with ExitStack() as uncast:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                uncast.enter_context(torch.autocast(kind, enabled=False))
+            yield
+    finally:
+        with _Switches.lock:
+            _Switches.users -= 1
+            if _Switches.users == 0:
+                _Switches.undo.close()

@@ -31,10 +31,9 @@ def exact_evaluation(net: nn.Module) -> Iterator[None]:
                 f"net has dtype {tensor.dtype}, but a certificate needs float32 or float64"
             )
     modes = {module: module.training for module in net.modules()}
-    like = tensors[0] if tensors else torch.empty(0, device="cpu")
     try:
         net.eval()
-        with torch.no_grad(), arguments.no_autocast(like), full_precision():
+        with torch.no_grad(), full_precision():
             yield
     finally:
         for module, training in modes.items():

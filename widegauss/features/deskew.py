@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from .step import Step
+from .windows import beside, positions
 
 _PIXEL_VARIANCE = 1 / 12
 
@@ -43,8 +44,8 @@ class Deskew(Step):
     def _apply(self, x: Tensor) -> Tensor:
         images = self._images(x, grey=True)
         height, width = images.shape[2:]
-        rows = (torch.arange(height, dtype=x.dtype, device=x.device) - (height - 1) / 2)[:, None]
-        columns = torch.arange(width, dtype=x.dtype, device=x.device) - (width - 1) / 2
+        rows = beside(x, positions(height) - (height - 1) / 2)[:, None]
+        columns = beside(x, positions(width) - (width - 1) / 2)
 
         ink = images[:, 0].clamp_min(0)
         total = ink.sum((1, 2), keepdim=True)

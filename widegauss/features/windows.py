@@ -23,8 +23,11 @@ def gaussian(offset: Tensor, sigma: float) -> Tensor:
 
 
 def beside(x: Tensor, matrix: Tensor) -> Tensor:
-    """`matrix` in the dtype and on the device of `x`, with no wait for a card."""
-    return matrix.to(x.dtype).to(x.device, non_blocking=x.is_cuda)
+    """`matrix` in the dtype and on the device of `x`, with no wait for a GPU.
+
+    It does not name that device, since an exported program would keep the name.
+    """
+    return x.new_empty(matrix.shape).copy_(matrix.to(x.dtype), non_blocking=x.is_cuda)
 
 
 def separable(x: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:

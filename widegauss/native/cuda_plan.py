@@ -20,7 +20,8 @@ from widegauss.native import cpu_plan
 from widegauss.native.build import LIBRARY, BuildError, Plan, source_folder
 
 USUAL_FOLDER = Path("/usr/local")
-INSTALL = 'pip install "widegauss[cuda]"'
+# What the `cuda` extra holds. Naming torch too keeps the toolkit at the version that torch pins.
+INSTALL = 'pip install torch "cuda-toolkit[nvcc,cccl]"'
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils.hashing import hash_tensors
+from widegauss._utils.precision import full_precision
 from widegauss.activations import Activation
 from widegauss.nn.body import copy_hooks, run_body
 from widegauss.nn.formats import format2
@@ -129,9 +130,15 @@ class SingleNet(Pipeline):
 
     @torch.no_grad()
     def predict(self, x: Any) -> Tensor:
-        """The class with the largest logit, for each row."""
-        batches = self.checked_rows(x).split(self.source.batch_rows())
-        return torch.cat([finite(self(rows)).argmax(-1) for rows in batches])
+        """The class with the largest logit, for each row.
+
+        It computes as the certificate did, with no TF32 or autocast. `forward` follows torch's
+        settings, as any module does.
+        """
+        rows = self.checked_rows(x)
+        with full_precision():
+            batches = rows.split(self.source.batch_rows())
+            return torch.cat([finite(self(batch)).argmax(-1) for batch in batches])
 
     def weights_hash(self) -> str:
         """SHA-256 of its tensors, of the rows that it learned from, and of its description."""

@@ -66,9 +66,9 @@ class TableEncoder(Scaler):
                 groups[kind].append(feature)
         if not any(groups.values()):  # a network needs an input, though it can only guess
             groups["empty"].append(_Feature(0))
-        encoder = cls(schema, {kind: len(group) for kind, group in groups.items()})
+        encoder = cls(schema, {kind: len(group) for kind, group in groups.items()}).to(x.device)
         features = [feature for group in groups.values() for feature in group]
-        places, shifts, scales = torch.tensor(features, dtype=torch.float64).unbind(1)
+        places, shifts, scales = encoder.shift.new_tensor(features).unbind(1)
         encoder.column.copy_(places)
         encoder.shift.copy_(shifts)
         encoder.scale.copy_(scales)
@@ -95,8 +95,8 @@ class TableEncoder(Scaler):
             (scaled[:, category] == 0).to(scaled.dtype) * _CATEGORY_GAIN,
             empty[:, flag].to(scaled.dtype),
         ]
-        is_flag = torch.arange(self.out_features, device=x.device) >= flag.start
-        return torch.cat(values, 1), empty & ~is_flag
+        missing = [empty[:, : flag.start], torch.zeros_like(empty[:, flag])]  # a flag never is
+        return torch.cat(values, 1), torch.cat(missing, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 2 or x.shape[1] != self.in_features:
@@ -135,7 +135,7 @@ def _features_of(
         median, span = values.median(), values[-1] - values[0]
         deviation = ((values - median) / span).std(correction=0) * span  # squares could overflow
         yield "level", _Feature(place, float(median), float(deviation))
-        ranks = torch.linspace(0, len(values) - 1, ramps + 1, dtype=torch.float64).round().long()
-        knots = values[ranks].unique().tolist()
+        ranks = torch.linspace(0, len(values) - 1, ramps + 1, dtype=torch.float64, device="cpu")
+        knots = values[ranks.round().long()].unique().tolist()
         for start, end in pairwise(knots):
             yield "ramp", _Feature(place, start, end - start)

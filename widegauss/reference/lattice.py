@@ -2,6 +2,7 @@
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -36,7 +37,11 @@ def lattice_steps(points: int, dimensions: int) -> tuple[int, ...]:
 @functools.cache  # never evicted: a captured CUDA graph copies from this address
 def _host_steps(points: int, dimensions: int, pinned: bool) -> np.ndarray:
     steps = np.array(lattice_steps(points, dimensions), dtype=np.int64)
-    return torch.from_numpy(steps).pin_memory().numpy() if pinned else steps
+    if not pinned:
+        return steps
+    # Under torch.func a new tensor has no memory to read. A new thread is outside every transform.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: torch.from_numpy(steps).pin_memory().numpy()).result()
 
 
 def steps_on(device: torch.device, points: int, dimensions: int) -> Tensor:

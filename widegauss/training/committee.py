@@ -81,7 +81,8 @@ def _untrained(net: WideNet, inputs: int, most: int, generator: torch.Generator)
     count = min(_MEMBERS, most, *widths)
     sizes = [inputs, *(width // count for width in widths), net.out_features]
     shapes = [(count, *pair) for pair in pairwise(sizes)]
-    weights = [torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes]
+    options: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
+    weights = [torch.randn(shape, **options) for shape in shapes]
     weights = [(weight / math.sqrt(weight.shape[1])).to(net.device) for weight in weights]
     biases = [torch.zeros_like(weight[:, :1]) for weight in weights]
     members = Members(torch.ones_like(weights[0][..., :1]), weights, biases)
@@ -92,7 +93,7 @@ def _untrained(net: WideNet, inputs: int, most: int, generator: torch.Generator)
 
 def _folds(rows: int, members: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """For each member, the rows that it trains on, and those that it is checked on."""
-    order = torch.randperm(rows, generator=generator)
+    order = torch.randperm(rows, generator=generator, device="cpu")
     size = min(rows // max(2, members), _MOST_CHECKED_ROWS)
     turned = torch.stack([order.roll(-member * size) for member in range(members)])
     return turned[:, size:], turned[:, : max(1, size)]
@@ -100,7 +101,7 @@ def _folds(rows: int, members: int, generator: torch.Generator) -> tuple[Tensor,
 
 def _with_dropout(activation: Activation, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
     def hidden(x: Tensor) -> Tensor:
-        kept = torch.rand(x.shape[1:], generator=generator).to(x) > _DROPOUT
+        kept = torch.rand(x.shape[1:], generator=generator, device="cpu").to(x) > _DROPOUT
         if activation.name == "sign":  # which has a gradient only once it is blurred
             units = ops.activation_moments(x, torch.full_like(x, 0.1), activation=activation)[0]
         else:
@@ -145,7 +146,8 @@ def train_committee(
     average = members.copy()
     best, best_score, best_step, history = members.copy(), math.inf, 0, []
     for step in range(1, epochs * steps + 1):
-        picks = torch.randint(training.shape[1], (len(training), batch_size), generator=generator)
+        shape = (len(training), batch_size)
+        picks = torch.randint(training.shape[1], shape, generator=generator, device="cpu")
         rows = training.gather(1, picks)
         logits = members.logits(x[rows], hidden)
         losses = functional.cross_entropy(

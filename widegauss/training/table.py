@@ -59,7 +59,7 @@ def learn_table_prior(
     `schema` must come from the `seen` rows alone, and `sample_weight` has a value for each of them.
     """
     epochs = checks.size("epochs", epochs, "epochs", least=0)
-    x, y = seen.fetch(torch.arange(len(seen)))
+    x, y = seen.fetch(torch.arange(len(seen), device="cpu"))
     encoder = TableEncoder.fit(schema, x)
     net = table_network(encoder, **model).to(device)
     weight = _row_weights(y, net.out_features, class_weight, sample_weight)
@@ -92,7 +92,7 @@ def learn_table_prior(
 
 def _feature_sets(encoder: TableEncoder) -> dict[str, Tensor]:
     """Ramps let a network cut a column sharply, as trees do. Smooth tasks do better without."""
-    everything = torch.arange(encoder.out_features)
+    everything = torch.arange(encoder.out_features, device="cpu")
     ramps = encoder.features_of_kind("ramp")
     if ramps.start == ramps.stop:
         return {"prior": everything}

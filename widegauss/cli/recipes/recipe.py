@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from widegauss._utils import checks, files
 from widegauss._utils.files import StrPath
-from widegauss.cli.recipes.schema import checked_keys
 from widegauss.features import FeatureMap
 
 FORMAT_VERSION = 1
@@ -58,6 +55,25 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 
+def _checked_text(path: Path) -> tuple[str, Table]:
+    """A user's recipe, and the keys that it sets."""
+    import webencodings
+
+    from widegauss.cli.recipes.schema import checked_keys
+
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        text = io.StringIO(text, newline=None).read()
+        raw = tomllib.loads(text)
+    except ValueError as error:
+        raise ValueError(f"the recipe {path} is not TOML in UTF-8: {error}") from None
+    files.check_version(path, raw.get("format_version", 1), FORMAT_VERSION)
+    try:
+        return text, checked_keys(raw)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in the recipe {path}, {error}") from None
+
+
 def read_recipe(source: StrPath) -> Recipe:
     """A built-in recipe by name, or a TOML file."""
     known = built_in_recipes()
@@ -67,15 +83,13 @@ def read_recipe(source: StrPath) -> Recipe:
             f"{source} is neither a file nor one of the recipes "
             f"{', '.join(known)}.{checks.nearest(source, known)}"
         )
+    if path.read_bytes() in map(Path.read_bytes, known.values()):
+        # The tests check these, so they and their run folders need no pydantic or webencodings.
+        text = path.read_text("utf-8")
+        tables = tomllib.loads(text)
+    else:
+        text, tables = _checked_text(path)
     try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-        text = io.StringIO(text, newline=None).read()
-        raw = tomllib.loads(text)
-    except ValueError as error:
-        raise ValueError(f"the recipe {path} is not TOML in UTF-8: {error}") from None
-    files.check_version(path, raw.get("format_version", 1), FORMAT_VERSION)
-    try:
-        tables = checked_keys(raw)
         features = FeatureMap.from_specs(tables["features"]) if "features" in tables else None
     except (TypeError, ValueError) as error:
         raise ValueError(f"in the recipe {path}, {error}") from None

@@ -10,7 +10,6 @@ from widegauss._utils.precision import full_precision
 from widegauss.nn.body import run_body
 from widegauss.nn.heads import Head
 from widegauss.nn.noise import NoNoise, drawing_from
-from widegauss.reference.arguments import no_autocast
 
 Convert = Callable[[nn.Module], tuple[nn.Module, Head | None]]
 ENOUGH_ROWS = 16
@@ -61,7 +60,7 @@ class SameFunction:
         for parameter in self.module.parameters():
             x = x.to(parameter) if x.is_floating_point() else x.to(parameter.device)
             break
-        with torch.no_grad(), no_autocast(x), full_precision():
+        with torch.no_grad(), full_precision():
             return x, run_body(self.module, x)
 
     def __call__(self, x: Tensor) -> bool:
@@ -71,7 +70,7 @@ class SameFunction:
         x, expected = self.expected(x)
         if not expected.isfinite().all():
             return False
-        with torch.no_grad(), no_autocast(x), full_precision():
+        with torch.no_grad(), full_precision():
             converted = self.convert(self.module)
             try:
                 logits = _without_noise(*converted, x)

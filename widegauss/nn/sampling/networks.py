@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from widegauss._utils import checks
+from widegauss._utils.precision import full_precision
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.pipeline import finite
 from widegauss.nn.sampling import heads
@@ -120,7 +121,8 @@ def _tallies(net: "Network", x: Any, count: int, seed: Seed) -> Iterator[Tensor]
 
 
 def votes(net: "Network", x: Any, draws: int, seed: Seed) -> Tensor:
-    return torch.cat(list(_tallies(net, x, draws, seed))).double() / draws
+    with full_precision():
+        return torch.cat(list(_tallies(net, x, draws, seed))).double() / draws
 
 
 @torch.no_grad()
@@ -129,5 +131,6 @@ def predict(net: "Network", x: Any, rule: str, draws: int, seed: Seed) -> Tensor
         rows = net.checked_rows(x)
         means = (net(some, covariance="diagonal")[0] for some in rows.split(net.batch_rows()))
         return torch.cat([finite(M).argmax(-1) for M in means])
-    tallies = _tallies(net, x, 1 if rule == "stochastic" else draws, seed)
-    return torch.cat([tally.argmax(1) for tally in tallies])
+    with full_precision():  # as the certificate computed
+        tallies = _tallies(net, x, 1 if rule == "stochastic" else draws, seed)
+        return torch.cat([tally.argmax(1) for tally in tallies])
