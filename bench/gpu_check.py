@@ -1,6 +1,6 @@
 """Everything that needs a GPU, in one offline run of under ten minutes.
 
-    python -m bench.gpu_check --out gpu-check.json [--data MNIST]
+    python -m bench.gpu_check --out gpu-check.json [--data MNIST] [--only STAGE ...]
 
 It builds the kernels, runs the GPU tests and compute-sanitizer side by side, and then, with the
 card to itself, a recipe and the timings. The exit status is 0 only if every step ran and passed.
@@ -16,15 +16,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import widegauss as wg
-from bench import rivals, timing
 from widegauss.native import BuildError, cuda_plan
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,14 +33,20 @@ WIDEGAUSS = [sys.executable, "-m", "widegauss"]
 # Seconds from the start by which each stage must end. What one leaves over goes to the next.
 DEADLINES = {
     "build": 150,
-    "checks": 330,
-    "recipe": 410,
-    "step": 440,
-    "design_shapes": 510,
+    "checks": 360,
+    "recipe": 420,
+    "step": 450,
+    "large-shapes": 510,
+    "libraries": 540,
     "scaling": 590,
 }
+BENCHMARKS = {
+    "step": ["bench.training", "step", "many-classes", "--device", "cuda"],
+    "large-shapes": ["bench.gpu", "large-shapes"],
+    "libraries": ["bench.gpu", "cublas", "cusolver"],
+    "scaling": ["bench.scaling", "--device", "cuda", "--quick"],
+}
 WORST_BOUND = 0.26  # of either recipe, if it trained as it does on a CPU
-DESIGN_SHAPES = [(10, 1024, 2**18), (2, 1024, 2**18), (10, 8, 2**20)]  # outputs, rows, units
 Step = dict[str, Any]
 
 
@@ -77,7 +82,16 @@ def run(command: Sequence[str], deadline: float, **variables: str) -> Step:
 
 def build(deadline: float) -> Step:
     """It fails unless both libraries load, and the CUDA one passes its self-test."""
-    return run([*WIDEGAUSS, "build", "--device", "cuda"], deadline)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(run, [*WIDEGAUSS, "build"], deadline)  # a head start for the CPU's
+        return run([*WIDEGAUSS, "build", "--device", "cuda"], deadline)
+
+
+def tests(deadline: float) -> Step:
+    """All that need a GPU. Three cores are left to the sanitizers."""
+    workers = min(max((os.cpu_count() or 1) - 3, 1), 13)
+    command = [*PYTEST, "-m", "card", "-n", str(workers), "--dist", "worksteal"]
+    return run(command, deadline, OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
 
 
 def recipe(device: str, mnist: Path | None, deadline: float) -> dict[str, Step]:
@@ -108,7 +122,8 @@ def sanitize(tool: str, deadline: float) -> Step:
         return {"status": "not run", "seconds": 0, "output": ["compute-sanitizer was not found"]}
     command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Torch's allocator would hide a stray access inside one of its large blocks.
-    return run([*command, *PYTEST, KERNEL_TESTS], deadline, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    return run([*command, *PYTEST, KERNEL_TESTS], deadline, **variables)
 
 
 def benchmark(module: str, options: Sequence[str], deadline: float) -> Step:
@@ -118,61 +133,21 @@ def benchmark(module: str, options: Sequence[str], deadline: float) -> Step:
         return {**step, "results": json.loads(out.read_text()) if out.is_file() else None}
 
 
-def design_shape(outputs: int, rows: int, units: int, device: str) -> dict[str, Any]:
-    """output_moments with relu in float32, forward and backward, with all four gradients."""
-    options: dict[str, Any] = {"device": device, "requires_grad": True}
-    mean, var = torch.randn(rows, units, **options), torch.empty(rows, units, **options)
-    weights = [torch.randn(outputs, units, **options), torch.rand(outputs, units, **options)]
-    tensors = (mean, torch.nn.init.uniform_(var, 0.5, 1.5), *weights)
-    incoming = [torch.randn(rows, *[outputs] * rank, device=device) for rank in (1, 2)]
-    spare = torch.empty_like(mean)
-
-    def both_ways(op: Callable[..., Any]) -> timing.Work:
-        return lambda: torch.autograd.grad(op(*tensors, activation="relu"), tensors, incoming)
-
-    work = {
-        "widegauss": both_ways(wg.output_moments),
-        "torch.compile": both_ways(torch.compile(rivals.output_moments, dynamic=False)),
-        "copy": lambda: spare.copy_(mean.detach()),
-    }
-    times = timing.interleaved(work, device=device)
-    fused = times["widegauss"].median
-    return {
-        "shape": {"rows": rows, "units": units, "outputs": outputs},
-        "seconds": {name: vars(found) for name, found in times.items()},
-        # The op must move six such matrices (two read twice, two written), and a copy moves two.
-        "share_of_copy_bandwidth": 3 * times["copy"].median / fused,
-        "speedup_over_compile": times["torch.compile"].median / fused,
-    }
-
-
-def time_design_shapes(out: Path) -> None:
-    found = []
-    for outputs, rows, units in DESIGN_SHAPES:
-        found.append(shape := design_shape(outputs, rows, units, "cuda"))
-        timing.write_json(out, {"shapes": found}, "cuda")
-        print(
-            f"{rows} x {units}, {outputs} classes: "
-            f"{1e3 * shape['seconds']['widegauss']['median']:.2f} ms, "
-            f"{shape['share_of_copy_bandwidth']:.0%} of a copy's bandwidth, "
-            f"{shape['speedup_over_compile']:.1f} times torch.compile",
-            flush=True,
-        )
+CHECKS = {"tests": tests, **{tool: partial(sanitize, tool) for tool in ("memcheck", "racecheck")}}
+STAGES = [*CHECKS, "recipe", *BENCHMARKS]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--data", type=Path, help="MNIST's IDX files; else `digits` is trained")
-    parser.add_argument("--design-shapes", action="store_true", help="only time those shapes")
+    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="after the build")
+    parser.add_argument("--design-shapes", action="store_true", help="only time the large shapes")
     arguments = parser.parse_args()
-    out = arguments.out
+    out, chosen = arguments.out, ["large-shapes"] if arguments.design_shapes else arguments.only
     if not torch.cuda.is_available():
         parser.exit(2, "there is no CUDA device, so nothing was checked\n")
     os.environ["WIDEGAUSS_BACKEND"] = "native"
-    if arguments.design_shapes:
-        time_design_shapes(out)
-        return 0
     out.parent.mkdir(parents=True, exist_ok=True)
     by = {stage: time.monotonic() + seconds for stage, seconds in DEADLINES.items()}
     steps: dict[str, Step] = {}
@@ -188,19 +163,19 @@ def main() -> int:
     record("build", build(by["build"]))
     if steps["build"]["status"] == "passed":
         with ThreadPoolExecutor() as pool:
-            checks = {"tests": pool.submit(run, [*PYTEST, "-k", "cuda"], by["checks"])}
-            for tool in ("memcheck", "racecheck"):
-                checks[tool] = pool.submit(sanitize, tool, by["checks"])
+            checks = {
+                name: pool.submit(check, by["checks"])
+                for name, check in CHECKS.items()
+                if name in chosen
+            }
             for name, future in checks.items():
                 record(name, future.result())
-        for name, step in recipe("cuda", arguments.data, by["recipe"]).items():
-            record(name, step)
-        for name, module, options in (
-            ("step", "bench.training", ["step", "many-classes", "--device", "cuda"]),
-            ("design_shapes", "bench.gpu_check", ["--design-shapes"]),
-            ("scaling", "bench.scaling", ["--device", "cuda", "--quick"]),
-        ):
-            record(name, benchmark(module, options, by[name]))
+        if "recipe" in chosen:
+            for name, step in recipe("cuda", arguments.data, by["recipe"]).items():
+                record(name, step)
+        for name, (module, *options) in BENCHMARKS.items():
+            if name in chosen:
+                record(name, benchmark(module, options, by[name]))
     print(f"results are in {out}")
     return int(any(step["status"] != "passed" for step in steps.values()))
 

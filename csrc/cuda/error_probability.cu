@@ -1,7 +1,8 @@
 // Two classes: a thread owns an example, and walks its one point in float64.
 //
-// More classes: a block of one warp owns an example at a time. Its first lane orders and
-// factorises the margins, unless a library has, and then the lanes are lattice points. The
+// More classes: a block of one warp owns an example at a time. Its lanes share the ordering and
+// the factorisation of the margins, unless a library has done those. They are then lattice points,
+// and at last share the entries of the gradient. The
 // workspace is in shared memory if it fits, and otherwise in global memory.
 #include "cuda/sums.h"
 #include "math/orthant.h"
@@ -18,19 +19,33 @@ struct Problem {
   Pair<T> slopes;
 };
 
+// The team of math/orthant.h, for a block of one warp.
+struct Warp {
+  static constexpr int kLanes = kWarp;
+  int lane;
+  static WG_DEVICE void wait() { __syncthreads(); }
+  static WG_DEVICE double sum(double x) { return sum_lanes(x, kWarp); }
+};
+
+// One lane's steps. Those of neighbouring lanes lie side by side.
+template <class V>
+struct LaneSteps {
+  Step<V>* first;
+  int stride;
+  WG_DEVICE Step<V>& operator[](Index i) const { return first[int(i) * stride]; }
+};
+
 // One example's arrays, for a team of lanes that walk in the type V.
 template <class V>
 struct Workspace {
   Margins margins;
   double* by_values;  // the gradients of the means, then of the factor
   std::uint32_t* shift;
-  Step<V>* steps;  // this lane's
-};
+  Step<V>* steps;
+  int stride;
 
-template <int Lanes>
-WG_DEVICE void wait_for_team() {
-  if constexpr (Lanes > 1) __syncthreads();
-}
+  WG_DEVICE LaneSteps<V> steps_of(int lane) const { return {steps + lane, stride}; }
+};
 
 template <int Lanes, class V>
 WG_DEVICE V highest(V x) {
@@ -38,78 +53,89 @@ WG_DEVICE V highest(V x) {
   return x;
 }
 
-// Every lane gets the same tally. The first also sums the points' gradients in `by_values`.
-template <int Lanes, class T, class V>
-WG_DEVICE Tally integrate(const Problem<T>& p, const Workspace<V>& w, int lane) {
-  const Index count = w.margins.count, size = count + lower(count, 0);
-  const bool keeper = p.slopes.first && lane == 0;
-  for (Index i = 0; keeper && i < size; ++i) w.by_values[i] = 0;
-  const auto add = [&](Index i, V gradient) {
-    const V total = sum_lanes(gradient, Lanes);
-    if (keeper) w.by_values[i] += total;
+// Sets `by_values` to `kept` times itself, plus the gradients that `walk_back` left in the steps of
+// the first `points` lanes.
+template <class Team, class V>
+WG_DEVICE void add_gradients(const Team& team, const Workspace<V>& w, int points, double kept) {
+  const auto add = [&](Index at, auto of_point) {
+    V sum = 0;
+    for (int point = 0; point < points; ++point) sum += of_point(w.steps_of(point));
+    w.by_values[at] = kept * w.by_values[at] + sum;
   };
-  Tally tally;
-  for (Index first = 0; first < p.in.points; first += Lanes) {
-    const bool counted = first + lane < p.in.points;
-    const V walked = walk(w.margins, w.steps, [&](Index i) {
-      return std::uint32_t(first + lane) * std::uint32_t(p.in.steps[i]) + w.shift[i];
+  const Index count = w.margins.count;
+  for (Index i = team.lane; i < count; i += Team::kLanes)
+    add(i, [&](LaneSteps<V> steps) { return steps[i].response; });
+  each_lower(team, count, [&](Index i, Index k) {
+    add(count + lower(i, k), [&](LaneSteps<V> steps) {
+      return steps[i].response * (k < i ? steps[k].noise : -steps[i].score);
     });
-    tally.misses -= sum_lanes(counted ? expm1(walked) : V(0), Lanes);
-    const V log_weight = counted ? walked : V(-INFINITY);
+  });
+}
+
+// Every lane gets the same tally. The points' gradients are summed in `by_values`.
+template <class Team, class T, class V>
+WG_DEVICE Tally integrate(const Team& team, const Problem<T>& p, const Workspace<V>& w, Index row) {
+  constexpr int kLanes = Team::kLanes;
+  const Index count = w.margins.count;
+  for (Index i = 4 * team.lane; i + 1 < count; i += 4 * kLanes)
+    lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
+  for (Index i = team.lane; i < count + lower(count, 0); i += kLanes) w.by_values[i] = 0;
+  team.wait();  // the margins and the shifts are ready
+  Tally tally;
+  for (Index first = 0; first < p.in.points; first += kLanes) {
+    const int points = items_before(p.in.points, first, kLanes);
+    const bool counted = team.lane < points;
+    const auto word = [&](Index i) {
+      return std::uint32_t(first + team.lane) * std::uint32_t(p.in.steps[i]) + w.shift[i];
+    };
+    const V log_weight = counted ? walk(w.margins, w.steps_of(team.lane), word) : V(-INFINITY);
+    tally.misses -= sum_lanes(counted ? expm1(log_weight) : V(0), kLanes);
     // The branches below must be the same in every lane, so a NaN stays out of the peak.
-    const double peak = highest<Lanes>(log_weight == log_weight ? log_weight : V(0));
+    const double peak = highest<kLanes>(log_weight == log_weight ? log_weight : V(0));
     if (peak == -INFINITY) continue;
-    if (peak > tally.peak) {
-      const double shrink = exp(tally.peak - peak);
-      tally.scaled *= shrink, tally.peak = peak;
-      for (Index i = 0; keeper && first > 0 && i < size; ++i) w.by_values[i] *= shrink;
-    }
+    const double kept = peak > tally.peak ? exp(tally.peak - peak) : 1;
+    tally.peak = at_least(peak, tally.peak);
     const V weight = exp(log_weight - V(tally.peak));
-    tally.scaled += sum_lanes(weight, Lanes);
-    if (p.slopes.first) {
-      walk_back(w.margins, w.steps, weight, add, [&](Index i, V g) { add(count + i, g); });
-    }
+    tally.scaled = kept * tally.scaled + sum_lanes(weight, kLanes);
+    if (!p.slopes.first) continue;
+    const auto later = [](Index, V) {};
+    if (counted) walk_back(w.margins, w.steps_of(team.lane), weight, later, later);
+    team.wait();  // every point has walked back
+    add_gradients(team, w, points, kept);
+    team.wait();  // the steps are free
   }
   return tally;
 }
 
-template <int Lanes, class T, class V>
-WG_DEVICE void run_example(const Problem<T>& p, Workspace<V> w, Index row, int lane) {
+template <class Team, class T, class V>
+WG_DEVICE void run_example(const Team& team, const Problem<T>& p, Workspace<V> w, Index row) {
   const Index count = w.margins.count, q = count + 1, y = p.in.target[row];
-  int valid = lane == 0 && w.margins.prepare(p.in.M + row * q, p.in.Q + row * q * q, y);
-  for (Index i = 4 * lane; i + 1 < count; i += 4 * Lanes)
-    lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
-  if constexpr (Lanes > 1) valid = __shfl_sync(kAllLanes, valid, 0);
-  wait_for_team<Lanes>();  // the margins are ready
-  const Tally tally = valid ? integrate<Lanes>(p, w, lane) : Tally{};
-  wait_for_team<Lanes>();  // no lane but the first needs them now
-  if (lane == 0) p.out[row] = valid ? T(tally.result(p.in.points, p.in.log_correct)) : T(NAN);
+  const bool valid = w.margins.prepare(p.in.M + row * q, p.in.Q + row * q * q, y, team);
+  const Tally tally = valid ? integrate(team, p, w, row) : Tally{};
+  if (team.lane == 0) p.out[row] = valid ? T(tally.result(p.in.points, p.in.log_correct)) : T(NAN);
   if (!p.slopes.first) return;
   T *by_M = p.slopes.first + row * q, *by_Q = p.slopes.second + row * q * q;
   if (!valid) {
-    for (Index i = lane; i < q; i += Lanes) by_M[i] = T(NAN);
-    for (Index i = lane; i < q * q; i += Lanes) by_Q[i] = T(NAN);
-  } else if (lane == 0) {
-    const double scale = tally.gradient_scale(p.in.points, p.in.log_correct);
-    for (Index i = 0; i < count + lower(count, 0); ++i) w.by_values[i] *= scale;
-    w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q);
+    for (Index i = team.lane; i < q; i += Team::kLanes) by_M[i] = T(NAN);
+    for (Index i = team.lane; i < q * q; i += Team::kLanes) by_Q[i] = T(NAN);
+    return;
   }
+  const double scale = tally.gradient_scale(p.in.points, p.in.log_correct);
+  for (Index i = team.lane; i < count + lower(count, 0); i += Team::kLanes) w.by_values[i] *= scale;
+  team.wait();  // the gradients are scaled
+  w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q, team);
 }
 
 template <class T>
-WG_DEVICE void run_factored(const Problem<T>& p, Workspace<T> w, Index row, int lane) {
+WG_DEVICE void run_factored(const Warp& team, const Problem<T>& p, Workspace<T> w, Index row) {
   const Index count = w.margins.count, square = count * count;
-  w.margins.adopt(p.in.M + row * count, p.in.Q + row * square, lane, kWarp);
-  for (Index i = 4 * lane; i + 1 < count; i += 4 * kWarp)
-    lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
-  __syncthreads();  // the margins are ready
-  const Tally tally = integrate<kWarp>(p, w, lane);
-  __syncthreads();  // the gradients are summed
-  if (lane == 0) p.out[row] = T(tally.result(p.in.points, p.in.log_correct));
+  w.margins.adopt(p.in.M + row * count, p.in.Q + row * square, team);
+  const Tally tally = integrate(team, p, w, row);
+  if (team.lane == 0) p.out[row] = T(tally.result(p.in.points, p.in.log_correct));
   if (!p.slopes.first) return;
   w.margins.hand_back(w.by_values, w.by_values + count,
                       tally.gradient_scale(p.in.points, p.in.log_correct),
-                      p.slopes.first + row * count, p.slopes.second + row * square, lane, kWarp);
+                      p.slopes.first + row * count, p.slopes.second + row * square, team);
 }
 
 template <class T>
@@ -120,47 +146,48 @@ __global__ void __launch_bounds__(kBinaryThreads)
   Index rival;
   double mean, factor, by_values[2];
   Step<double> step;
-  run_example<1>(p, Workspace<double>{{1, &rival, &mean, &factor}, by_values, nullptr, &step}, row,
-                 0);
+  const Workspace<double> w{{1, &rival, &mean, &factor}, by_values, nullptr, &step, 1};
+  run_example(OneLane{}, p, w, row);
 }
 
 // Where a warp's arrays start, in bytes.
 template <class T>
 struct Layout {
-  Index count, lane_steps, values, by_values, rival, shift, bytes;
+  Index count, stride, values, by_values, rival, shift, bytes;
 
-  explicit Layout(Index classes) : count(classes - 1) {
+  Layout(Index classes, Index points) : count(classes - 1) {
     const Index size = count + lower(count, 0);
-    lane_steps = count | 1;  // an odd stride spreads the lanes over the banks
-    values = kWarp * lane_steps * Index(sizeof(Step<T>));
+    stride = smaller<Index>(points, kWarp) | 1;  // an odd one spreads the margins over the banks
+    values = count * stride * Index(sizeof(Step<T>));
     by_values = values + 8 * size;
     rival = by_values + 8 * size;
     shift = rival + 8 * count;
     bytes = ceil_div(shift + 4 * count, 16) * 16;
   }
-  WG_DEVICE Workspace<T> at(char* start, int lane) const {
+  WG_DEVICE Workspace<T> at(char* start) const {
     double* mean = reinterpret_cast<double*>(start + values);
     return {{count, reinterpret_cast<Index*>(start + rival), mean, mean + count},
             reinterpret_cast<double*>(start + by_values),
             reinterpret_cast<std::uint32_t*>(start + shift),
-            reinterpret_cast<Step<T>*>(start) + lane * lane_steps};
+            reinterpret_cast<Step<T>*>(start), int(stride)};
   }
 };
 
 struct alignas(16) Room {
-  char bytes[12 << 10];  // 18 classes in float32, and 10 in float64
+  char bytes[12 << 10];  // with 16 points, 24 classes in float32 and 16 in float64
 };
 
 template <class T, bool Factored>
 __global__ void __launch_bounds__(kWarp, 1)
     error_probability_kernel(Grid grid, Problem<T> p, Layout<T> layout, char* overflow) {
   char* start = overflow ? overflow + grid.block() * layout.bytes : shared<Room>().bytes;
-  const int lane = threadIdx.x;
+  const Warp team{int(threadIdx.x)};
   for (Index row = grid.block(); row < p.in.rows; row += grid.blocks) {
     if constexpr (Factored)
-      run_factored(p, layout.at(start, lane), row, lane);
+      run_factored(team, p, layout.at(start), row);
     else
-      run_example<kWarp>(p, layout.at(start, lane), row, lane);
+      run_example(team, p, layout.at(start), row);
+    team.wait();  // the workspace is free
   }
 }
 
@@ -173,7 +200,7 @@ void Kernels<T>::error_probability(const Classification<T>& in, T* out, Pair<T> 
     return launch(queue, error_probability_binary_kernel<T>, ceil_div(p.in.rows, kBinaryThreads),
                   kBinaryThreads, p);
   }
-  const Layout<T> layout(p.in.classes);
+  const Layout<T> layout(p.in.classes, p.in.points);
   const bool fits = layout.bytes <= Index(sizeof(Room));
   const Index blocks = fits ? p.in.rows : smaller(p.in.rows, queue.wanted_blocks);
   const auto kernel =

@@ -1,16 +1,41 @@
 // The hidden units: reading them in any format, their moments, and writing their gradients.
 #pragma once
 
-#include "cuda/ordinary.h"
+#include "cuda/branchless.h"
 #include "cuda/packs.h"
 
 namespace wg::cuda {
 
-// A pack of `mean` and one of `var` as they lie in memory. Widening them is a separate step, so
-// that a thread can ask for the next pair and go on computing while it arrives.
-template <class T, int N = kPack<T>>
-class Fetched {
+// The activation is a branch that the whole grid takes alike, not a template parameter, which
+// would compile each kernel once for each. Relu in float32 is inlined; all else is one shared call.
+inline constexpr int kRelu = 0;
+
+// The usual input, for which the main kernels are compiled a second time: relu in float32, on rows
+// of whole, aligned packs. `var` may be one number for each row.
+inline bool is_dense_relu(const StoredHidden& in) {
+  const auto dense = [](const StoredHidden::Matrix& m) {
+    return m.column_stride == 1 && m.row_stride % 4 == 0 &&
+           reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0;
+  };
+  return in.activation.kind == kRelu && in.format == Format::kReal && in.units % 4 == 0 &&
+         dense(in.mean) && (dense(in.var) || in.var.column_stride == 0);
+}
+
+// Calls f with `is_dense_relu`, as a constant.
+template <class T, class F>
+void with_density(const StoredHidden& in, F f) {
+  if constexpr (is_single<T>) {
+    if (is_dense_relu(in)) return f(std::true_type{});
+  }
+  f(std::false_type{});
+}
+
+// Walks over `mean` and `var`, and holds a pack of each as it lies in memory. Widening them is a
+// separate step, so that a thread can ask for the next pair and go on computing while it arrives.
+template <class T, int N = kPack<T>, bool DenseRelu = false>
+class Reader {
   using Narrow = Pack<std::uint16_t, N>;
+  Index row_, unit_;
   Pack<T, N> mean_, var_;
 
   static WG_DEVICE Pack<T, N> fetch(const StoredHidden::Matrix& from, Format format, Index row,
@@ -43,18 +68,65 @@ class Fetched {
 
  public:
   // Past `count`, the units are N(0, 0), whose moments and derivatives are finite.
-  WG_DEVICE Fetched(const StoredHidden& in, Index row, Index unit, int count)
-      : mean_(fetch(in.mean, in.format, row, unit, count)),
-        var_(fetch(in.var, in.format, row, unit, count)) {}
+  WG_DEVICE Reader(const StoredHidden& in, Index row, Index unit, int count)
+      : row_(row), unit_(unit) {
+    move(in, 0, 0, count);
+  }
+  WG_DEVICE void move(const StoredHidden& in, int rows, int units, int count) {
+    row_ += rows, unit_ += units;
+    mean_ = fetch(in.mean, in.format, row_, unit_, count);
+    var_ = fetch(in.var, in.format, row_, unit_, count);
+  }
 
-  WG_DEVICE Pack<T, N> mean(Format format) const { return widen(mean_, format); }
-  WG_DEVICE Pack<T, N> var(Format format) const { return widen(var_, format); }
+  WG_DEVICE Pack<T, N> mean(const StoredHidden& in) const { return widen(mean_, in.format); }
+  WG_DEVICE Pack<T, N> var(const StoredHidden& in) const { return widen(var_, in.format); }
 };
 
-template <class T, int N>
+template <int N>
+class Reader<float, N, true> {
+  using P = Pack<float, N>;
+  const float *means_, *vars_;
+  P mean_{}, var_;
+
+  static WG_DEVICE Index offset(const StoredHidden::Matrix& m, Index row, Index unit) {
+    return row * m.row_stride + (m.column_stride == 0 ? 0 : unit);
+  }
+
+ public:
+  // `count` is N or 0. With 0, the packs stay as they were, which at first is N(0, 1).
+  WG_DEVICE Reader(const StoredHidden& in, Index row, Index unit, int count)
+      : means_(static_cast<const float*>(in.mean.data) + offset(in.mean, row, unit)),
+        vars_(static_cast<const float*>(in.var.data) + offset(in.var, row, unit)) {
+    WG_FOR(u, N) var_[u] = 1;
+    move(in, 0, 0, count);
+  }
+  WG_DEVICE void move(const StoredHidden& in, int rows, int units, int count) {
+    means_ += rows * in.mean.row_stride + units, vars_ += offset(in.var, rows, units);
+    const bool wanted = count > 0, one_var = in.var.column_stride == 0;
+    if (wanted) mean_ = *reinterpret_cast<const P*>(means_);
+    if (wanted & one_var) var_[0] = *vars_;
+    if (wanted & !one_var) var_ = *reinterpret_cast<const P*>(vars_);
+  }
+  // Asks the L2 cache for what lies this far ahead.
+  WG_DEVICE void prefetch(const StoredHidden& in, int rows, int units) const {
+    prefetch_line(means_ + rows * in.mean.row_stride + units);
+    prefetch_line(vars_ + offset(in.var, rows, units));
+  }
+
+  WG_DEVICE P mean(const StoredHidden&) const { return mean_; }
+  WG_DEVICE P var(const StoredHidden& in) const {
+    P v;
+    WG_FOR(u, N) v[u] = in.var.column_stride == 0 ? var_[0] : var_[u];
+    return v;
+  }
+};
+
+template <bool DenseRelu, class T, int N>
 WG_DEVICE void store_as(Format format, void* to, Index offset, const Pack<T, N>& pack, int count) {
   if (!to) return;
-  if (is_single<T> && format != Format::kReal) {
+  if constexpr (DenseRelu) {
+    if (count > 0) store_whole(reinterpret_cast<Pack<T, N>*>(static_cast<T*>(to) + offset), pack);
+  } else if (is_single<T> && format != Format::kReal) {
     Pack<std::uint16_t, N> narrow;
     WG_FOR(u, N) {
       narrow[u] = format == Format::kHalf ? to_half(float(pack[u])) : to_bfloat(float(pack[u]));
@@ -71,59 +143,37 @@ struct Spread {
   WG_DEVICE T second() const { return variance + mean * mean; }
 };
 
-template <class T>
-WG_INLINE Spread<T> spread_of(const Moments<T>& m) {
-  return {m.mean, m.variance};
+// M is Moments<T>, or Spread<T> for no derivatives.
+template <class M, class T>
+WG_DEVICE M kept(const Moments<T>& m) {
+  if constexpr (std::is_same_v<M, Spread<T>>)
+    return {m.mean, m.variance};
+  else
+    return m;
 }
 
-// The activation is a branch that the whole grid takes alike, not a template parameter, which
-// would compile each kernel once for each. Relu in float32 is inlined; all else is one shared call.
-inline constexpr int kRelu = 0;
-
-template <class T>
-static WG_DEVICE_CALL Moments<T> any_moments(int kind, T mu, T v, T parameter) {
-  return with_activation(
-      kind, [=](auto phi) { return activation_moments<decltype(phi)>(mu, v, parameter); });
-}
-
-template <class T>
-static WG_DEVICE_CALL Spread<T> any_spread(int kind, T mu, T v, T parameter) {
+template <class M, class T>
+static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, T parameter) {
   return with_activation(kind, [=](auto phi) {
-    return spread_of(activation_moments<decltype(phi)>(mu, v, parameter));
+    return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter));
   });
 }
 
-template <class T, int N>
-WG_DEVICE bool is_ordinary_relu(const Activation& phi, Pack<T, N> v) {
-  bool ordinary = is_single<T> && phi.kind == kRelu;
-  WG_FOR(u, N) ordinary &= Ordinary::has_root(float(v[u]));
-  return ordinary;
-}
-
-template <class T>
-WG_DEVICE Moments<T> ordinary_relu(T mu, T v) {
-  const auto m = activation_moments<Relu>(Ordinary(mu), Ordinary(v), Ordinary(0));
-  return {m.mean.x,        m.variance.x,   m.mean_mu.x, m.mean_v.x,
-          m.variance_mu.x, m.variance_v.x, m.slope_v.x};
-}
-
-template <class T, int N>
-WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, Moments<T> (&m)[N]) {
-  if (is_ordinary_relu(phi, v)) {
-    WG_FOR(u, N) m[u] = ordinary_relu(mu[u], v[u]);
+// With `DenseRelu`, an infinite variance gives NaN, where otherwise it gives infinity.
+template <bool DenseRelu = false, class M, class T, int N>
+WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, M (&m)[N]) {
+  bool inlined = is_single<T> && phi.kind == kRelu;
+  WG_FOR(u, N) inlined &= v[u] != INFINITY;
+  if (DenseRelu || inlined) {
+    if constexpr (is_single<T>) WG_FOR(u, N) m[u] = kept<M>(branchless_relu(mu[u], v[u]));
   } else {
-    WG_FOR(u, N) m[u] = any_moments(phi.kind, mu[u], v[u], T(phi.parameter));
+    WG_FOR(u, N) m[u] = any_moments<M>(phi.kind, mu[u], v[u], T(phi.parameter));
   }
 }
 
-// Without the derivatives.
-template <class T, int N>
-WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, Spread<T> (&m)[N]) {
-  if (is_ordinary_relu(phi, v)) {
-    WG_FOR(u, N) m[u] = spread_of(ordinary_relu(mu[u], v[u]));
-  } else {
-    WG_FOR(u, N) m[u] = any_spread(phi.kind, mu[u], v[u], T(phi.parameter));
-  }
+template <class M, class T, int N, bool DenseRelu>
+WG_DEVICE void moments(const StoredHidden& in, const Reader<T, N, DenseRelu>& pack, M (&m)[N]) {
+  moments<DenseRelu>(in.activation, pack.mean(in), pack.var(in), m);
 }
 
 // The gradients of a pack's E[phi], Var[phi] and E[phi^2].
@@ -131,6 +181,7 @@ template <class T, int N = kPack<T>>
 struct MomentGradient {
   Pack<T, N> mean{}, variance{}, second{};
 
+  template <bool DenseRelu = false>
   WG_DEVICE void store(const Moments<T> (&m)[N], Format format, StoredGradient to, Index offset,
                        int count) const {
     Pack<T, N> by_mu, by_v;
@@ -138,8 +189,8 @@ struct MomentGradient {
       const InputGradient<T> by = pull_back(m[u], mean[u], variance[u], second[u]);
       by_mu[u] = by.mu, by_v[u] = by.v;
     }
-    store_as(format, to.mean, offset, by_mu, count);
-    store_as(format, to.var, offset, by_v, count);
+    store_as<DenseRelu>(format, to.mean, offset, by_mu, count);
+    store_as<DenseRelu>(format, to.var, offset, by_v, count);
   }
 };
 

@@ -70,6 +70,23 @@ inline Slices slices_of(const Queue& queue, Index extent, Index blocks, Index gr
   return {extent, length, ceil_div(extent, length)};
 }
 
+// Which part of which slice a block owns. Kernels that are short of registers keep it in shared
+// memory, and read it again after their main loop.
+struct BlockPlace {
+  Index slice, first, begin, end;  // `first` is along the other axis
+
+  // The whole block must call it. Each slice has `blocks` blocks, of `size` items of that axis.
+  static WG_DEVICE const BlockPlace& of(Grid grid, const Slices& slices, Index blocks, int size) {
+    auto& place = shared<BlockPlace>();
+    if (threadIdx.x == 0) {
+      const Index slice = grid.block() / blocks;
+      place = {slice, grid.block() % blocks * size, slices.begin(slice), slices.end(slice)};
+    }
+    __syncthreads();  // it is there
+    return place;
+  }
+};
+
 // Calls f with the first of the sizes that holds `outputs`, as a constant. False if none does.
 template <int... Sizes, class F>
 bool with_capacity(Index outputs, F f) {

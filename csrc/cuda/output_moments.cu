@@ -6,8 +6,8 @@
 //
 // Many outputs: a block owns some rows of one slice, and one 128 x 128 panel of their Q. It puts
 // the moments of a few units in shared memory, and each thread adds them to its own 8 x 8 tile.
-#include "cuda/hidden.h"
-#include "cuda/sums.h"
+#include "cuda/output_moments.h"
+
 #include "cuda/weight_tile.h"
 #include "math/orthant.h"
 
@@ -16,62 +16,31 @@ namespace {
 
 constexpr int kThreads = kTileUnits;
 
-template <class T>
-struct Problem {
-  StoredHidden in;
-  Weights<T> weights;
-  bool diagonal;
-  int block_rows;
-  Slices slices;
-  Parts<T> M, Q;
-};
+// How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
+template <int Outputs, bool DenseRelu>
+constexpr int kResident = !DenseRelu || Outputs > 10 ? 1 : Outputs > 4 ? 2 : Outputs > 2 ? 3 : 4;
 
-// One slice's part of one row of the results.
-template <class T>
-class RowWriter {
-  Index q_;
-  bool diagonal_;
-  T *M_, *Q_;
-
- public:
-  WG_DEVICE RowWriter(const Problem<T>& p, Index slice, Index row)
-      : q_(p.weights.outputs),
-        diagonal_(p.diagonal),
-        M_(p.M.of(slice) + row * q_),
-        Q_(p.Q.of(slice) + row * q_ * (diagonal_ ? 1 : q_)) {}
-
-  WG_DEVICE void output(Index i, T mean, T variance) const {
-    if (i < q_) M_[i] = mean, Q_[diagonal_ ? i : i * q_ + i] = variance;
-  }
-  WG_DEVICE void covariance(Index i, Index k, T value) const {  // k < i
-    if (i < q_) Q_[i * q_ + k] = Q_[k * q_ + i] = value;
-  }
-};
-
-template <class T, int Outputs>
-__global__ void __launch_bounds__(kThreads, 1) output_moments_few_kernel(Grid grid, Problem<T> p) {
+template <class T, int Outputs, bool DenseRelu>
+__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>) output_moments_few_kernel(Grid grid, OutputProblem<T> p) {
   constexpr int N = kPack<T>;
   auto& tile = shared<WeightTile<T, Outputs>>();
-  const int lanes = kThreads / p.block_rows, lane = threadIdx.x % lanes;
-  const Index row_blocks = ceil_div(p.in.rows, p.block_rows), slice = grid.block() / row_blocks;
-  const Index row = grid.block() % row_blocks * p.block_rows + threadIdx.x / lanes;
-  const Index begin = p.slices.begin(slice);
-  const int length = int(p.slices.end(slice) - begin), mine = row < p.in.rows ? length : 0;
-  const auto fetch = [&](int j) {
-    return Fetched<T>(p.in, row, begin + j, j < mine ? smaller(mine - j, N) : 0);
-  };
+  const auto& block = BlockPlace::of(grid, p.slices, ceil_div(p.in.rows, p.block_rows), p.block_rows);
+  const int lanes = p.block_rows == 8 ? 32 : p.block_rows == 16 ? 16 : 8;
+  const int lane = threadIdx.x & (lanes - 1);
+  const auto row = [&] { return block.first + threadIdx.x * p.block_rows / kThreads; };
+  const int length = int(block.end - block.begin), mine = row() < p.in.rows ? length : 0;
+  const auto count_at = [&](int j) { return j < mine ? smaller(mine - j, N) : 0; };
 
   T M[Outputs] = {}, Q[Outputs * (Outputs + 1) / 2] = {};
-  Fetched<T> next = fetch(lane * N);
+  Reader<T, N, DenseRelu> reader(p.in, row(), block.begin + lane * N, count_at(lane * N));
   for (int first = 0; first < length; first += kTileUnits) {
-    tile.fill(p.weights, 0, begin + first, begin + length);
+    tile.fill(p.weights, 0, block.begin + first, block.end);
     __syncthreads();  // the tile is full
     WG_ROLLED
     for (int j = lane * N; j < kTileUnits && first + j < mine; j += lanes * N) {
-      const Pack<T> mu = next.mean(p.in.format), v = next.var(p.in.format);
-      next = fetch(first + j + lanes * N);
       Spread<T> spreads[N];
-      moments(p.in.activation, mu, v, spreads);
+      moments(p.in, reader, spreads);
+      reader.move(p.in, 0, lanes * N, count_at(first + j + lanes * N));
       WG_FOR(u, N) {
         const Spread<T> m = spreads[u];
         const UnitWeights<T, Outputs> w = tile.unit(j / N, u);
@@ -91,8 +60,8 @@ __global__ void __launch_bounds__(kThreads, 1) output_moments_few_kernel(Grid gr
     WG_FOR(i, Outputs) M[i] += __shfl_xor_sync(kAllLanes, M[i], gap);
     WG_FOR(i, int(lower(Outputs, 0))) Q[i] += __shfl_xor_sync(kAllLanes, Q[i], gap);
   }
-  if (lane != 0 || row >= p.in.rows) return;
-  const RowWriter<T> write(p, slice, row);
+  if (lane != 0 || row() >= p.in.rows) return;
+  const RowWriter<T> write(p, block.slice, row());
   WG_FOR(i, Outputs) write.output(i, M[i], Q[lower(i, i)]);
   if (p.diagonal) return;
   WG_FOR(i, Outputs) WG_FOR(k, i) write.covariance(i, k, Q[lower(i, k)]);
@@ -139,7 +108,7 @@ struct Panels {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) output_moments_many_kernel(Grid grid, Problem<T> p) {
+__global__ void __launch_bounds__(kThreads, 1) output_moments_many_kernel(Grid grid, OutputProblem<T> p) {
   using Shared = Panels<T>;
   constexpr int N = kPack<T>;
   auto& panels = shared<Shared>();
@@ -165,9 +134,9 @@ __global__ void __launch_bounds__(kThreads, 1) output_moments_many_kernel(Grid g
     const int units = items_before(end, first, Shared::kUnits);
     const int row = threadIdx.x / (Shared::kUnits / N), j = threadIdx.x % (Shared::kUnits / N) * N;
     if (row < rows) {
-      const Fetched<T> pack(p.in, first_row + row, first + j, items_before(units, j, N));
+      const Reader<T> pack(p.in, first_row + row, first + j, items_before(units, j, N));
       Spread<T> m[N];
-      moments(p.in.activation, pack.mean(p.in.format), pack.var(p.in.format), m);
+      moments(p.in, pack, m);
       WG_FOR(u, N) panels.hidden[row][j + u] = m[u];
     }
     Shared::fill(panels.left, p.weights.mean, panel.i * kPanel, outputs, first, units);
@@ -210,22 +179,21 @@ void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weight
                                 Pair<T> out) const {
   const Index q = weights.outputs;
   const auto run = [&](auto kernel, int block_rows, Index blocks, const Slices& slices) {
-    const Problem<T> p{in,
-                       weights,
-                       diagonal,
-                       block_rows,
-                       slices,
-                       {queue, out.first, slices.count, in.rows * q},
-                       {queue, out.second, slices.count, in.rows * q * (diagonal ? 1 : q)}};
+    const OutputProblem<T> p(queue, in, weights, diagonal, block_rows, slices, out);
     launch(queue, kernel, blocks * slices.count, kThreads, p);
-    p.M.finish(queue);
-    p.Q.finish(queue);
+    p.finish(queue);
   };
+  if constexpr (is_single<T>) {
+    if (suits_tensor_cores(queue, in, q))
+      return output_moments_on_tensor_cores(queue, in, weights, diagonal, out);
+  }
   const bool few = with_few_outputs<T>(q, [&](auto capacity) {
     const int block_rows = in.rows <= 8 ? 8 : in.rows <= 16 ? 16 : 32;
     const Index blocks = ceil_div(in.rows, block_rows);
-    run(output_moments_few_kernel<T, capacity()>, block_rows, blocks,
-        slices_of(queue, in.units, blocks, kTileUnits, 1 << 14));
+    with_density<T>(in, [&](auto dense) {
+      run(output_moments_few_kernel<T, decltype(capacity)::value, dense()>, block_rows, blocks,
+          slices_of(queue, in.units, blocks, kTileUnits, 1 << 14));
+    });
   });
   if (few) return;
   const Index tiles = entries(ceil_div(smaller<Index>(q, kPanel), kSide), diagonal);

@@ -10,136 +10,125 @@
 //
 // Many outputs: a warp owns 8 packs of units down a slice, 4 rows at a time. Each quarter of the
 // warp owns one of those rows for the moments, and 8 of every 32 outputs for the products.
-#include "cuda/hidden.h"
-#include "cuda/sums.h"
+#include "cuda/output_moments.h"
+#include "math/orthant.h"
 
 namespace wg::cuda {
 namespace {
 
 constexpr int kThreads = 128;
 
-template <class T>
-struct Problem {
-  StoredHidden in;
-  Weights<T> weights;
-  OutputGradient<T> by_out;
-  StoredGradient by_hidden;
-  Index unit_blocks;
-  Slices slices;
-  Parts<T> by_mean, by_std;
+constexpr int kStagedRows = 16;
 
-  WG_DEVICE T by_M(Index row, Index i) const { return by_out.M[row * weights.outputs + i]; }
-  WG_DEVICE T G(Index row, Index i, Index k) const {
-    const Index q = weights.outputs;
-    if (by_out.diagonal) return i == k ? T(2) * by_out.Q[row * q + i] : T(0);
-    return by_out.Q[(row * q + i) * q + k];
-  }
-};
-
-constexpr int kStagedRows = 8;
-
-// A thread holds three numbers for each of its units and outputs, so past a point it takes half
+// A thread holds four numbers for each of its units and outputs, so past a point it takes half
 // a pack.
 template <class T, int Outputs>
-constexpr int kUnits = Outputs * sizeof(T) <= 40 ? kPack<T> : kPack<T> / 2;
+constexpr int kUnits = Outputs * sizeof(T) <= 16 ? kPack<T> : kPack<T> / 2;
+
+// How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
+template <int Outputs, bool DenseRelu>
+constexpr int kResident = !DenseRelu || Outputs > 10 ? 1 : Outputs > 2 ? 4 : 5;
 
 template <class T, int Outputs>
 struct Staged {
-  static constexpr int kByM = Outputs, kDiagonal = Outputs + 1, kLines = Outputs + 2;
-  static constexpr int N = kPack<T>, kChunks = (Outputs + N - 1) / N;
+  static constexpr int N = kPack<T>, kByM = int(lower(Outputs, 0));
+  static constexpr int kChunks = (kByM + Outputs + N - 1) / N;
 
-  Pack<T> lines[kStagedRows][kLines][kChunks];              // G's rows, by_M, and G's diagonal
+  Pack<T> rows[kStagedRows][kChunks];                       // G's lower triangle, then by_M
   Pack<T, kUnits<T, Outputs>> variance[Outputs][kThreads];  // b^2; each thread reads its own
 
-  WG_DEVICE void fill(const Problem<T>& p, Index first_row, int rows) {
-    constexpr int kWidth = kChunks * N;
-    const int q = int(p.weights.outputs);
-    for (int at = threadIdx.x; at < rows * kLines * kWidth; at += kThreads) {
-      const int r = at / (kLines * kWidth), line = at / kWidth % kLines, k = at % kWidth;
-      const int i = line < Outputs ? line : k;
-      T value = T(0);
-      if (i < q && k < q)
-        value = line == kByM ? p.by_M(first_row + r, k) : p.G(first_row + r, i, k);
-      lines[r][line][k / N][k % N] = value;
-    }
-  }
-  WG_DEVICE void read(int r, int line, T (&out)[kChunks * N]) const {
-    WG_FOR(chunk, kChunks) {
-      const Pack<T> pack = lines[r][line][chunk];
-      WG_FOR(k, N) out[chunk * N + k] = pack[k];
+  WG_DEVICE void fill(const GradientProblem<T>& p, Index first_row, int count) {
+    for (int at = threadIdx.x; at < kChunks * N; at += kThreads) {
+      int i = 0, k = at;
+      while (k > i && i < Outputs) k -= ++i;
+      const auto column = i < Outputs ? p.G_column(i, k) : p.by_M_column(k);
+      const T* entry = column.data + first_row * column.stride;
+      WG_FOR(r, kStagedRows) {
+        rows[r][at / N][at % N] = r < (column.data ? count : 0) ? column.scale * *entry : T(0);
+        entry += column.stride;
+      }
     }
   }
 };
 
-template <class T, int Outputs>
-__global__ void __launch_bounds__(kThreads, 1)
-    output_moments_backward_few_kernel(Grid grid, Problem<T> p) {
+template <class T, int Outputs, bool DenseRelu>
+__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
+    output_moments_backward_few_kernel(Grid grid, GradientProblem<T> p) {
   using Shared = Staged<T, Outputs>;
-  constexpr int N = kUnits<T, Outputs>, kWidth = Shared::kChunks * Shared::N;
+  constexpr int N = kUnits<T, Outputs>;
   auto& staged = shared<Shared>();
-  const Index slice = grid.block() / p.unit_blocks, end = p.slices.end(slice);
-  const Index unit = (grid.block() % p.unit_blocks * kThreads + threadIdx.x) * N;
-  const int q = int(p.weights.outputs), count = items_before(p.in.units, unit, N);
+  const auto& block = BlockPlace::of(grid, p.slices, p.unit_blocks, kThreads * N);
+  const auto unit = [&] { return block.first + threadIdx.x * N; };
+  const int q = int(p.weights.outputs), count = items_before(p.in.units, unit(), N);
+  const int length = int(block.end - block.begin);
 
   Pack<T, N> a[Outputs], by_a[Outputs] = {}, by_b[Outputs] = {};
   WG_FOR(i, Outputs) {
-    a[i] = load<N>(p.weights.mean, i, unit, i < q ? count : 0);
-    Pack<T, N> b = load<N>(p.weights.std, i, unit, i < q ? count : 0);
+    a[i] = load<N>(p.weights.mean, i, unit(), i < q ? count : 0);
+    Pack<T, N> b = load<N>(p.weights.std, i, unit(), i < q ? count : 0);
     WG_FOR(u, N) b[u] *= b[u];
     staged.variance[i][threadIdx.x] = b;
   }
 
-  Fetched<T, N> next(p.in, p.slices.begin(slice), unit, count);
-  for (Index first = p.slices.begin(slice); first < end; first += kStagedRows) {
-    const int rows = items_before(end, first, kStagedRows);
-    staged.fill(p, first, rows);
+  Reader<T, N, DenseRelu> reader(p.in, block.begin, unit(), count);
+  Index offset = block.begin * p.in.units + unit();
+  for (int first = 0; first < length; first += kStagedRows) {
+    const int rows = smaller(length - first, kStagedRows);
+    staged.fill(p, block.begin + first, rows);
     __syncthreads();  // the rows are staged
     WG_ROLLED
     for (int r = 0; count > 0 && r < rows; ++r) {
-      const Index row = first + r;
-      const Pack<T, N> mu = next.mean(p.in.format), v = next.var(p.in.format);
-      next = Fetched<T, N>(p.in, row + 1, unit, row + 1 < end ? count : 0);
       Moments<T> m[N];
-      moments(p.in.activation, mu, v, m);
+      moments(p.in, reader, m);
+      reader.move(p.in, 1, 0, first + r + 1 < length ? count : 0);
 
+      Pack<T> chunk;
+      const auto read = [&](int at) {  // in order, so that each chunk is loaded once
+        if (at % Shared::N == 0) chunk = staged.rows[r][at / Shared::N];
+        return chunk[at % Shared::N];
+      };
       MomentGradient<T, N> by;
-      T line[kWidth];
-      staged.read(r, Shared::kByM, line);
-      WG_FOR(i, Outputs) WG_FOR(u, N) {
-        by.mean[u] += line[i] * a[i][u];
-        by_a[i][u] += line[i] * m[u].mean;
-      }
-      staged.read(r, Shared::kDiagonal, line);
+      Pack<T, N> t[Outputs];
       WG_FOR(i, Outputs) {
+        WG_FOR(k, i) {
+          const T g = read(int(lower(i, k)));
+          WG_FOR(u, N) {
+            t[i][u] = k == 0 ? g * a[k][u] : t[i][u] + g * a[k][u];
+            t[k][u] += g * a[i][u];
+          }
+        }
+        const T g = read(int(lower(i, i)));
         const Pack<T, N> variance = staged.variance[i][threadIdx.x];
         WG_FOR(u, N) {
-          by.second[u] += line[i] * variance[u];
-          by_b[i][u] += line[i] * (m[u].variance + m[u].mean * m[u].mean);
+          t[i][u] = i == 0 ? g * a[i][u] : t[i][u] + g * a[i][u];
+          by.second[u] += g * variance[u];
+          by_b[i][u] += g * (m[u].variance + m[u].mean * m[u].mean);
         }
       }
       WG_FOR(i, Outputs) {
-        staged.read(r, i, line);
+        const T by_M = read(Shared::kByM + i);
         WG_FOR(u, N) {
-          T t = line[0] * a[0][u];
-          WG_FOR(k, Outputs - 1) t += line[k + 1] * a[k + 1][u];
-          by.variance[u] += t * a[i][u];
-          by_a[i][u] += t * m[u].variance;
+          by.mean[u] += by_M * a[i][u];
+          by.variance[u] += t[i][u] * a[i][u];
+          by_a[i][u] += by_M * m[u].mean;
+          by_a[i][u] += t[i][u] * m[u].variance;
         }
       }
       WG_FOR(u, N) by.variance[u] *= T(0.5), by.second[u] *= T(0.5);
-      by.store(m, p.in.format, p.by_hidden, row * p.in.units + unit, count);
+      by.template store<DenseRelu>(m, p.in.format, p.by_hidden, offset, count);
+      offset += p.in.units;
     }
     __syncthreads();  // the staged rows are free
   }
 
   WG_FOR(i, Outputs) {
     if (i >= q) continue;
-    const Index offset = i * p.in.units + unit;
-    if (p.by_mean.data) store(p.by_mean.of(slice) + offset, by_a[i], count);
+    const Index at = i * p.in.units + unit();
+    if (p.by_mean.data) store(p.by_mean.of(block.slice) + at, by_a[i], count);
     if (!p.by_std.data) continue;
-    const Pack<T, N> b = load<N>(p.weights.std, i, unit, count);
+    const Pack<T, N> b = load<N>(p.weights.std, i, unit(), count);
     WG_FOR(u, N) by_b[i][u] *= b[u];
-    store(p.by_std.of(slice) + offset, by_b[i], count);
+    store(p.by_std.of(block.slice) + at, by_b[i], count);
   }
 }
 
@@ -153,7 +142,7 @@ WG_DEVICE T sum_quarters(T x) {
 
 // t = G a, for kGroup outputs of one row. Outputs past the last repeat it.
 template <class T>
-WG_DEVICE void multiply(const Problem<T>& p, Index row, Index first_output, Index unit, int count,
+WG_DEVICE void multiply(const GradientProblem<T>& p, Index row, Index first_output, Index unit, int count,
                         Pack<T> (&t)[kGroup]) {
   constexpr int N = kPack<T>;
   const Index q = p.weights.outputs;
@@ -178,7 +167,7 @@ WG_DEVICE void add_to(T* part, Pack<T> value, int count, bool first) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    output_moments_backward_many_kernel(Grid grid, Problem<T> p) {
+    output_moments_backward_many_kernel(Grid grid, GradientProblem<T> p) {
   constexpr int N = kPack<T>;
   const int warp = threadIdx.x / kWarp, quarter = threadIdx.x % kWarp / kQuarter;
   const int lane = threadIdx.x % kQuarter;
@@ -190,10 +179,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   for (Index first = begin; first < end; first += kQuarters) {
     const int rows = items_before(end, first, kQuarters), mine = quarter < rows ? count : 0;
-    const Fetched<T> pack(p.in, first + quarter, unit, mine);
-    const Pack<T> mu = pack.mean(p.in.format), v = pack.var(p.in.format);
+    const Reader<T> pack(p.in, first + quarter, unit, mine);
     Moments<T> m[N];
-    moments(p.in.activation, mu, v, m);
+    moments(p.in, pack, m);
 
     MomentGradient<T> by;
     for (Index base = 0; base < q; base += kQuarters * kGroup) {
@@ -214,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           if (i >= outputs) continue;
           const Pack<T> a = load<N>(p.weights.mean, top + i, unit, count);
           const Pack<T> b = load<N>(p.weights.std, top + i, unit, count);
-          const T by_M = p.by_M(first + r, top + i), g = p.G(first + r, top + i, top + i);
+          const T by_M = p.by_M(first + r, top + i), g = p.G_diagonal(first + r, top + i);
           WG_FOR(u, N) {
             const T product = p.by_out.diagonal ? g * a[u] : t[i][u];
             share.mean[u] += by_M * a[u];
@@ -249,24 +237,23 @@ void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T
                                          const OutputGradient<T>& by_out, StoredGradient by_hidden,
                                          Pair<T> by_weights) const {
   const auto run = [&](auto kernel, int block_units) {
-    const Index blocks = ceil_div(in.units, block_units), size = weights.outputs * in.units;
+    const Index blocks = ceil_div(in.units, block_units);
     // With at least as many rows as outputs, a slice's parts are no larger than what it reads.
-    const Index grain = smaller<Index>(ceil_div(weights.outputs, kStagedRows), 16) * kStagedRows;
+    const Index grain = smaller<Index>(ceil_div(weights.outputs, 8), 16) * 8;
     const Slices slices = slices_of(queue, in.rows, blocks, grain, 512 * grain);
-    const Problem<T> p{in,
-                       weights,
-                       by_out,
-                       by_hidden,
-                       blocks,
-                       slices,
-                       {queue, by_weights.first, slices.count, size},
-                       {queue, by_weights.second, slices.count, size}};
+    const GradientProblem<T> p(queue, in, weights, by_out, by_hidden, blocks, slices, by_weights);
     launch(queue, kernel, blocks * slices.count, kThreads, p);
-    p.by_mean.finish(queue);
-    p.by_std.finish(queue);
+    p.finish(queue);
   };
+  if constexpr (is_single<T>) {
+    if (suits_tensor_cores(queue, in, weights.outputs))
+      return output_moments_backward_on_tensor_cores(queue, in, weights, by_out, by_hidden, by_weights);
+  }
   const bool few = with_few_outputs<T>(weights.outputs, [&](auto capacity) {
-    run(output_moments_backward_few_kernel<T, capacity()>, kThreads * kUnits<T, capacity()>);
+    constexpr int kOutputs = capacity();
+    with_density<T>(in, [&](auto dense) {
+      run(output_moments_backward_few_kernel<T, kOutputs, dense()>, kThreads * kUnits<T, kOutputs>);
+    });
   });
   if (!few) run(output_moments_backward_many_kernel<T>, kThreads / kQuarters * kPack<T>);
 }

@@ -22,7 +22,7 @@ WG_INLINE Kink<V> locate_kink(V mu, V v) {
   const V sigma = sqrt(v), inverse = V(1) / sigma;
   return {sigma,
           select(v > V(0), inverse, V(0)),  // so infinite derivatives come out as 0
-          select(mu == V(0), V(0), at_most(abs(mu) * inverse, V(kFarTail))),
+          select(mu == V(0), V(0), at_most(abs(mu * inverse), V(kFarTail))),
           {V(0), V(0)}};
 }
 

@@ -13,6 +13,23 @@ namespace wg {
 // Where entry (i, k), k <= i, of a lower triangle is stored.
 WG_INLINE constexpr Index lower(Index i, Index k) { return i * (i + 1) / 2 + k; }
 
+// The lanes that share an example. A team of a GPU's threads has the same members.
+struct OneLane {
+  static constexpr int kLanes = 1, lane = 0;
+  static WG_INLINE void wait() {}  // for the others, whose writes can then be read
+  static WG_INLINE double sum(double x) { return x; }
+};
+
+// Calls f(i, k) for this lane's share of a lower triangle.
+template <class Team, class F>
+WG_INLINE void each_lower(const Team& team, Index side, F f) {
+  for (int i = 0, k = team.lane;; k += Team::kLanes) {
+    while (k > i) k -= ++i;
+    if (i >= side) return;
+    f(i, k);
+  }
+}
+
 // The caller owns the arrays: `count` = classes - 1 entries each, lower(count, 0) in `factor`.
 struct Margins {
   Index count;
@@ -21,8 +38,8 @@ struct Margins {
   double* factor;  // a zero on the diagonal marks a margin that the earlier ones determine
 
   // False if the label is out of range, an entry is not finite, or a variance is negative.
-  template <class T>
-  WG_INLINE bool prepare(const T* M, const T* Q, Index y) {
+  template <class T, class Team = OneLane>
+  WG_INLINE bool prepare(const T* M, const T* Q, Index y, const Team& team = {}) {
     const Index q = count + 1;
     if (y < 0 || y >= q) return false;
     const auto entry = [&](Index i, Index k) {
@@ -32,79 +49,93 @@ struct Margins {
       return (entry(y, y) - entry(y, k)) + (entry(i, k) - entry(i, y));
     };
     bool valid = entry(y, y) >= 0;
-    for (Index i = 0; i < count; ++i) {  // an insertion sort, with its keys in `mean`
+    for (Index i = team.lane; i < count; i += Team::kLanes) {  // the sort's keys, in `mean`
       const Index k = i + (i >= y);
       const double gap = double(M[y]) - double(M[k]), variance = covariance(k, k);
       const double rounding = (is_single<T> ? 1e-5 : 1e-13) * (entry(y, y) + entry(k, k));
       valid = valid && abs(gap) < INFINITY && entry(k, k) >= 0 && variance >= -rounding;
-      const double key = variance > 0 ? gap / sqrt(variance) : gap > 0 ? INFINITY : -INFINITY;
-      Index slot = i;
-      for (; slot > 0 && mean[slot - 1] > key; --slot) {
-        mean[slot] = mean[slot - 1], rival[slot] = rival[slot - 1];
-      }
-      mean[slot] = key, rival[slot] = k;
+      mean[i] = variance > 0 ? gap / sqrt(variance) : gap > 0 ? INFINITY : -INFINITY;
     }
-    if (!valid) return false;
+    if (team.sum(!valid) > 0) return false;
+    team.wait();
+    for (Index i = team.lane; i < count; i += Team::kLanes) {
+      Index place = 0;
+      for (Index j = 0; j < i; ++j) place += mean[j] <= mean[i];
+      for (Index j = i + 1; j < count; ++j) place += mean[j] < mean[i];
+      rival[place] = i + (i >= y);
+    }
+    team.wait();
+    for (Index i = team.lane; i < count; i += Team::kLanes)
+      mean[i] = double(M[y]) - double(M[rival[i]]);
+    each_lower(team, count, [&](Index i, Index k) {
+      factor[lower(i, k)] = covariance(rival[i], rival[k]);
+      valid = valid && abs(factor[lower(i, k)]) < INFINITY;
+    });
+    team.wait();
     for (Index k = 0; k < count; ++k) {  // by columns, whose entries do not wait for each other
-      mean[k] = double(M[y]) - double(M[rival[k]]);
-      const double variance = covariance(rival[k], rival[k]);
-      valid = valid && variance < INFINITY;
-      double rest = variance;
-      for (Index j = 0; j < k; ++j) rest -= square(factor[lower(k, j)]);
-      const double negligible = (is_single<T> ? 1e-7 : 1e-14) * abs(variance);
+      double* top = factor + lower(k, 0);
+      double rest = top[k];
+      for (Index j = 0; j < k; ++j) rest -= square(top[j]);
+      const double negligible = (is_single<T> ? 1e-7 : 1e-14) * abs(top[k]);
       const double pivot = rest > negligible ? sqrt(rest) : 0.0;
       const double inverse = pivot > 0 ? 1 / pivot : 0.0;
-      factor[lower(k, k)] = pivot;
-      for (Index i = k + 1; i < count; ++i) {
-        double sum = covariance(rival[i], rival[k]);
-        valid = valid && abs(sum) < INFINITY;
-        for (Index j = 0; j < k; ++j) sum -= factor[lower(i, j)] * factor[lower(k, j)];
-        factor[lower(i, k)] = sum * inverse;
+      for (Index i = k + 1 + team.lane; i < count; i += Team::kLanes) {
+        double* row = factor + lower(i, 0);
+        double sum = row[k];
+        for (Index j = 0; j < k; ++j) sum -= row[j] * top[j];
+        row[k] = sum * inverse;
       }
+      team.wait();
+      if (team.lane == 0) top[k] = pivot;
     }
-    return valid;
+    return team.sum(!valid) == 0;
   }
 
-  // In place of `prepare`, takes margins that a library has ordered and factorised. Each of
-  // `lanes` callers copies its own columns.
-  template <class T>
-  WG_INLINE void adopt(const T* means, const T* L, int lane = 0, int lanes = 1) {
-    for (Index i = lane; i < count; i += lanes) mean[i] = means[i];
-    for (Index i = 0; i < count; ++i) {
-      for (Index k = lane; k <= i; k += lanes) factor[lower(i, k)] = L[i * count + k];
-    }
+  // In place of `prepare`, takes margins that a library has ordered and factorised.
+  template <class T, class Team = OneLane>
+  WG_INLINE void adopt(const T* means, const T* L, const Team& team = {}) {
+    for (Index i = team.lane; i < count; i += Team::kLanes) mean[i] = means[i];
+    each_lower(team, count, [&](Index i, Index k) { factor[lower(i, k)] = L[i * count + k]; });
   }
 
   // In place of `pull_back`, leaves the rest of the chain rule to that library.
-  template <class T>
+  template <class T, class Team = OneLane>
   WG_INLINE void hand_back(const double* by_mean, const double* by_factor, double scale,
-                           T* by_means, T* by_L, int lane = 0, int lanes = 1) const {
-    for (Index i = lane; i < count; i += lanes) by_means[i] = T(scale * by_mean[i]);
+                           T* by_means, T* by_L, const Team& team = {}) const {
+    for (Index i = team.lane; i < count; i += Team::kLanes) by_means[i] = T(scale * by_mean[i]);
     for (Index i = 0; i < count; ++i) {
-      for (Index k = lane; k < count; k += lanes)
+      for (Index k = team.lane; k < count; k += Team::kLanes)
         by_L[i * count + k] = k <= i ? T(scale * by_factor[lower(i, k)]) : T(0);
     }
   }
 
   // From the gradients of `mean` and `factor` (which it overwrites) to those of M and Q.
-  template <class T>
-  WG_INLINE void pull_back(const double* by_mean, double* by_factor, Index y, T* by_M,
-                           T* by_Q) const {
+  template <class T, class Team = OneLane>
+  WG_INLINE void pull_back(const double* by_mean, double* by_factor, Index y, T* by_M, T* by_Q,
+                           const Team& team = {}) const {
     const Index q = count + 1;
     for (Index k = count - 1; k >= 0; --k) {  // the factorisation, in reverse
-      const double pivot = factor[lower(k, k)], inverse = pivot > 0 ? 1 / pivot : 0.0;
+      const double* top = factor + lower(k, 0);
+      double* by_top = by_factor + lower(k, 0);
+      const double inverse = top[k] > 0 ? 1 / top[k] : 0.0;
+      double by_pivot = by_top[k];
       for (Index i = count - 1; i >= k; --i) {
-        const double by_sum = by_factor[lower(i, k)] * (k == i ? 0.5 * inverse : inverse);
-        by_factor[lower(i, k)] = by_sum;
-        if (k < i) by_factor[lower(k, k)] -= by_sum * factor[lower(i, k)];
-        for (Index j = 0; j < k; ++j) {
-          by_factor[lower(i, j)] -= by_sum * factor[lower(k, j)];
-          by_factor[lower(k, j)] -= by_sum * factor[lower(i, j)];
+        const double* row = factor + lower(i, 0);
+        double* by_row = by_factor + lower(i, 0);
+        const double by_sum = k == i ? by_pivot * (0.5 * inverse) : by_row[k] * inverse;
+        by_pivot = k == i ? by_sum : by_pivot - by_sum * row[k];
+        for (Index j = team.lane; j < k; j += Team::kLanes) {
+          by_row[j] -= by_sum * top[j];
+          by_top[j] -= by_sum * row[j];
         }
       }
+      team.wait();
+      for (Index i = k + team.lane; i < count; i += Team::kLanes)
+        by_factor[lower(i, k)] = k == i ? by_pivot : by_factor[lower(i, k)] * inverse;
     }
+    team.wait();
     double mean_total = 0, total = 0;
-    for (Index i = 0; i < count; ++i) {
+    for (Index i = team.lane; i < count; i += Team::kLanes) {
       double row = 0;
       for (Index k = 0; k < count; ++k) {
         const double share = (i == k ? 1.0 : 0.5) * by_factor[k < i ? lower(i, k) : lower(k, i)];
@@ -115,8 +146,8 @@ struct Margins {
       by_M[rival[i]] = T(-by_mean[i]);
       total += row, mean_total += by_mean[i];
     }
-    by_Q[y * q + y] = T(total);
-    by_M[y] = T(mean_total);
+    total = team.sum(total), mean_total = team.sum(mean_total);
+    if (team.lane == 0) by_Q[y * q + y] = T(total), by_M[y] = T(mean_total);
   }
 };
 
@@ -150,8 +181,10 @@ struct Step {
 };
 
 // word(i) is the point's lattice coordinate for margin i. The last margin needs none.
-template <class V, class Word>
-WG_INLINE V walk(const Margins& margins, Step<V>* steps, Word word) {
+// steps[i] is a Step<V>.
+template <class Steps, class Word>
+WG_INLINE auto walk(const Margins& margins, Steps steps, Word word) {
+  using V = decltype(steps[0].score);
   V log_weight = V(0);
   for (Index i = 0; i < margins.count; ++i) {
     const double* row = margins.factor + lower(i, 0);
@@ -177,8 +210,8 @@ WG_INLINE V walk(const Margins& margins, Step<V>* steps, Word word) {
 }
 
 // Calls add_mean(i, g) and add_factor(lower(i, k), g) with this point's share of each gradient.
-template <class V, class AddMean, class AddFactor>
-WG_INLINE void walk_back(const Margins& margins, Step<V>* steps, V by_log_weight, AddMean add_mean,
+template <class Steps, class V, class AddMean, class AddFactor>
+WG_INLINE void walk_back(const Margins& margins, Steps steps, V by_log_weight, AddMean add_mean,
                          AddFactor add_factor) {
   for (Index i = margins.count - 1; i >= 0; --i) {
     V by_noise = V(0);

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
@@ -106,18 +107,18 @@ class Emulator:
             self.report.close()
             self.process = None
 
+    def _start(self, **pipes):
+        return subprocess.Popen([*_launcher(), self.program], env=OPTIONS, **pipes)
+
     def _exchange(self, request, size):
         if self.process is None:
             self.report = tempfile.TemporaryFile()  # noqa: SIM115
-            self.process = subprocess.Popen(
-                [*_launcher(), self.program],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self.report,
-                env=OPTIONS,
+            self.process = self._start(
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.report
             )
-        self.process.stdin.write(request)
-        self.process.stdin.flush()
+        with suppress(BrokenPipeError):  # it has stopped, and its report says why
+            self.process.stdin.write(request)
+            self.process.stdin.flush()
         reply = self.process.stdout.read(size + 1)
         if len(reply) <= size:
             status = self.process.wait()

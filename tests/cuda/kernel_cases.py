@@ -81,8 +81,8 @@ def layer_layouts(compare, draw, layouts):
     return max(compare.layer_moments(hidden, RELU, needs) for needs in (1, 2))
 
 
-# Relu in float32 takes a shorter way while a whole pack's variances are between 2^-100 and 2^100.
-@case((0.0,), (1e-42,), (2.0**-100,), (2.0**100,), (1e36,))
+# Relu in float32 has its own root and reciprocal.
+@case((0.0,), (-0.0,), (1e-42,), (2.0**-100,), (2.0**100,), (1e36,))
 def extreme_variance(compare, draw, variance):
     tensors = layer(draw, 3, 40, 2)
     tensors[1][:, ::7] = variance
@@ -97,6 +97,22 @@ def extreme_variance(compare, draw, variance):
 )  # fmt: skip
 def output_moments(compare, draw, rows, units, outputs):
     return compare.output_moments(layer(draw, rows, units, outputs), RELU)
+
+
+# Relu in float32 on whole, aligned packs has kernels of its own, and from 64 rows on, with 5 to 10
+# outputs, those of the tensor cores.
+@case(
+    (9, 260, 2), (33, 132, 3), (19, 524, 10), (17, 260, 16), (64, 4, 5), (131, 164, 10),
+    (81, 296, 7),
+)  # fmt: skip
+def output_dense(compare, draw, rows, units, outputs):
+    return compare.output_moments(layer(draw, rows, units, outputs), RELU)
+
+
+@case((5, 15), (67, 15), (67, 6), (67, 9))
+def output_dense_broadcast(compare, draw, rows, needs):
+    tensors = list(map(laid_out, layer(draw, rows, 36, 9), LAYOUTS["broadcast"][0]))
+    return compare.output_moments(tensors, RELU, diagonal=needs == 6, needs=needs)
 
 
 @case((9, 261, 1), (3, 40, 10), (34, 45, 19), (17, 35, 263))
@@ -149,8 +165,8 @@ def empty(compare, draw, rows, units, outputs):
     )
 
 
-# Rows, classes and points. Above 18 classes, or 10 in float64, the workspace is in global memory.
-@case((131, 2, 64), (3, 3, 1), (5, 4, 33), (3, 10, 70), (4, 21, 7))
+# Rows, classes and points. The largest workspaces are in global memory.
+@case((131, 2, 64), (3, 3, 1), (5, 4, 33), (3, 10, 70), (4, 21, 7), (2, 40, 16))
 def error_probability(compare, draw, rows, classes, points):
     problem = draw.classification(rows, classes)
     return max(compare.error_probability(problem, points, log) for log in (False, True))

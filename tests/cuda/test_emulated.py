@@ -84,13 +84,14 @@ def test_a_bad_label_gives_nan_in_its_own_row(emulators, classes):
             assert nan.all(1).tolist() == nan.any(1).tolist() == bad
 
 
-@pytest.mark.parametrize("outputs", [3, 17])
-def test_a_negative_variance_gives_nan_in_its_own_row(emulator, outputs):
-    tensors = layer(Inputs(torch.float32), 3, 40, outputs)
-    tensors[1][1, 7] = -1
+@pytest.mark.parametrize(("which", "value"), [(1, -1), (1, torch.nan), (0, torch.nan)])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 3), (3, 17), (65, 10)])
+def test_an_invalid_unit_gives_nan_in_its_own_row(emulator, rows, outputs, which, value):
+    tensors = layer(Inputs(torch.float32), rows, 40, outputs)
+    tensors[which][1, 7] = value
     for result in emulator.output_moments(*tensors, 0, 0.0, False):
         nan = result.flatten(1).isnan()
-        assert nan.all(1).tolist() == nan.any(1).tolist() == [False, True, False]
+        assert nan.all(1).tolist() == nan.any(1).tolist() == [row == 1 for row in range(rows)]
 
 
 def test_draws_do_not_depend_on_the_batch(emulator):

@@ -8,7 +8,7 @@ from bench import gpu_check
 BARE = """
 import sys
 sys.modules.update(pydantic=None, webencodings=None)
-from bench import gpu_check, scaling, training
+from bench import gpu, gpu_check, scaling, training
 from widegauss.cli import commands, kernels
 kernels.build()
 commands.train("digits", out="run")

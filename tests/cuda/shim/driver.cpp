@@ -3,6 +3,8 @@
 // and then, for each matrix, a line
 //   element_bytes rows columns row_stride column_stride offset is_output
 // and an input's elements in row order. The reply is the outputs' bytes.
+//
+// bench/simulator.py compiles this file with nvcc, and without the shim.
 #include <sys/mman.h>
 
 #include <cstdio>
@@ -13,7 +15,9 @@
 #include <vector>
 
 #include "cuda/kernels.h"
+#ifndef __CUDACC__
 #include "cuda/platform.h"
+#endif
 
 namespace {
 
@@ -40,6 +44,22 @@ class Memory {
   explicit Memory(Index bytes) : bytes_(bytes) {}
   Memory(const Memory&) = delete;
   ~Memory() { huge_ ? void(munmap(data, bytes_)) : std::free(data); }
+
+#ifdef __CUDACC__
+  char* upload() const {
+    void* copy = nullptr;
+    if (bytes_ == 0) return data;
+    if (cudaMalloc(&copy, bytes_) || cudaMemcpy(copy, data, bytes_, cudaMemcpyHostToDevice))
+      std::abort();
+    return static_cast<char*>(copy);
+  }
+  void download(const char* copy) const {
+    if (bytes_ > 0 && cudaMemcpy(data, copy, bytes_, cudaMemcpyDeviceToHost)) std::abort();
+  }
+#else
+  char* upload() const { return data; }
+  void download(const char*) const {}
+#endif
 };
 
 struct Matrix {
@@ -48,6 +68,7 @@ struct Matrix {
   const Index offset = read_integer(), is_output = read_integer();
   const Memory memory{element * (rows * columns == 0 ? 0 : offset + at(rows - 1, columns - 1) + 1)};
   char* const data = element == 0 ? nullptr : memory.data + offset * element;
+  char* on_device;  // all of `memory`
 
   Matrix() {
     std::getchar();
@@ -55,6 +76,7 @@ struct Matrix {
       char* place = data + element * at(i / columns, i % columns);
       if (std::fread(place, element, 1, stdin) != 1) std::abort();
     }
+    on_device = memory.upload();
   }
   Index at(Index row, Index column) const { return row * row_stride + column * column_stride; }
 };
@@ -67,16 +89,21 @@ struct Request final : cuda::Queue {
 
   Request() {
     wanted_blocks = read_integer(), grid_limit = read_integer();
-    shim::set_reversed(read_integer());
+    [[maybe_unused]] const bool reversed = read_integer();
+#ifndef __CUDACC__
+    shim::set_reversed(reversed);
+    tensor_cores = true;
+#endif
     if (std::scanf("%lf", &parameter) != 1) std::abort();
     for (Index i = 0, count = read_integer(); i < count; ++i) integers[i] = read_integer();
     for (Index count = read_integer(); count > 0; --count) matrices.emplace_back();
   }
-  void* scratch(Index bytes) const override { return temporary.emplace_back(bytes).data; }
+  void* scratch(Index bytes) const override { return temporary.emplace_back(bytes).upload(); }
 
   template <class T>
   T* pointer(int i) const {
-    return reinterpret_cast<T*>(matrices[i].data);
+    const Matrix& m = matrices[i];
+    return m.data ? reinterpret_cast<T*>(m.on_device + m.offset * m.element) : nullptr;
   }
   template <class T>
   Pair<T> pair(int i) const {
@@ -176,6 +203,14 @@ void call(std::string_view op, const Request& r) {
 
 }  // namespace
 
+// The simulator has no tensor cores, so their file is left out.
+#if defined(__CUDACC__) && __has_include("cuda/output_moments.h")
+namespace wg::cuda {
+void output_moments_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, bool, Pair<float>) { std::abort(); }
+void output_moments_backward_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, const OutputGradient<float>&, StoredGradient, Pair<float>) { std::abort(); }
+}  // namespace wg::cuda
+#endif
+
 int main() {
   for (char op[64], name[16]; std::scanf("%63s %15s", op, name) == 2;) {
     const Request request;
@@ -189,7 +224,9 @@ int main() {
     else
       call<double, double>(op, request);
     for (const Matrix& m : request.matrices) {
-      if (m.is_output && m.data) std::fwrite(m.data, m.element, m.rows * m.columns, stdout);
+      if (!m.is_output || !m.data) continue;
+      m.memory.download(m.on_device);
+      std::fwrite(m.data, m.element, m.rows * m.columns, stdout);
     }
     std::putchar('\n');  // so that an empty reply still shows that the kernels finished
     std::fflush(stdout);

@@ -49,7 +49,7 @@ def activation_moments(draw: Inputs) -> Calls:
         yield Call(mean, var, activation=name)
     yield Call(mean, var[:, :1], central=True)
     yield Call(mean.T, var.T, constant=[0])
-    yield Call(mean, torch.where(mean > 1, 0.0, var), constant=[1])  # relu's longer way
+    yield Call(mean, torch.where(mean > 1, 0.0, var), constant=[1])
 
 
 @checks(moments.output_moments, reference.output_moments)
@@ -57,6 +57,8 @@ def output_moments(draw: Inputs) -> Calls:
     # Each size of the kernels for few outputs, and of their blocks of rows; then many outputs.
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
         yield Call(*draw.layer(rows, 301, outputs))
+        yield Call(*draw.layer(rows, 300, outputs))  # whole, aligned packs
+    yield Call(*draw.layer(131, 164, 10))  # on tensor cores
     mean, var, *weights = draw.layer(2, 21, 139)
     for covariance in ("full", "diagonal"):  # on the BLAS
         yield Call(mean, var, *weights, covariance=covariance)

@@ -25,6 +25,8 @@ dim3 thread_index();
 dim3 block_index();
 void barrier();
 std::uint64_t exchange(unsigned mask, std::uint64_t bits, unsigned from_lane);
+// A tensor core's product, for a whole warp, on words of one TF32 number or of two bfloat16.
+void multiply(float* c, const unsigned* a, const unsigned* b, bool bfloats);
 void* shared_memory(const void* key, std::size_t bytes);
 bool run_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* context);
 // Runs blocks, and threads between barriers, from the last to the first.
@@ -94,12 +96,10 @@ To same_bits(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// Far coarser than a card's, so that a result that skips the Newton step fails. Like a card's,
-// they take a subnormal number for zero.
+// Far coarser than a card's, so that a result that skips the Newton step fails. 
 inline float estimate_reciprocal(float x) { return 1.0001f / (std::fabs(x) < 0x1p-126f ? 0 : x); }
-inline float estimate_inverse_root(float x) {
-  return 1.0001f / std::sqrt(std::fabs(x) < 0x1p-126f ? 0 : x);
-}
+inline float estimate_inverse_root(float x) { return 1.0001f / std::sqrt(x); }
+inline float estimate_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 inline float from_half(std::uint16_t bits) { return float(same_bits<_Float16>(bits)); }
 inline std::uint16_t to_half(float x) { return same_bits<std::uint16_t>(_Float16(x)); }
@@ -107,6 +107,21 @@ inline float from_bfloat(std::uint16_t bits) { return same_bits<float>(unsigned(
 inline std::uint16_t to_bfloat(float x) {
   const auto bits = same_bits<std::uint32_t>(x);
   return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+}
+inline unsigned to_bfloats(float low, float high) {
+  return to_bfloat(low) | unsigned(to_bfloat(high)) << 16;
+}
+
+// It reads, so that AddressSanitizer checks the address.
+inline void prefetch_line(const void* address) { *static_cast<const volatile char*>(address); }
+inline void start_copy(void* to, const void* from) { std::memcpy(to, from, 16); }
+inline void finish_copies() {}
+
+inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  shim::multiply(c, a, b, false);
+}
+inline void mma_bfloat(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  shim::multiply(c, a, b, true);
 }
 
 }  // namespace wg::cuda

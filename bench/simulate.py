@@ -1,0 +1,154 @@
+"""Runs the PTX that nvcc makes in GPGPU-Sim, with no GPU: its values, its cycles, and a training.
+
+python -m bench.simulate --simulator DIR [values] [cycles] [train] [--released CHECKOUT]
+"""
+
+import argparse
+import math
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+
+import widegauss as wg
+from bench import rows
+from bench.rows import Row
+from bench.simulator import LOWEST_LATENCY, VALUES_ONLY, Launch, Simulator, compile_driver
+from widegauss.activations import resolve
+from widegauss.native.build import source_folder
+from widegauss.ops.selftest import TOLERANCES, Inputs
+from widegauss.reference.lattice import steps_on
+
+# isort: split
+# bench.simulator has put the tests' folder on the path.
+from comparison import Comparison
+from emulator import EmulatorError
+from kernel_cases import CASES
+from pretend_card import CARD, PretendCard
+
+Start = Callable[..., Simulator]
+# Rows, outputs and activation at width 1,024, and the most cycles over the released kernel's.
+LAYERS = [
+    (64, 10, "relu", 0.7),
+    *[(64, outputs, "relu", 1.0) for outputs in (2, 4, 16, 20)],
+    (64, 10, "sin", 1.0),
+    (8, 10, "relu", 1.0),
+]
+# Rows and classes, on the 16 points of `fit`. A batch of 500 gives the simulated card's
+# multiprocessors about 11 rows each.
+CLASSIFICATIONS = [(11, 10, 0.6), (11, 40, 0.6)]
+
+
+def values(start: Start, options: argparse.Namespace) -> Iterator[Row]:
+    """Every case of the emulator. One that stops the simulator counts as an infinite error."""
+    with closing(start(VALUES_ONLY, wanted_blocks=8)) as simulator:
+        compare = Comparison(simulator, lambda tensor: tensor)
+        for dtype, tolerance in TOLERANCES.items():
+            for name, case in CASES.items():
+                if options.only not in name or (dtype == torch.float64 and "16_bits" in name):
+                    continue
+                try:
+                    error, details = case(compare, Inputs(dtype)), {}
+                except EmulatorError as stop:
+                    error, details = math.inf, {"stopped": str(stop)[-500:]}
+                yield Row(f"{name}, {dtype}", "error", error, None, tolerance, details)
+
+
+def _timed_launches(simulator: Simulator, only: str) -> Iterator[tuple[str, float, list[Launch]]]:
+    """Each op's name, its target, and its kernels."""
+    draw = Inputs(torch.float32)
+    for batch, outputs, activation, target in LAYERS:
+        name = f"`output_moments`, batch {batch}, {outputs} classes, {activation}"
+        if only in name:
+            args = (*draw.layer(batch, 1024, outputs), resolve(activation).kind, 0.0, False)
+            M, Q = simulator.output_moments(*args)
+            yield f"{name}, forward", target, simulator.launches
+            simulator.output_moments_backward(M, Q, *args, 15)
+            yield f"{name}, backward", target, simulator.launches
+    for batch, classes, target in CLASSIFICATIONS:
+        name = f"`error_probability`, batch {batch}, {classes} classes"
+        if only in name:
+            lattice = torch.tensor(1), steps_on(torch.device("cpu"), 16, classes - 2), 16
+            simulator.error_probability(*draw.classification(batch, classes), *lattice, False, True)
+            yield name, target, simulator.launches
+
+
+def cycles(start: Start, options: argparse.Namespace) -> Iterator[Row]:
+    """In float32, on one multiprocessor, with two blocks wanted."""
+
+    def measure(*settings: str, **choice: Path) -> list[tuple[str, float, list[Launch]]]:
+        with closing(start(*settings, wanted_blocks=2, **choice)) as simulator:
+            return list(_timed_launches(simulator, options.only))
+
+    def total(launches: list[Launch]) -> int:
+        return sum(launch.cycles for launch in launches)
+
+    for latency, settings in (("", ()), (" at the lowest latency", (LOWEST_LATENCY,))):
+        ours = measure(*settings)
+        for name, _, launches in ours:
+            yield Row(
+                name, f"simulated cycles{latency}", total(launches), details={"kernels": launches}
+            )
+            for figure in () if latency else ("instructions", "registers", "spilled_bytes"):
+                yield Row(name, figure.replace("_", " "), getattr(launches[0], figure))
+        if options.released is not None:
+            released = measure(*settings, sources=options.released.resolve() / "csrc")
+            for (name, target, now), (_, _, then) in zip(ours, released, strict=True):
+                what = f"simulated cycles over the released kernel's{latency}"
+                yield Row(name, what, total(now) / total(then), None, target, {"released": then})
+
+
+def train(start: Start, options: argparse.Namespace) -> Iterator[Row]:
+    """Takes steps on real digits and certifies, with every fused op served from PTX."""
+    images, labels = load_digits(return_X_y=True)
+    x, y = torch.from_numpy(images[:600]).float() / 8, torch.from_numpy(labels[:600])
+
+    def run(device: torch.device) -> tuple[list[torch.Tensor], wg.Certificate]:
+        net = wg.WideNet(64, 32, 10, prior_std=0.1, prior_mean_scale=[1.0, 0.0]).to(device)
+        rest = wg.learn_prior(net, x, y, standardize=True, epochs=6, lr=0.05, progress=False)
+        wg.fit(net, rest, epochs=1, batch_size=50, progress=False)
+        certificate = wg.certify(net, rest, passes=16, progress=False)
+        return [weight.detach().cpu() for weight in net.weights()], certificate
+
+    warnings.simplefilter("ignore", wg.RedrawWarning)
+    expected, on_cpu = run(torch.device("cpu"))
+    with closing(start(VALUES_ONLY, wanted_blocks=8)) as simulator, PretendCard(simulator) as card:
+        found, simulated = run(CARD)
+    name = "600 digits, width 32"
+    yield Row(name, "ops served from PTX", len(card.launches), at_least=100)
+    gap = max(float((a - b).abs().max()) for a, b in zip(found, expected, strict=True))
+    yield Row(name, "largest gap from the CPU's weights", gap, at_most=1e-3)
+    yield Row(name, "certificate", simulated.bound)
+    # Each certificate makes its own draws.
+    yield Row(name, "gap from the CPU's", abs(simulated.bound - on_cpu.bound), at_most=0.05)
+
+
+GROUPS = {"values": values, "cycles": cycles, "train": train}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--simulator", type=Path, required=True, help="see docs/cuda.md")
+    parser.add_argument("--released", type=Path, help="a checkout of the last release, to time too")
+    parser.add_argument("--only", default="", help="the cases or timings with this in their name")
+    options = rows.parse(parser, GROUPS, "runs/simulated.json")
+    simulator = options.simulator.resolve()
+    with tempfile.TemporaryDirectory() as folder:
+
+        @cache
+        def program(sources: Path) -> Path:
+            return compile_driver(simulator, sources, Path(tempfile.mkdtemp(dir=folder)))
+
+        def start(*settings: str, sources: Path | None = None, **geometry: int) -> Simulator:
+            return Simulator(simulator, program(sources or source_folder()), *settings, **geometry)
+
+        rows.report(lambda group: GROUPS[group](start, options), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+// What the kernels of output_moments share: their arguments, and which of them takes an input.
+#pragma once
+
+#include "cuda/hidden.h"
+#include "cuda/sums.h"
+
+namespace wg::cuda {
+
+// The forward pass cuts the units into slices.
+template <class T>
+struct OutputProblem {
+  StoredHidden in;
+  Weights<T> weights;
+  bool diagonal;
+  int block_rows;
+  Slices slices;
+  Parts<T> M, Q;
+
+  OutputProblem(const Queue& queue, const StoredHidden& in, const Weights<T>& weights,
+                bool diagonal, int block_rows, const Slices& slices, Pair<T> out)
+      : in(in),
+        weights(weights),
+        diagonal(diagonal),
+        block_rows(block_rows),
+        slices(slices),
+        M(queue, out.first, slices.count, in.rows * weights.outputs),
+        Q(queue, out.second, slices.count, M.size * (diagonal ? 1 : weights.outputs)) {}
+
+  void finish(const Queue& queue) const { M.finish(queue), Q.finish(queue); }
+};
+
+// One slice's part of one row of the results. It drops what lies past the last output.
+template <class T>
+class RowWriter {
+  Index q_;
+  bool diagonal_;
+  T *M_, *Q_;
+
+ public:
+  WG_DEVICE RowWriter(const OutputProblem<T>& p, Index slice, Index row)
+      : q_(p.weights.outputs),
+        diagonal_(p.diagonal),
+        M_(p.M.of(slice) + row * q_),
+        Q_(p.Q.of(slice) + row * q_ * (diagonal_ ? 1 : q_)) {}
+
+  WG_DEVICE void output(Index i, T mean, T variance) const {
+    if (i < q_) M_[i] = mean, Q_[diagonal_ ? i : i * q_ + i] = variance;
+  }
+  WG_DEVICE void covariance(Index i, Index k, T value) const {  // k < i
+    if (i < q_) Q_[i * q_ + k] = Q_[k * q_ + i] = value;
+  }
+};
+
+// The backward pass cuts the rows into slices. G is the gradient of Q plus its transpose.
+template <class T>
+struct GradientProblem {
+  StoredHidden in;
+  Weights<T> weights;
+  OutputGradient<T> by_out;
+  StoredGradient by_hidden;
+  Index unit_blocks;
+  Slices slices;
+  Parts<T> by_mean, by_std;
+
+  GradientProblem(const Queue& queue, const StoredHidden& in, const Weights<T>& weights,
+                  const OutputGradient<T>& by_out, StoredGradient by_hidden, Index unit_blocks,
+                  const Slices& slices, Pair<T> by_weights)
+      : in(in),
+        weights(weights),
+        by_out(by_out),
+        by_hidden(by_hidden),
+        unit_blocks(unit_blocks),
+        slices(slices),
+        by_mean(queue, by_weights.first, slices.count, weights.outputs * in.units),
+        by_std(queue, by_weights.second, slices.count, by_mean.size) {}
+
+  void finish(const Queue& queue) const { by_mean.finish(queue), by_std.finish(queue); }
+
+  // One entry, down the rows. One that does not exist is zero.
+  struct Column {
+    const T* data = nullptr;
+    Index stride = 0;
+    T scale = 1;
+    WG_DEVICE T operator[](Index row) const { return data ? scale * data[row * stride] : T(0); }
+  };
+  WG_DEVICE Column by_M_column(Index i) const {
+    return i < weights.outputs ? Column{by_out.M + i, weights.outputs} : Column{};
+  }
+  WG_DEVICE Column G_column(Index i, Index k) const {  // k <= i
+    const Index q = weights.outputs;
+    if (i >= q || (by_out.diagonal && i != k)) return {};
+    return by_out.diagonal ? Column{by_out.Q + i, q, 2} : Column{by_out.Q + i * q + k, q * q};
+  }
+
+  WG_DEVICE T by_M(Index row, Index i) const { return by_out.M[row * weights.outputs + i]; }
+  WG_DEVICE T G_diagonal(Index row, Index i) const {
+    const Index q = weights.outputs;
+    return by_out.diagonal ? T(2) * by_out.Q[row * q + i] : by_out.Q[(row * q + i) * q + i];
+  }
+};
+
+// With fewer outputs the plain kernels keep up with the memory, and fewer rows do not repay the
+// table of the weights' products.
+inline bool suits_tensor_cores(const Queue& queue, const StoredHidden& in, Index outputs) {
+  return queue.tensor_cores && outputs > 4 && outputs <= 10 && in.rows >= 64 && is_dense_relu(in);
+}
+
+// In output_moments_tensor.cu.
+void output_moments_on_tensor_cores(const Queue& queue, const StoredHidden& in,
+                                    const Weights<float>& weights, bool diagonal, Pair<float> out);
+void output_moments_backward_on_tensor_cores(const Queue& queue, const StoredHidden& in,
+                                             const Weights<float>& weights,
+                                             const OutputGradient<float>& by_out,
+                                             StoredGradient by_hidden, Pair<float> by_weights);
+
+}  // namespace wg::cuda
