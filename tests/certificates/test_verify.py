@@ -94,7 +94,7 @@ def test_berry_esseen_is_redone():
     [
         (lambda record: json.dumps(record)[:-20], "cut off"),
         (lambda record: "[1]", "not a widegauss certificate"),
-        (lambda record: json.dumps({**record, "format_version": 3}), "format version 3"),
+        (lambda record: json.dumps({**record, "format_version": 7}), "format version 7"),
         (lambda record: json.dumps({**record, "kl": "small"}), "no valid kl"),
     ],
 )

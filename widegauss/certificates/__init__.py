@@ -1,5 +1,6 @@
 """Rigorous bounds on a network's true error."""
 
+from widegauss.audit import DependenceWarning
 from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.certify import certify, evaluate
 from widegauss.certificates.kind import VerificationError
@@ -12,6 +13,7 @@ from widegauss.data.repeats import RepeatsWarning
 __all__ = [
     "Certificate",
     "DeclaredRowsWarning",
+    "DependenceWarning",
     "RedrawWarning",
     "RepeatsWarning",
     "Single",

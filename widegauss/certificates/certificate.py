@@ -12,13 +12,14 @@ import torch
 
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
+from widegauss._utils.hashing import hash_tensors
 from widegauss.certificates import wording
 from widegauss.certificates.kind import Kind
 from widegauss.nn.single import SingleNet
 from widegauss.ops.sampling import GENERATOR_VERSION
 from widegauss.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # What a file of each version must hold. A list never changes; a new field needs a default.
 _FORMAT1 = (
     "bound", "vote_bound", "confidence", "method", "empirical_risk", "empirical_upper", "kl",
@@ -29,7 +30,8 @@ _FORMAT2 = (
     "evidence", "copied_rows", "class_counts", "class_errors", "class_bounds", "class_names",
     "details",
 )  # fmt: skip
-_REQUIRED = {1: _FORMAT1, 2: _FORMAT1 + _FORMAT2}
+_FORMAT3 = ("dependence", "notes_hash")
+_REQUIRED = {1: _FORMAT1, 2: _FORMAT1 + _FORMAT2, 3: _FORMAT1 + _FORMAT2 + _FORMAT3}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Certificate:
     class_bounds: tuple[float, ...] = ()
     class_names: tuple[str, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)  # what only this method records
+    dependence: tuple[str, ...] = ()  # other signs that the rows are not independent
+    notes_hash: str = ""  # `hash_of_notes` when it was issued; empty before format 3
 
     @classmethod
     def issue(cls, method: str, **measured: Any) -> "Certificate":
@@ -88,7 +92,12 @@ class Certificate:
             "replayed": False,
         }
         draft = cls(**{**blank, **unused, **measured}, method=method, versions=versions)
-        return dataclasses.replace(draft, **Kind.of(method).derived(draft))
+        derived = Kind.of(method).derived(draft)
+        return dataclasses.replace(draft, **derived, notes_hash=draft.hash_of_notes())
+
+    def hash_of_notes(self) -> str:
+        """Of the fields that `verify` cannot measure again, so that an edit to one shows."""
+        return hash_tensors({}, [self.class_names, self.copied_rows, self.dependence])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"details": {}, **state})  # a pickle of format 1 has none
@@ -146,7 +155,7 @@ def _is_a(value: object, annotation: Any) -> bool:
 
 
 def _from_record(
-    record: Mapping[str, Any], version: int = FORMAT_VERSION, name: str = "the certificate"
+    record: Mapping[str, Any], version: int, name: str = "the certificate"
 ) -> Certificate:
     annotations = {each.name: each.type for each in fields(Certificate)}
     values: dict[str, Any] = {}

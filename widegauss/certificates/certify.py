@@ -72,7 +72,7 @@ def certify(
     attempts, seed = checks.whole("attempts", attempts), redrawing.given_seed(seed)
     passes = None if passes is None else checks.size("passes", passes, "passes")
     network.check_outputs()
-    names = checked_names(class_names, network.out_features)
+    names = checked_names(class_names, network.out_features, network)
     given = as_examples(x, y, network.out_features)
 
     with exact_evaluation(network):
@@ -87,7 +87,7 @@ def certify(
             processes.agree("weights, data or settings", (hashes, settings))
         kl = exact_kl(network)
         sample = counted_sample(network, given, fresh=fresh)
-        fields, m = sample.fields(fresh=fresh), len(sample.examples)
+        fields, m = sample.fields(network, fresh=fresh), len(sample.examples)
 
         if method == "berry_esseen":
             fields |= berry_esseen.measure(network, sample, ranks, progress)

@@ -14,7 +14,7 @@ from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import PROBED_ROWS, check_rows_are_separate
 from widegauss.certificates.kind import Kind, percent, require
 from widegauss.certificates.sample import Sample, by_class
-from widegauss.data.examples import Examples, row_numbers
+from widegauss.data.examples import Examples
 from widegauss.data.tensors import UNKNOWN
 from widegauss.nn.body import run_body
 from widegauss.nn.formats import format2
@@ -88,13 +88,13 @@ class Classifier:
                 yield logits, y.to(logits.device), size * (_SLACK * torch.finfo(logits.dtype).eps)
 
     def errors(self, sample: Sample) -> Tensor:
-        """Errors as `by_class` gives them, for each margin. A lead within rounding is one."""
+        """[margins, examples]: whether each is an error, as a lead within rounding is too."""
         before = hash_of(self.model)
-        counts = by_class(row_numbers(0), sample.classes).repeat(len(_MARGINS), 1)
+        wrong = []
         for logits, y, slack in self._with_slack(sample.examples):
             lead = leads(logits[:, None], y)[:, 0]
-            for count, margin in zip(counts, _MARGINS, strict=True):
-                count += by_class(y, sample.classes, (lead <= margin * slack) | (y == UNKNOWN))
+            close = torch.stack([lead <= margin * slack for margin in _MARGINS])
+            wrong.append((close | (y == UNKNOWN)).cpu())
         if hash_of(self.model) != before:
             raise ValueError("the model changes its own tensors as it runs, so it is not fixed")
         if self.only_probabilities:
@@ -102,7 +102,7 @@ class Classifier:
                 "the model's one output is always from 0 to 1, as a probability is, but must be a "
                 "logit, which is above 0 for class 1: leave the closing sigmoid off"
             )
-        return counts
+        return torch.cat(wrong, 1)
 
 
 def _rows_at_once(model: nn.Module) -> int:
@@ -114,15 +114,22 @@ def _size_of_terms(layer: nn.Linear, x: Tensor) -> Tensor:
     return size if layer.bias is None else size + layer.bias.abs().max()
 
 
-def counted_fields(model: nn.Module, sample: Sample, *, by_class: bool) -> dict[str, Any]:
+def wrong_rows(model: nn.Module, sample: Sample) -> Tensor:
+    """Whether each counted example is an error."""
+    return Classifier(model).errors(sample)[_MARGINS.index(1.0)]
+
+
+def counted_fields(
+    model: nn.Module, sample: Sample, wrong: Tensor, *, bound_classes: bool
+) -> dict[str, Any]:
     """The fields of a certificate that come from running `model` on the sample."""
-    errors = Classifier(model).errors(sample)[_MARGINS.index(1.0)]
+    errors = by_class(sample.examples.labels(), sample.classes, wrong)
     return {
         "passes": 1,
         "draws": len(sample.examples),
         "errors": int(errors.sum()),
         "class_errors": sample.class_errors(errors),
-        "class_bounds": (1.0,) * sample.classes if by_class else (),
+        "class_bounds": (1.0,) * sample.classes if bound_classes else (),
         "weights_hash": hash_of(model),
     }
 
@@ -131,7 +138,7 @@ def counted_fields(model: nn.Module, sample: Sample, *, by_class: bool) -> dict[
 class Part:
     """The whole sample or one class of it, with its share of delta."""
 
-    errors: int
+    errors: float  # whole, unless the examples are groups
     examples: int
     delta: float
 
@@ -145,25 +152,29 @@ class FixedKind(Kind):
     """A subclass gives the bound for one part. By class, half of delta is the whole sample's."""
 
     covers: str  # what the bound is about, and what it is called
+    population = "new examples from the distribution that the data was independently drawn from"
 
     def bound_of(self, cert: Certificate, part: Part) -> float:
         raise NotImplementedError
 
-    def derived(self, cert: Certificate) -> dict[str, Any]:
-        delta, classes = checks.probability("delta", cert.delta), len(cert.class_bounds)
+    def tallies(self, cert: Certificate) -> list[tuple[float, int]]:
+        """The errors and the independent examples: of the whole sample, then of each class."""
         mistakes, unknown = _class_mistakes(cert), cert.examples - sum(cert.class_counts)
         if not (0 <= cert.errors == sum(mistakes) + unknown <= cert.examples == cert.draws):
             raise ValueError("the counts behind the empirical risk do not fit together")
-        if classes not in (0, len(mistakes)):
+        return [(cert.errors, cert.examples), *zip(mistakes, cert.class_counts, strict=True)]
+
+    def derived(self, cert: Certificate) -> dict[str, Any]:
+        delta, classes = checks.probability("delta", cert.delta), len(cert.class_bounds)
+        (errors, examples), *of_classes = self.tallies(cert)
+        if classes not in (0, len(of_classes)):
             raise ValueError("there is not one bound for each class")
-        bound = self.bound_of(
-            cert, Part(cert.errors, cert.examples, delta / 2 if classes else delta)
-        )
+        bound = self.bound_of(cert, Part(errors, examples, delta / 2 if classes else delta))
         class_bounds = tuple(
-            self.bound_of(cert, Part(errors, rows, delta / 2 / classes)) if rows else 1.0
-            for errors, rows in zip(mistakes[:classes], cert.class_counts, strict=False)
+            self.bound_of(cert, Part(missed, count, delta / 2 / classes)) if count else 1.0
+            for missed, count in of_classes[:classes]
         )
-        risk = cert.errors / cert.examples
+        risk = errors / examples
         return {
             "confidence": 1 - delta,
             "empirical_risk": risk,
@@ -177,15 +188,16 @@ class FixedKind(Kind):
         together = " The bounds for the classes hold together with it." if cert.class_bounds else ""
         return (
             f"With confidence {percent(cert.confidence, up=False)}, this one network errs on at "
-            f"most {percent(cert.bound)} of new examples from the distribution that the data was "
-            f"independently drawn from.{together} {self.covers}"
+            f"most {percent(cert.bound)} of {self.population}.{together} {self.covers}"
         )
 
     def figures(self, cert: Certificate) -> dict[str, str]:
         return {"empirical risk": f"{cert.empirical_risk:.5f} ({cert.errors:,} errors)"}
 
-    def redo_count(self, cert: Certificate, model: nn.Module, sample: Sample) -> str:
-        least, middle, most = Classifier(model).errors(sample)[:, :-1]
+    def redo_count(self, cert: Certificate, sample: Sample, wrong: Tensor) -> str:
+        """`wrong` is as `Classifier.errors` gives it."""
+        labels = sample.examples.labels()
+        least, middle, most = (by_class(labels, sample.classes, each)[:-1] for each in wrong)
         recorded = middle.new_tensor(_class_mistakes(cert))
         require(
             bool(((least <= recorded) & (recorded <= most)).all()),

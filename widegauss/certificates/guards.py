@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import numbers
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -84,7 +85,7 @@ def _check_weights_are_drawn(body: nn.Module, x: Tensor) -> None:
 
 
 def _is_stateless(value: Any) -> bool:
-    """Whether it is a function that reads nothing but its input and its own constants."""
+    """Whether it is a function that reads nothing but its input and constants."""
     if inspect.ismodule(value):
         return value.__name__.partition(".")[0] in _STATELESS_LIBRARIES
     if isinstance(value, functools.partial):
@@ -102,12 +103,18 @@ def _is_stateless(value: Any) -> bool:
     return (
         not nested
         and _are_constants(defaults)
-        and all(o is value or _is_stateless(o) for o in read)
+        and all(o is value or _are_constants([o]) or _is_stateless(o) for o in read)
     )
 
 
-def _are_constants(values: list[Any]) -> bool:
-    return all(isinstance(value, int | float | str | None) for value in values)
+def _are_constants(values: Iterable[Any]) -> bool:
+    """Single values, which nothing changes in place. A list, an array or a tensor may be trained."""
+    return all(
+        _are_constants(value)
+        if isinstance(value, tuple)
+        else isinstance(value, numbers.Number | str | None)
+        for value in values
+    )
 
 
 def _check_activation(net: Network) -> None:

@@ -9,12 +9,12 @@ from widegauss.training.objectives import confidence_cost
 _UP = 1 + 2**-48  # covers the rounding of a few float64 operations
 
 
-def _share(errors: int, count: int) -> float:
+def _share(errors: float, count: int) -> float:
     return min(1.0, errors / count * _UP)
 
 
-def monte_carlo_upper(errors: int, draws: int, delta_mc: float, attempts: int = 1) -> float:
-    """Hoeffding's bound, in its kl form, on the mean of `draws` independent losses."""
+def monte_carlo_upper(errors: float, draws: int, delta_mc: float, attempts: int = 1) -> float:
+    """Hoeffding's bound, in its kl form, on the mean of `draws` independent losses in [0, 1]."""
     budget = (math.log(attempts) - math.log(delta_mc)) / draws
     return kl_inverse(_share(errors, draws), budget * _UP)
 

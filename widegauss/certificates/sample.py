@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from widegauss.audit import audit
 from widegauss.certificates.kind import require
 from widegauss.data.examples import Examples
-from widegauss.data.repeats import RepeatsWarning, copied_rows
+from widegauss.data.groups import first_rows
 from widegauss.data.unseen import Counted, Evidence
+from widegauss.nn.pipeline import Pipeline
+from widegauss.nn.single import SingleNet
+from widegauss.nn.table import TableEncoder
 
 if TYPE_CHECKING:
     from widegauss.certificates.certificate import Certificate
@@ -21,12 +25,27 @@ class DeclaredRowsWarning(UserWarning):
     """Nothing but the user's word says that the examples are new to the network."""
 
 
-def checked_names(class_names: Sequence[Any] | None, classes: int) -> tuple[str, ...]:
-    if class_names is not None and len(class_names) != classes:
-        raise ValueError(
-            f"class_names has {len(class_names)} names, but there are {classes} classes"
-        )
-    return () if class_names is None else tuple(map(str, class_names))
+def own_names(model: nn.Module) -> tuple[str, ...]:
+    """The names that a model of ours has for its outputs, if any."""
+    if isinstance(model, Pipeline) and isinstance(model.scaler, TableEncoder):
+        return tuple(model.scaler.schema["classes"])
+    if isinstance(model, SingleNet) and model.certificate is not None:
+        return tuple(model.certificate.class_names)
+    return ()
+
+
+def checked_names(
+    class_names: Sequence[Any] | None, classes: int, model: nn.Module
+) -> tuple[str, ...]:
+    """They may rename the model's classes, but not give one the name of another."""
+    if class_names is None:
+        return ()
+    names, own = tuple(map(str, class_names)), own_names(model)
+    if len(names) != classes:
+        raise ValueError(f"class_names has {len(names)} names, but there are {classes} classes")
+    if any(name != ours and name in own for name, ours in zip(names, own, strict=False)):
+        raise ValueError(f"class_names is {list(names)}, but the model's order is {list(own)}")
+    return names
 
 
 def by_class(labels: Tensor, classes: int, values: Tensor | None = None) -> Tensor:
@@ -41,6 +60,7 @@ class Sample:
     given: Examples
     counted: Counted
     classes: int
+    groups: Tensor | None = None  # the number of each counted example's group
 
     @property
     def examples(self) -> Examples:
@@ -54,7 +74,7 @@ class Sample:
         pairs = zip(errors.tolist(), self.class_counts(), strict=False)
         return tuple(missed / max(1, count * passes) for missed, count in pairs)
 
-    def fields(self, *, fresh: bool) -> dict[str, Any]:
+    def fields(self, model: nn.Module, *, fresh: bool) -> dict[str, Any]:
         """For a new certificate. Warns of what it must take on trust."""
         if self.counted.evidence == Evidence.DECLARED and not fresh:
             warnings.warn(
@@ -64,19 +84,15 @@ class Sample:
                 DeclaredRowsWarning,
                 stacklevel=3,
             )
-        if copies := copied_rows(self.given):
-            warnings.warn(
-                f"{copies:,} of the {len(self.given):,} rows repeat others, as after oversampling. "
-                "Copies are not independent, and make the certificate false: certify the original "
-                "rows, and steer training with class_weight or sample_weight",
-                RepeatsWarning,
-                stacklevel=3,
-            )
+        # Rows of one group may depend on each other, so one row stands for each group.
+        units = self.given if self.groups is None else self.examples.subset(first_rows(self.groups))
+        findings = audit(units, _column_names(model))
         return {
             "examples": len(self.examples),
             "excluded": len(self.given) - len(self.examples),
             "evidence": self.counted.evidence.value,
-            "copied_rows": copies,
+            "copied_rows": findings.copied_rows,
+            "dependence": findings.dependence,
             "class_counts": self.class_counts(),
         }
 
@@ -91,4 +107,9 @@ class Sample:
         found = self.counted.evidence
         require(cert.evidence == found, f"the evidence was changed: it is {found}")
         require(tuple(cert.class_counts) == self.class_counts(), "the class counts were changed")
-        require(cert.copied_rows == copied_rows(self.given), "copied_rows was changed")
+
+
+def _column_names(model: nn.Module) -> list[str] | None:
+    if isinstance(model, Pipeline) and isinstance(model.scaler, TableEncoder):
+        return [column["name"] for column in model.scaler.schema["columns"]]
+    return None

@@ -14,9 +14,10 @@ _GIVEN_UP = 0.75  # of a class's rows, missed
 _MOST_NAMED = 20
 _WIDTH = 100
 _ON_TRUST = (
-    "That these rows are new to the network rests on the user's word: they are declared fresh, but "
-    "the rows that it saw were not found among them, and they are not its recorded held-out part."
+    "That these {units} are new to the network rests on the user's word: they are declared fresh, "
+    "and no record of what it learned from confirms that."
 )
+_NOT_INDEPENDENT = "they are not independent, and this bound does not hold."
 _REPLAYED = "The seed was given: this holds only if it was picked without regard to the result."
 
 
@@ -25,9 +26,11 @@ def class_name(cert: "Certificate", number: int) -> str:
 
 
 def assumptions(cert: "Certificate") -> list[str]:
+    units = "groups" if "groups" in cert.details else "examples"
+    count = cert.details.get("groups", cert.examples)
     return [
-        f"The {cert.examples:,} counted examples were drawn independently from one distribution.",
-        "New examples come from that same distribution.",
+        f"The {count:,} counted {units} were drawn independently from one distribution.",
+        f"New {units} come from that same distribution.",
         "The bound is on the average error: it promises nothing about any one prediction.",
     ]
 
@@ -38,12 +41,13 @@ def declarations(cert: "Certificate") -> list[str]:
             "Nothing that was fixed before training was chosen by its result on these examples."
         ]
     else:
+        chosen = "network" if cert.method in ("held_out", "grouped") else "prior"
         found = [
-            f"The prior is one of at most 2^{math.log2(cert.prior_choices):.4g}, all fixed without "
-            "these examples."
+            f"The {chosen} is one of at most 2^{math.log2(cert.prior_choices):.4g}, all fixed "
+            "without these examples."
         ]
     if cert.evidence == Evidence.DECLARED:
-        found.append(_ON_TRUST)
+        found.append(_ON_TRUST.format(units="groups" if "groups" in cert.details else "rows"))
     elif cert.evidence == Evidence.NOTHING_SEEN:
         found.append("No weight or scaler that counts as fixed has seen these examples.")
     else:
@@ -63,10 +67,12 @@ def cautions(cert: "Certificate") -> list[str]:
         found.append(f"It has also given up the classes {names}.")
     if cert.copied_rows:
         found.append(
-            f"{cert.copied_rows:,} rows repeat others, as if copied. If they were, they are not "
-            "independent, and this bound does not hold."
+            f"{cert.copied_rows:,} rows repeat others, as if copied. If they were, "
+            f"{_NOT_INDEPENDENT}"
         )
-    return found
+    return found + [
+        f"{sign} If the rows are what this suggests, {_NOT_INDEPENDENT}" for sign in cert.dependence
+    ]
 
 
 def _figures(cert: "Certificate") -> list[tuple[str, str]]:
@@ -91,11 +97,13 @@ def _figures(cert: "Certificate") -> list[tuple[str, str]]:
 
 
 def text(cert: "Certificate") -> str:
-    notes = [note for note in declarations(cert) if note in (_ON_TRUST, _REPLAYED)]
+    item = textwrap.TextWrapper(_WIDTH, "  - ", "    ", break_on_hyphens=False)
     return "\n".join(
         [
             textwrap.fill(cert.guarantee(), _WIDTH),
             *(f"  {label:<15} {figure}" for label, figure in _figures(cert)),
-            *(textwrap.fill(note, _WIDTH) for note in (*cautions(cert), *notes)),
+            *(textwrap.fill(note, _WIDTH) for note in cautions(cert)),
+            "Declared, and not checked:",
+            *map(item.fill, declarations(cert)),
         ]
     )

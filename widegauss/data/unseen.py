@@ -146,8 +146,12 @@ def count_unseen(
     *,
     features: Callable[[Tensor], Tensor] | None = None,
     fresh: bool = False,
+    grouped: bool = False,
 ) -> Counted:
-    """`fresh` admits new rows that equal seen ones. Seen rows may have been through `features`."""
+    """`fresh` admits new rows that equal seen ones. Seen rows may have been through `features`.
+
+    `grouped` says that whole groups were split, which leaves the classes less even.
+    """
     if not len(record.seen):
         return Counted(examples, Evidence.NOTHING_SEEN)
     views = [examples]
@@ -165,6 +169,6 @@ def count_unseen(
             _check_declared(view.row_keys, record, fresh)
         _check_holds_none(view.subset(kept), record)
     counted = examples.subset(kept)
-    if evidence != Evidence.DECLARED:
+    if evidence != Evidence.DECLARED and not grouped:
         check_split_is_random(record.seen[:, LABEL], counted.labels())
     return Counted(counted, evidence)

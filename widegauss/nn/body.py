@@ -16,6 +16,8 @@ _OUTPUT_KEYS = ("logits", "pooler_output")
 
 def main_output(output: Any) -> Any:
     """The logits (or a backbone's pooled features) in a tuple, a dictionary or an output object."""
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, tuple | list):
         return output[0]
     fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})

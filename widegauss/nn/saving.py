@@ -13,11 +13,13 @@ from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss.nn.formats import format1, format2
 from widegauss.nn.network import Network, as_network, unwrapped
+from widegauss.nn.probes import Probes
 from widegauss.nn.single import SingleNet
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_FILE = "model.safetensors"
-_FORMATS = {1: format1, 2: format2}
+# Format 3 adds a single network's probes, and keys to a table's schema. It holds weights as 2 does.
+_FORMATS = {1: format1, 2: format2, 3: format2}
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -39,6 +41,7 @@ def _save_single(net: SingleNet, path: StrPath) -> None:
     tensors = {
         **_prefixed("source/", format2.tensors(net.source)),
         **_prefixed("single/", format2.tensors(net)),
+        **_prefixed("probes/", {} if net.probes is None else vars(net.probes)),
         "rows": net.provenance.get_extra_state(),
     }
     files.write_tensors(path, "model", FORMAT_VERSION, tensors, header)
@@ -74,11 +77,15 @@ def _network(
     return net
 
 
-def _single(source: Network, tensors: Mapping[str, Tensor], header: dict[str, Any]) -> SingleNet:
+def _single(
+    version: int, source: Network, tensors: Mapping[str, Tensor], header: dict[str, Any]
+) -> SingleNet:
     net = SingleNet(source, header["input_shape"], getattr(torch, header["input_dtype"]))
     format2.fill(net, _under("single/", tensors), assign=False)
     net.provenance.set_extra_state(tensors["rows"])
-    net.certificate = SingleNet.read_certificate(header["certificate"])
+    net.certificate = SingleNet.read_certificate(header["certificate"], version)
+    if probes := _under("probes/", tensors):
+        net.probes = Probes(**probes)
     return net
 
 
@@ -86,7 +93,8 @@ def load(path: StrPath, *, into: nn.Module | None = None) -> Any:
     """The model in the file or run folder `path`, on the CPU: a `Network` or a `SingleNet`.
 
     A file holds no code, so a body or an activation of your own needs `into`: a stochastic network
-    made the same way, which is filled and returned. For a single network it is only the pattern.
+    made the same way, which is filled and returned. For a single network it is only the pattern,
+    and is refused unless it gives the function that was certified.
     """
     path = Path(path, MODEL_FILE) if Path(path).is_dir() else path
     tensors, header, version = files.read_versioned(path, "model", FORMAT_VERSION)
@@ -101,8 +109,13 @@ def load(path: StrPath, *, into: nn.Module | None = None) -> Any:
         if not is_single:
             return _network(version, tensors, header, into)
         source = _network(version, _under("source/", tensors), description, into)
-        return _single(source, tensors, header)
+        single = _single(version, source, tensors, header)
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(
             f"the tensors in {path} do not fit the network described: {error}"
         ) from None
+    if single.probes is None:  # an older file: from here on, at least, a change is noticed
+        single.probes = Probes.of(single)
+    elif into is not None:
+        single.check_probes()
+    return single

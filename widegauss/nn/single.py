@@ -16,7 +16,8 @@ from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer
 from widegauss.nn.network import Network
 from widegauss.nn.pipeline import Pipeline, finite
-from widegauss.nn.provenance import Provenance
+from widegauss.nn.probes import Probes
+from widegauss.nn.provenance import Provenance, joined
 from widegauss.nn.scalers import check_features
 
 
@@ -57,17 +58,20 @@ class SingleNet(Pipeline):
     """
 
     # How to read a saved certificate. The certificates are built on this layer, so they set it.
-    read_certificate: ClassVar[Callable[[dict[str, Any]], Any]]
+    read_certificate: ClassVar[Callable[[dict[str, Any], int], Any]]
     source: Network
     provenance: Provenance
+    probes: Probes | None = None  # taken when it is certified; format 2 has none
 
     def __init__(
         self, source: Network, input_shape: Iterable[int], input_dtype: torch.dtype
     ) -> None:
-        """It starts at the posterior's means."""
+        """It starts at the posterior's means, and so has seen the rows that trained those."""
         super().__init__()
         source = copy.deepcopy(source).requires_grad_(False)
         vars(self).update(source=source, provenance=Provenance())
+        self.provenance.seen = joined(source.provenance.trained, source.provenance.seen)
+        self.provenance.sketches = source.provenance.sketches
         self.input_shape, self.input_dtype = tuple(input_shape), input_dtype
         self.certificate: Any = None
         weights = {t: nn.Parameter(t.moments()[0], requires_grad=False) for t in gaussians(source)}
@@ -148,10 +152,18 @@ class SingleNet(Pipeline):
         return hash_tensors(tensors, [format2.describe(self.source), features, scaler])
 
     def certified(self) -> Any:
-        """Its certificate, if the weights are still those that the certificate is about."""
+        """Its certificate, if this is still the function that the certificate is about."""
         if self.certificate is None or self.certificate.weights_hash != self.weights_hash():
             raise ValueError(
                 "the network's weights are not those that were certified: they have been trained, "
                 "cast or replaced since"
             )
+        self.check_probes()
         return self.certificate
+
+    def check_probes(self) -> None:
+        if self.probes is not None and not self.probes.match(self):
+            raise ValueError(
+                "the network is not the function that was certified: it gives other logits on the "
+                "recorded probe inputs, so a hook, a constant or the code of a module differs"
+            )

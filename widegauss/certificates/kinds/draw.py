@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.fixed import FixedKind, Part, require_same_tensors
+from widegauss.certificates.fixed import Classifier, FixedKind, Part, require_same_tensors
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import single_draw_bound
 from widegauss.certificates.kind import close, require
@@ -107,7 +107,7 @@ class Draw(FixedKind):
         if not 0 < delta <= part.delta:
             raise ValueError(f"delta is {cert.delta}, but must be above {cert.allowance:.1e}")
         choices = cert.prior_choices * cert.attempts * candidates
-        return single_draw_bound(part.errors, cert.kl, part.examples, delta, choices)
+        return single_draw_bound(int(part.errors), cert.kl, part.examples, delta, choices)
 
     def figures(self, cert: Certificate) -> dict[str, str]:
         costs = (
@@ -145,7 +145,7 @@ class Draw(FixedKind):
                 close(cert.kl, ratios[0], 1e-9),
                 f"the log ratio was changed: the draw's is {ratios[0]:.4f}",
             )
-            count = self.redo_count(cert, single, sample)
+            count = self.redo_count(cert, sample, Classifier(single).errors(sample))
         return [
             prior,
             f"the weights are the recorded draw, at a log ratio of {ratios[0]:,.1f}",

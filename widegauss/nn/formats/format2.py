@@ -1,4 +1,4 @@
-"""Format 2, which is written today.
+"""How formats 2 and 3 hold a network.
 
 Beyond format 1 it holds several hidden layers, any scaler, a body's tensor attributes, the exact
 keys of rows, the rows that the posterior was trained on, and each tensor's `prior_choices`.

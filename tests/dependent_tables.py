@@ -1,0 +1,153 @@
+"""Tables whose rows depend on each other, and independent ones that look as if they might."""
+
+import numpy as np
+import pandas as pd
+
+
+def measured(random, rows=2000, columns=6):
+    """No classifier errs less than 30% of the time."""
+    frame = pd.DataFrame(random.normal(size=(rows, columns)).round(3)).add_prefix("m")
+    return frame.assign(y=((frame["m0"] > 0) ^ (random.random(rows) < 0.3)).astype(int))
+
+
+def counts(random, rows=2000, sizes=(60, 70, 9, 50), rare=0.06):
+    frame = pd.DataFrame(random.integers(sizes, size=(rows, len(sizes)))).add_prefix("n")
+    return frame.assign(y=(random.random(rows) < rare).astype(int))
+
+
+def repeated(random, frame, times):
+    return frame.iloc[random.permutation(np.repeat(range(len(frame)), times))].copy()
+
+
+def oversampled(random):
+    frame = counts(random)
+    return repeated(random, frame, np.where(frame["y"], random.poisson(12, len(frame)), 1))
+
+
+def joined(random):
+    times = np.where(random.random(900) < 0.04, random.integers(5, 40, 900), 1)
+    return repeated(random, measured(random, 900), times)
+
+
+def numbered(frame):
+    return frame.assign(Id=range(100, 100 + 10 * len(frame), 10))
+
+
+def visits(random, patients=200, each=10, spread=0.2):
+    frame = measured(random, patients).assign(patient=random.permutation(patients))
+    frame = repeated(random, frame, 1 + random.poisson(each - 1, patients))
+    frame.iloc[:, :6] += (spread * random.normal(size=(len(frame), 6))).round(3)
+    return frame
+
+
+def series(random, rows=2000, memory=0.98):
+    state = random.normal(size=(rows, 7))
+    for step in range(1, rows):
+        state[step] = memory * state[step - 1] + (1 - memory**2) ** 0.5 * state[step]
+    return pd.DataFrame(state[:, :6]).add_prefix("m").assign(y=(state[:, 6] > 0).astype(int))
+
+
+def windows(random):
+    signal = random.normal(size=1540).cumsum()
+    frame = pd.DataFrame(np.lib.stride_tricks.sliding_window_view(signal, 8)[:1500]).add_prefix("m")
+    return frame.assign(y=(signal[40:] > signal[7:1507]).astype(int))
+
+
+# Each table, and words that its warning must hold.
+DEPENDENT = {
+    "oversampled integers": (oversampled, "repeat others.*class_weight"),
+    "a join": (joined, "repeat others.*a join"),
+    "numbered copies": (
+        lambda r: numbered(repeated(r, measured(r, 500), 3)),
+        "all but the column 'Id'.*--drop",
+    ),
+    "numbered oversampling": (lambda r: numbered(oversampled(r)), "all but the column 'Id'"),
+    "sorted, then numbered": (
+        lambda r: numbered(measured(r).sort_values("y")),
+        "'Id' numbers the rows.*--drop",
+    ),
+    "sorted, numbered and shuffled": (
+        lambda r: repeated(r, numbered(counts(r).sort_values("y")), 1),
+        "'Id' numbers the rows",
+    ),
+    "visits": (visits, "column 'patient'.*--group"),
+    "few visits": (lambda r: visits(r, 600, 3), "column 'patient'"),
+    "nameless visits": (lambda r: visits(r).drop(columns="patient"), "small clusters.*--group"),
+    "jittered copies": (
+        lambda r: visits(r, 500, 4, 0.02).drop(columns="patient"),
+        "small clusters",
+    ),
+    "a series": (series, "time series.*--group"),
+    "a series with its time": (
+        lambda r: series(r).assign(time=r.random(2000).cumsum()),
+        "time series",
+    ),
+    "overlapping windows": (windows, "overlapping windows"),
+}
+
+
+def ruled(frame):
+    """With a label that follows from the columns, so that equal rows agree."""
+    return frame.assign(y=(frame.iloc[:, 0] + frame.iloc[:, 1]) % 2)
+
+
+def one_hot(random):
+    frame = ruled(counts(random, sizes=(4, 5, 3, 6, 4)))
+    return pd.get_dummies(frame, columns=list(frame)[:-1], dtype=int)
+
+
+def sparse(random):
+    """Many rows are blank, or nearly so."""
+    frame = pd.DataFrame(random.random((2000, 40)) < 0.5 * random.random((2000, 1)) ** 4)
+    return frame.astype(int).add_prefix("w").assign(y=frame[0].astype(int))
+
+
+def shops(random):
+    """A shop tells the label, and has two measurements of its own."""
+    shop, own = random.integers(80, size=2000), random.normal(size=(80, 2))
+    frame = measured(random).assign(shop=shop, north=own[shop, 0])
+    return frame.assign(y=(own[shop, 1] > 0).astype(int))
+
+
+def correlated(random):
+    size = random.normal(size=(2000, 1))
+    frame = pd.DataFrame((10 * size + 2 * random.normal(size=(2000, 6))).round()).add_prefix("m")
+    return frame.assign(y=(size[:, 0] > 0).astype(int))
+
+
+def checkerboard(random):
+    frame = pd.DataFrame(random.random((3000, 3))).add_prefix("m")
+    return frame.assign(y=(4 * frame).astype(int).sum(axis=1) % 2)
+
+
+def many_classes(random):
+    y = random.integers(100, size=2000)
+    centres = random.normal(size=(100, 6))
+    return (
+        pd.DataFrame(centres[y] + 0.1 * random.normal(size=(2000, 6))).add_prefix("m").assign(y=y)
+    )
+
+
+def fully_sorted(random):
+    """By every column, whose codes are in no order, as those of texts are."""
+    frame = ruled(counts(random, sizes=(4, 5, 3, 6))).sort_values(["n2", "n0", "n3", "n1"])
+    frame.iloc[:, :4] = np.array([3, 0, 5, 1, 4, 2])[frame.iloc[:, :4]]
+    return frame
+
+
+INDEPENDENT = {
+    "sorted by class": lambda r: measured(r).sort_values("y"),
+    "sorted by a column": lambda r: correlated(r).sort_values("m3", ascending=False),
+    "sorted by every column": fully_sorted,
+    "numbered": lambda r: numbered(measured(r)),
+    "numbered and coarse": lambda r: numbered(ruled(counts(r, sizes=(4, 5, 3, 6)))),
+    "integers": counts,
+    "coarse": lambda r: ruled(counts(r, sizes=(9, 9, 9))),
+    "bits": lambda r: ruled(counts(r, sizes=(2,) * 11)),
+    "one-hot": one_hot,
+    "sparse": sparse,
+    "shops": shops,
+    "correlated": correlated,
+    "checkerboard": checkerboard,
+    "many classes": lambda r: many_classes(r).sort_values("y"),
+}

@@ -1,0 +1,68 @@
+"""Copies that `data.repeats` lets pass: in coarse columns, of a few rows, or with a row number."""
+
+import numpy as np
+
+from widegauss.audit.cells import Cells, Sign
+
+_FEWEST_ORIGINALS = 5
+_SHARE = 0.2  # of a class's rows, that must be copies; real tables have up to a tenth
+_PAIRS, _FEWEST_PAIRS = 8192, 10
+_EXCESS = 100  # of equal rows, over what chance would give
+_PROBED_ROWS, _MOST_COMPARED = 32, 8192
+
+
+def _chance_of_equal_rows(values: np.ndarray, ids: np.ndarray) -> float:
+    """Were there no copies. It is estimated from how often unequal rows agree in each column.
+
+    Each column may follow from one earlier column, as a name follows from a code.
+    """
+    first, second = np.random.default_rng(0).integers(len(ids), size=(2, _PAIRS))
+    agree = (values[first] == values[second])[ids[first] != ids[second]].astype(np.float32)
+    together = agree.T @ agree
+    alone = together.diagonal()
+    given_another = np.triu(together / np.where(alone < _FEWEST_PAIRS, np.inf, alone)[:, None], 1)
+    chances = np.maximum((alone + 1) / (len(agree) + 1), given_another.max(0))
+    return float(chances.prod(dtype=np.float64))
+
+
+def _stand_alone(recurring: np.ndarray, distinct: np.ndarray) -> bool:
+    """Where rows recur by chance, there are also rows that differ from them in one column only."""
+    probed, others = recurring[:_PROBED_ROWS], distinct[:_MOST_COMPARED]
+    accompanied = sum(((others != row).sum(1) == 1).any() for row in probed)
+    return bool(accompanied < len(probed) / 2)
+
+
+def _count(cells: Cells, values: np.ndarray, ids: np.ndarray) -> int:
+    """`ids` number the distinct rows of `values`."""
+    copies, in_all = 0, np.bincount(ids)
+    for rows in cells.classes():
+        own, firsts, counts = np.unique(ids[rows], return_index=True, return_counts=True)
+        # A copy keeps its label, and the commonest row may be a blank one that recurs by nature.
+        recurs = (counts > 1) & (counts == in_all[own])
+        extra = np.sort(counts[recurs] - 1)
+        if len(extra) < _FEWEST_ORIGINALS or extra[:-1].sum() < _SHARE * len(rows):
+            continue
+        equal = (extra * (extra + 1.0)).sum() / len(rows) ** 2
+        if equal > _EXCESS * _chance_of_equal_rows(values[rows], ids[rows]):
+            distinct = values[rows[firsts]]
+            copies += int(extra.sum()) if _stand_alone(distinct[recurs], distinct) else 0
+    return copies
+
+
+def count_copies(cells: Cells) -> int:
+    """How many rows repeat an earlier one, in the classes where chance cannot explain it."""
+    return _count(cells, cells.values, np.unique(cells.keys, return_inverse=True)[1])
+
+
+def numbered_copies(cells: Cells) -> Sign | None:
+    if not 0 < len(cells.counters) < len(cells.names):
+        return None
+    values = np.delete(cells.values, cells.counters, 1)
+    ids = np.unique(values, axis=0, return_inverse=True)[1].reshape(-1)
+    if not (copies := _count(cells, values, ids)):
+        return None
+    names = " and ".join(cells.names[column] for column in cells.counters)
+    return Sign(
+        f"{copies:,} rows repeat others in all but the column {names}, which numbers the rows.",
+        "certify the original rows, without that column (--drop)",
+    )

@@ -1,0 +1,117 @@
+"""A hold-out bound for rows in groups, where the groups are independent and their rows are not.
+
+Each counted group has the mean error of its rows, which lies in [0, 1]. Hoeffding's inequality, in
+its kl form, bounds the expectation of that from m groups. The binomial bound would not hold.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from widegauss._utils.hashing import hash_tensors
+from widegauss.certificates.certificate import Certificate
+from widegauss.certificates.fixed import Classifier, Part
+from widegauss.certificates.guards import check_network, exact_evaluation
+from widegauss.certificates.inequalities import monte_carlo_upper
+from widegauss.certificates.kind import require
+from widegauss.certificates.kinds import held_out
+from widegauss.certificates.sample import Sample
+from widegauss.data.examples import Examples
+from widegauss.data.groups import GroupSplit
+from widegauss.data.unseen import Counted, Evidence
+from widegauss.nn.network import Network, unwrapped
+from widegauss.nn.single import SingleNet
+
+
+def split_sample(net: Network, given: Examples, split: GroupSplit) -> Sample:
+    """The groups that `split` holds out, if the prior saw the rows of the others and no more."""
+    prior_rows, rest = split.rows()
+    if not torch.equal(given.row_keys[prior_rows], net.provenance.seen):
+        raise ValueError("the prior's rows are not those that this split of the groups gives it")
+    counted = Counted(given.subset(rest).with_classes(net.out_features), Evidence.REMOVED)
+    check_network(net, counted.examples)
+    return Sample(given, counted, net.out_features, split.numbers[rest])
+
+
+def _tallies(sample: Sample, wrong: Tensor) -> list[tuple[float, int]]:
+    """The sum of the groups' mean errors, and their number: for all rows, then for each class."""
+    assert sample.groups is not None
+    labels, found = sample.examples.labels(), []
+    for rows in (slice(None), *(labels == label for label in range(sample.classes))):
+        sizes = sample.groups[rows].bincount()
+        errors = sample.groups[rows][wrong[rows]].bincount(minlength=len(sizes))
+        means = errors[sizes > 0].double() / sizes[sizes > 0]
+        found.append((math.fsum(means.tolist()), len(means)))
+    return found
+
+
+def details(sample: Sample, wrong: Tensor, groups: Tensor) -> dict[str, Any]:
+    """`groups` are those of every given row."""
+    (errors, count), *classes = _tallies(sample, wrong)
+    return {
+        "groups": count,
+        "group_errors": errors,
+        "class_groups": [count for _, count in classes],
+        "class_group_errors": [errors for errors, _ in classes],
+        "groups_hash": hash_tensors({"groups": groups}),
+    }
+
+
+class Grouped(held_out.HeldOut):
+    method = "grouped"
+    population = (
+        "new examples, each a random row of a new group from the distribution that the groups were "
+        "independently drawn from"
+    )
+    covers = (
+        "It is deterministic. This is a hold-out bound in which each group counts once, by its "
+        "mean error, and it needs groups that are new to the network."
+    )
+
+    def tallies(self, cert: Certificate) -> list[tuple[float, int]]:
+        of_rows, own = super().tallies(cert), cert.details
+        classes = zip(own.get("class_group_errors", ()), own.get("class_groups", ()), strict=True)
+        found = [(own.get("group_errors", -1), own.get("groups", 0)), *classes]
+        fit = all(0 <= errors <= count for errors, count in found)
+        if not (fit and len(found) == len(of_rows) and found[0][1] > 0):
+            raise ValueError("the counts of the groups do not fit together")
+        return found
+
+    def bound_of(self, cert: Certificate, part: Part) -> float:
+        return monte_carlo_upper(part.errors, part.examples, part.delta, cert.prior_choices)
+
+    def figures(self, cert: Certificate) -> dict[str, str]:
+        risk = f"{cert.empirical_risk:.5f}, the mean over {cert.details['groups']:,} groups"
+        return {**super().figures(cert), "empirical risk": risk}
+
+    def redo_in_groups(
+        self, cert: Certificate, net: nn.Module, given: Examples, groups: Tensor
+    ) -> list[str]:
+        """In place of `redo`."""
+        require(
+            hash_tensors({"groups": groups}) == cert.details.get("groups_hash"),
+            "the groups were changed: their hash is not the certified groups'",
+        )
+        model, held = unwrapped(net), []
+        with exact_evaluation(model):
+            held_out.require_same_weights(cert, model)
+            if "split" in cert.details and isinstance(model, SingleNet):
+                held = held_out.redo_prior_means(model)
+                split = GroupSplit(groups, **cert.details["split"])
+                sample = split_sample(model.source, given, split)
+                sample.require_as_in(cert)
+                require(
+                    cert.prior_choices >= model.source.prior.choices,
+                    "prior_choices was changed: the model declares more",
+                )
+                held.append("the prior saw no row of a counted group")
+            else:
+                sample = held_out.redo_new_sample(cert, model, given, groups)
+            wrong = Classifier(model).errors(sample)
+        least, most = _tallies(sample, wrong[0]), _tallies(sample, wrong[-1])
+        for (errors, count), low, high in zip(self.tallies(cert), least, most, strict=True):
+            require(count == low[1], f"the number of groups was changed: it is {low[1]:,}")
+            require(low[0] <= errors <= high[0], "the groups' mean error was changed")
+        return [*held, self.redo_count(cert, sample, wrong)]
