@@ -16,6 +16,7 @@ from widegauss._utils.files import StrPath
 from widegauss.certificates.wording import class_name
 from widegauss.data.tensors import as_tensor
 from widegauss.nn import SingleNet, TableEncoder
+from widegauss.nn.probes import made_up_batches
 
 Metadata = dict[str, str]
 Runner = Callable[[Tensor], Tensor]
@@ -47,12 +48,12 @@ def export(net: SingleNet, path: StrPath, *, x: Any = None) -> None:
 
 
 def _checked_file(net: SingleNet, convert: Callable[..., tuple[bytes, Runner]], x: Any) -> bytes:
-    probes = _made_up_rows(net)
-    batches = [*probes.split(_PROBE_ROWS), probes[:1]]
+    batches = made_up_batches(net, _PROBE_ROWS)
+    batches.append(batches[0][:1])
     if x is not None:
         batches += as_tensor("x", x).to("cpu", net.input_dtype).split(_PROBE_ROWS)
     rows = torch.export.Dim("rows")
-    program = torch.export.export(net, (probes[:3].clone(),), dynamic_shapes=({0: rows},))
+    program = torch.export.export(net, (batches[0][:3].clone(),), dynamic_shapes=({0: rows},))
     content, run = convert(program, _metadata(net))
     with torch.no_grad():
         for batch in batches:
@@ -83,26 +84,16 @@ def _metadata(net: SingleNet) -> Metadata:
             for column in columns
             if column["categories"] is not None
         }
+        entries["dates"] = [column["name"] for column in columns if column.get("date_format")]
         entries["coding"] = (
             "A text goes in as its place in its column's categories, counted from 0, or as -1 if "
-            "it is not listed. In other columns, true is 1 and false is 0. An empty cell is NaN."
+            "it is not listed. A date goes in as days since 1970-01-01 in UTC. In other columns, "
+            "true is 1 and false is 0. An empty cell is NaN."
         )
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for key, value in entries.items()
     }
-
-
-def _made_up_rows(net: SingleNet) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    shape = (_PROBE_ROWS, *net.input_shape)
-    if isinstance(net.scaler, TableEncoder):
-        return net.scaler.made_up_rows(_PROBE_ROWS, generator)
-    if not net.input_dtype.is_floating_point:
-        return torch.randint(2, shape, generator=generator, dtype=net.input_dtype)
-    standardized = torch.randn(shape, generator=generator, dtype=net.input_dtype)
-    pixels = torch.randint(256, shape, generator=generator, dtype=net.input_dtype)
-    return torch.cat([standardized, pixels])
 
 
 def _check_agreement(certified: Tensor, exported: Tensor) -> None:
@@ -123,6 +114,9 @@ def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[
     for node in list(program.graph.nodes):
         if "_assert_tensor_metadata" in str(node.target):
             program.graph.erase_node(node)
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # with the paths of this machine
     program.graph_module.recompile()
     file = io.BytesIO()
     torch.export.save(program, file, extra_files=metadata)

@@ -17,8 +17,16 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss.certificates import RedrawWarning, certify, certify_single
 from widegauss.certificates.certify import check_confidence
-from widegauss.data.examples import Examples, as_tensor
-from widegauss.data.schema import Schema, default_names, learn_columns, numbered
+from widegauss.certificates.single import certify_group_split
+from widegauss.data.examples import UNKNOWN, Examples, as_tensor
+from widegauss.data.groups import GroupSplit, group_numbers
+from widegauss.data.schema import (
+    Schema,
+    default_names,
+    learn_columns,
+    numbered,
+    warn_of_odd_classes,
+)
 from widegauss.data.split import random_split
 from widegauss.nn import Network, SingleNet, TableEncoder
 from widegauss.training import fit, weights
@@ -46,6 +54,24 @@ def _foregone_winners(net: Network, x: Tensor, votes: int) -> Tensor:
     return torch.where(upset < _NEGLIGIBLE, leader[:, 0], _CONTESTED)
 
 
+def _plain_labels(y: Any) -> Any:
+    """Scikit-learn would turn pandas' nullable integers and booleans into floats."""
+    if not isinstance(y, pd.Series | pd.DataFrame | pd.Index | pd.api.extensions.ExtensionArray):
+        return y
+    labels = pd.DataFrame(y)
+    if len(missing := labels.index[labels.isna().any(axis=1)]):
+        raise ValueError(f"y is missing (NaN) in row {missing[0]}: label that row, or delete it")
+    if not any(map(pd.api.types.is_extension_array_dtype, labels.dtypes)):
+        return y
+    return labels.astype(object).infer_objects().to_numpy().reshape(y.shape)
+
+
+def _match_by_name(names: list[str], fitted: list[str]) -> bool:
+    """The labels 0, 1, 2, ... are only places, unless the other frame has just those too."""
+    are_places = any(each == default_names(len(each)) for each in (names, fitted))
+    return not are_places or set(names) == set(fitted)
+
+
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """A WideNet whose encoding and prior are learned on `prior_share` of the rows, and whose error
     is certified on the rest.
@@ -65,6 +91,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     # What an estimator has that was pickled before these were arguments.
     rule, by_class, class_weight = "vote", False, None
+    _label_names: tuple[str, ...] = ()  # of a frame whose columns' labels are not text
 
     def __init__(
         self,
@@ -104,9 +131,13 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` names each row's group, such as its patient, and needs `rule="single"`.
+
+        Whole groups then go to the prior, and the bound is for a random row of a new group.
+        """
         fitted = copy.copy(self)  # so that a failure changes nothing
-        fitted._fit(X, y, sample_weight)
+        fitted._fit(X, y, sample_weight, groups)
         self.__dict__ = fitted.__dict__
         return self
 
@@ -119,10 +150,12 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         checks.whole("prior_choices", self.prior_choices)
         check_confidence(self.delta, self.delta_mc, "monte_carlo")
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         self._check_settings()
+        if groups is not None and self.rule != "single":
+            raise ValueError('groups needs rule="single"')
         target = str(getattr(y, "name", None) or "label")
-        y = validate_data(self, y=y)
+        y = validate_data(self, y=_plain_labels(y))
         frame = self._frame(X, reset=True)
         check_consistent_length(frame, y)
         check_classification_targets(y)
@@ -132,9 +165,15 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         sample_weight = weights.of_rows(sample_weight, len(labels))
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
 
-        prior_rows, rest = random_split(len(labels), self.prior_share, self.seed_)
+        if groups is None:
+            split = None
+            prior_rows, rest = random_split(len(labels), self.prior_share, self.seed_)
+        else:
+            split = GroupSplit(group_numbers(groups, len(labels)), self.prior_share, self.seed_)
+            prior_rows, rest = split.rows()
         columns = learn_columns(frame.iloc[prior_rows.numpy()])
         schema = Schema(columns, target, [str(label) for label in self.classes_])
+        warn_of_odd_classes(target, schema.classes)
         examples = Examples.of_table(schema.code(frame), labels)
         held_out = examples.subset(rest)
         model = {"width": self.width, "activation": self.activation, "prior_std": self.prior_std}
@@ -161,7 +200,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RedrawWarning)  # scikit-learn refits all the time
-            self._certify(net, examples, schema.classes)
+            self._certify(net, examples, schema.classes, split)
 
     def _class_weight(self) -> Any:
         """With the classes' numbers in place of their labels."""
@@ -173,12 +212,17 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
                 raise ValueError(f"class_weight names {label!r}, but the classes are {[*numbers]}")
         return {numbers[label]: weight for label, weight in self.class_weight.items()}
 
-    def _certify(self, net: Network, examples: Examples, names: list[str]) -> None:
+    def _certify(
+        self, net: Network, examples: Examples, names: list[str], split: GroupSplit | None
+    ) -> None:
         shared: dict[str, Any] = {"prior_choices": self.prior_choices, "class_names": names}
         self.net_: Any = net
         if self.rule == "single":
-            delta = self.delta + self.delta_mc
-            single = certify_single(net, examples, delta=delta, by_class=self.by_class, **shared)
+            shared |= {"delta": self.delta + self.delta_mc, "by_class": self.by_class}
+            if split is None:
+                single = certify_single(net, examples, **shared)
+            else:
+                single = certify_group_split(net, examples, split, **shared)
             self.net_, self.certificate_ = single.net, single.certificate
         else:
             self.certificate_ = certify(
@@ -191,7 +235,12 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             )
 
     def _frame(self, X: Any, *, reset: bool) -> pd.DataFrame:
-        """Under the names that the columns had in `fit`, or x0, x1, ... if they had none."""
+        """Under the names that the columns had in `fit`, or x0, x1, ... if they had none.
+
+        A label that is not text gets an x in front, so the column 2020 is x2020.
+        """
+        if reset:
+            self._label_names = ()
         if not isinstance(X, pd.DataFrame) or 0 in X.shape:
             X = validate_data(
                 self,
@@ -201,20 +250,28 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
                 ensure_all_finite=False,
                 ensure_min_samples=2 if reset else 1,
             )
-            return numbered(X, getattr(self, "feature_names_in_", None))
+            return numbered(X, getattr(self, "feature_names_in_", self._label_names or None))
         named = all(isinstance(name, str) for name in X.columns)
         if not reset and named and hasattr(self, "feature_names_in_"):
             return X  # whose columns are found by name
+        own = [f"x{label}" for label in X.columns]
+        if reset and not named:
+            self._label_names = tuple(own)
+        elif self._label_names and _match_by_name(own, list(self._label_names)):
+            return X.set_axis(own, axis=1)
         validate_data(self, X, reset=reset, skip_check_array=True)
-        names = getattr(self, "feature_names_in_", default_names(X.shape[1]))
+        names = getattr(self, "feature_names_in_", self._label_names or default_names(len(own)))
         return X.set_axis(names, axis=1)
 
     def encode(self, X: Any) -> np.ndarray:
-        """The float64 rows that `net_` takes: numbers, codes for text, and NaN for empty cells."""
+        """The float64 rows that `net_` takes: numbers, days, codes for text, NaN where empty."""
         check_is_fitted(self)
         if not isinstance(self.net_.scaler, TableEncoder):  # pickled by release 0.1
             return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
-        return Schema.from_spec(self.net_.scaler.schema).code(self._frame(X, reset=False))
+        schema = Schema.from_spec(self.net_.scaler.schema)
+        codes = schema.code(self._frame(X, reset=False))
+        schema.warn_of_new_categories((codes == UNKNOWN).sum(0), len(codes))
+        return codes
 
     def _inputs(self, X: Any) -> Tensor:
         return as_tensor("X", self.encode(X))

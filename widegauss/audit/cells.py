@@ -82,7 +82,7 @@ class Cells:
         return np.split(rows, np.flatnonzero(np.diff(self.labels[rows])) + 1)
 
     def share_labels(self, first: np.ndarray, second: np.ndarray, most: float) -> bool:
-        """Whether these pairs of rows differ in label under `most` times as often as random pairs."""
+        """Whether these pairs differ in label under `most` times as often as random pairs."""
         shares = np.unique(self.labels, return_counts=True)[1] / len(self.labels)
         expected = len(first) * (1 - shares @ shares)
         found = (self.labels[first] != self.labels[second]).sum()

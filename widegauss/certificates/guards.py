@@ -108,7 +108,7 @@ def _is_stateless(value: Any) -> bool:
 
 
 def _are_constants(values: Iterable[Any]) -> bool:
-    """Single values, which nothing changes in place. A list, an array or a tensor may be trained."""
+    """Values that nothing changes in place. A list, an array or a tensor may be trained."""
     return all(
         _are_constants(value)
         if isinstance(value, tuple)

@@ -33,7 +33,7 @@ RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 DataOption = Annotated[Path | None, typer.Option(help=_DATA_HELP)]
 NewDataOption = Annotated[Path, typer.Option(help=f"{_DATA_HELP} Of two splits, the test split.")]
 DecimalOption = Annotated[
-    Decimal | None, typer.Option(help="The decimal mark, where a CSV file does not show it.")
+    Decimal | None, typer.Option(help="The decimal mark, for numbers such as 1,234 in a CSV file.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")]
 
@@ -70,11 +70,21 @@ def train(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier run in the folder.")
     ] = False,
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(help="A column to leave out, such as a row number. Repeat it for several."),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(help="The column that says which rows belong together, such as the patient."),
+    ] = None,
 ) -> None:
     """Train a recipe, certify it, and print the certificate."""
     settings = read_recipe(recipe).with_flags(
         target=target,
         text=text or None,
+        drop=drop or None,
+        group=group,
         decimal=decimal,
         single=single,
         by_class=by_class,

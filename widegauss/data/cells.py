@@ -37,6 +37,16 @@ def name_key(name: object) -> str:
     return as_text(name).casefold()
 
 
+def loose_key(text: str) -> str:
+    """The same for the spellings that one name gets: Red and red, yes. and yes, 01234 and 1234."""
+    key = " ".join(text.casefold().replace("_", " ").strip(" .,;:!'\"").split())
+    return key.lstrip("0") or "0" if key.isdigit() else key or text
+
+
+def means_missing(text: str) -> bool:
+    return text.lower() in _NO_NUMBER
+
+
 def as_number(cell: object, decimal: str) -> float | None:
     """NaN for an empty cell, and None for one that holds no finite number."""
     if decimal == "point" or not isinstance(cell, str):
@@ -68,11 +78,8 @@ def by_either_mark(text: str) -> float | None:
     return as_number(text, "comma") if number is None else number
 
 
-def decimal_mark(cells: Iterable[str], separator: str, declared: str | None) -> str | None:
-    """The mark under which more of `cells` are numbers, or None if it makes no difference.
-
-    1,234 is a number under both. Where nothing else tells, `declared` does.
-    """
+def decimal_evidence(cells: Iterable[str]) -> tuple[str | None, set[str]]:
+    """The mark under which more of `cells` are numbers, and those like 1,234, which suit both."""
     lead, unclear = 0, set()
     for cell in cells:
         if "," not in cell and "." not in cell:
@@ -82,18 +89,13 @@ def decimal_mark(cells: Iterable[str], separator: str, declared: str | None) -> 
             lead += (by_point is not None) - (by_comma is not None)
         elif abs(by_point - by_comma) > 0:
             unclear.add(cell)
-    if lead:
-        return "point" if lead > 0 else "comma"
-    if not unclear:
-        return None
+    return "point" if lead > 0 else "comma" if lead < 0 else None, unclear
+
+
+def assumed_mark(unclear: set[str], separator: str) -> str | None:
+    """The point, unless one of these cells raises a doubt."""
     # Semicolons come from the countries that write a thousand as 1.000.
-    doubtful = [cell for cell in unclear if "," in cell or separator == ";"]
-    if doubtful and declared is None:
-        raise ValueError(
-            f"the mark in {min(doubtful)!r} may stand before decimals or between thousands: pass "
-            "--decimal point or --decimal comma"
-        )
-    return declared or "point"
+    return None if separator == ";" or any("," in cell for cell in unclear) else "point"
 
 
 def as_spreadsheet_text(text: str) -> str:

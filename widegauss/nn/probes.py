@@ -14,7 +14,6 @@ from torch import Tensor
 from widegauss._utils.precision import full_precision
 from widegauss.nn.fixed import tensor_attributes
 from widegauss.nn.table import TableEncoder
-from widegauss.reference.arguments import no_autocast
 
 if TYPE_CHECKING:
     from widegauss.nn.single import SingleNet
@@ -53,7 +52,7 @@ def _on_cpu(net: "SingleNet") -> "SingleNet":
 
 
 def _logits(net: "SingleNet", x: Tensor) -> Tensor:
-    with torch.device("cpu"), torch.no_grad(), no_autocast(x), full_precision():
+    with torch.device("cpu"), torch.no_grad(), full_precision():
         logits: Tensor = net(x.clone())
     return logits
 

@@ -31,10 +31,19 @@ def _check_spatial(mean: Tensor, dims: int, owner: str) -> None:
         )
 
 
-def _check_fit(mean: Tensor, kernel: list[int], padding: list[int], dilation: list[int]) -> None:
-    spatial = mean.shape[-len(kernel) :]
-    for size, taps, margin, gap in zip(spatial, kernel, padding, dilation, strict=True):
-        if size + 2 * margin < gap * (taps - 1) + 1:
+def _check_fit(
+    mean: Tensor,
+    kernel: list[int],
+    padding: list[int],
+    dilation: list[int],
+    overhang: list[int] | None = None,
+) -> None:
+    """`overhang` is how far a window may reach past the padding."""
+    spatial, overhang = mean.shape[-len(kernel) :], overhang or [0] * len(kernel)
+    for size, taps, margin, gap, over in zip(
+        spatial, kernel, padding, dilation, overhang, strict=True
+    ):
+        if size + 2 * margin + over < gap * (taps - 1) + 1:
             raise ValueError(
                 f"mean has shape {tuple(mean.shape)}, which with padding {padding} is too small "
                 f"for a kernel of size {kernel} and dilation {dilation}"
@@ -169,7 +178,9 @@ def pool(
     padding, dilation = _each("padding", padding, dims, 0), _each("dilation", dilation, dims, 1)
     if any(2 * margin > taps for margin, taps in zip(padding, kernel, strict=True)):
         raise ValueError(f"padding is {padding}, but must be at most half of kernel_size {kernel}")
-    _check_fit(mean, kernel, padding, dilation)
+    _check_fit(
+        mean, kernel, padding, dilation, [step - 1 for step in stride] if ceil_mode else None
+    )
     if mode == "avg":
         if dilation != [1] * dims:
             raise ValueError(f'dilation is {dilation}, but must be 1 unless mode="max"')

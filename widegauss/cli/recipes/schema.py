@@ -84,6 +84,8 @@ class DataKeys(Section):
     target: str | None = None
     classes: Annotated[list[Any], NotEmpty] | None = None
     text: list[str] | None = None
+    drop: list[str] | None = None
+    group: str | None = None
     decimal: Annotated[str, _by(checks.choice, options=DECIMAL_MARKS)] | None = None
 
 
@@ -181,7 +183,14 @@ class RecipeKeys(Section):
         return self
 
 
-_FOR_TABLES = {"data.target", "data.classes", "data.text", "data.decimal"}
+_FOR_TABLES = {
+    "data.target",
+    "data.classes",
+    "data.text",
+    "data.drop",
+    "data.group",
+    "data.decimal",
+}
 _NOT_FOR_TABLES = {
     "features",
     "data.positive",

@@ -10,8 +10,9 @@ from torch import Tensor
 from widegauss._utils.files import StrPath
 from widegauss.cli.recipes.recipe import Recipe
 from widegauss.data import sources
-from widegauss.data.cells import as_text
+from widegauss.data.cells import as_text, name_key
 from widegauss.data.examples import Examples
+from widegauss.data.groups import GroupSplit, group_numbers
 from widegauss.data.schema import Schema, find_column, learn_classes, learn_columns, numbered
 from widegauss.data.split import random_split
 from widegauss.data.table import TableFile
@@ -27,12 +28,15 @@ class LabelledTable:
         places = numbers.numpy()
         return LabelledTable(self.inputs.iloc[places], self.labels.iloc[places], self.separator)
 
-    def decimal(self, schema: Schema) -> str | None:
-        return None if self.separator is None else schema.decimal_in(self.inputs, self.separator)
-
-    def coded(self, schema: Schema, decimal: str | None = None) -> Examples:
+    def coded(self, schema: Schema) -> Examples:
         labels = schema.code_labels(self.labels)
-        return Examples.of_table(schema.code(self.inputs, decimal or self.decimal(schema)), labels)
+        decimal = None if self.separator is None else schema.decimal_in(self.inputs, self.separator)
+        return Examples.of_table(schema.code(self.inputs, decimal), labels)
+
+    def groups(self, name: str | None) -> Tensor | None:
+        if name is None:
+            return None
+        return group_numbers(find_column(self.inputs, name), len(self.inputs))
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class SplitTable:
     seen: Examples
     held_out: Examples
     test: Examples | None
+    group_split: GroupSplit | None
 
 
 def _of_arrays(x: np.ndarray, y: np.ndarray, target: str) -> LabelledTable:
@@ -67,12 +72,24 @@ def read_labelled(path: StrPath | None, target: str | None) -> Sequence[Labelled
     return [LabelledTable(frame.drop(columns=labels.name), labels, file.separator)]
 
 
+def _without(table: LabelledTable, names: Sequence[str]) -> pd.DataFrame:
+    """Its inputs, less the columns of those names."""
+    if name_key(table.labels.name) in map(name_key, names):
+        raise ValueError(f"{table.labels.name!r} is the target, so it is not for --drop or --group")
+    inputs = table.inputs.drop(columns=[find_column(table.inputs, name).name for name in names])
+    if inputs.columns.empty:
+        raise ValueError("--drop and --group leave no column to predict the target from")
+    return inputs
+
+
 def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
     options, prior = recipe.data, recipe.learned_prior or {}
     table, *test = read_labelled(path, options.get("target"))
-    prior_rows, rest = random_split(
-        len(table.labels), prior.get("share", 0.5), prior.get("seed", 0)
-    )
+    group, share, seed = options.get("group"), prior.get("share", 0.5), prior.get("seed", 0)
+    inputs = _without(table, [*options.get("drop", ()), *([] if group is None else [group])])
+    numbers = table.groups(group)
+    split = None if numbers is None else GroupSplit(numbers, share, seed)
+    prior_rows, rest = random_split(len(inputs), share, seed) if split is None else split.rows()
     seen = table.rows(prior_rows)
     if "classes" in options:
         classes = [as_text(name) for name in options["classes"]]
@@ -80,14 +97,20 @@ def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
             raise ValueError(f"data.classes is {classes}, but must be two or more distinct names")
     else:
         classes = learn_classes(seen.labels)
-    columns = learn_columns(seen.inputs, options.get("text", ()))
-    schema = Schema(columns, str(table.labels.name), classes, options.get("decimal"))
-    # The other rows settle the decimal mark only where it makes no difference to the prior's.
-    examples = table.coded(schema, seen.decimal(schema))
+    # A column may be named as text and also be left out.
+    text = [
+        name for name in options.get("text", ()) if find_column(seen.inputs, name).name in inputs
+    ]
+    columns = learn_columns(inputs.iloc[prior_rows.numpy()], text)
+    schema = Schema(columns, str(table.labels.name), classes, options.get("decimal"), group)
+    if table.separator is not None:
+        schema = schema.with_decimal_of(seen.inputs, table.separator)
+    examples = table.coded(schema)
     return SplitTable(
         schema,
         examples,
         examples.subset(prior_rows),
         examples.subset(rest),
         test[0].coded(schema) if test else None,
+        split,
     )

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import warnings
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,6 +45,17 @@ class NewRows:
             return checked(x, y, None, table=table)
 
         return Examples(len(inputs), fetch, in_memory=False, table=table)
+
+    def groups(self) -> pd.Series | None:
+        """Each row's group, if the run was trained on groups."""
+        scaler = self.net.scaler
+        name = scaler.schema.get("group") if isinstance(scaler, TableEncoder) else None
+        if name is None:
+            return None
+        if sources.holds_arrays(self.path):
+            raise ValueError(f"the run counts groups, so it needs a table with the column {name!r}")
+        file = TableFile.open(self.path, [name])
+        return pd.concat(find_column(frame, name) for frame in file.chunks())
 
     def _chunks(self, *, labelled: bool) -> Iterator[Chunk]:
         if not isinstance(self.net.scaler, TableEncoder):
@@ -94,24 +103,15 @@ class NewRows:
         needed = [column.name for column in schema.columns if column.needed]
         file, decimal = TableFile.open(self.path, [*needed, schema.target]), None
         for frame in file.chunks():
-            decimal = decimal or schema.decimal_in(frame, file.separator)
+            decimal = schema.decimal_in(frame, file.separator, decimal)
             labels = schema.code_labels(find_column(frame, schema.target)) if labelled else None
             yield schema.code(frame, decimal), labels
 
 
 def _noting_new_categories(schema: Schema, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """A new category is no error, but a column of little else was most likely written anew."""
-    text = {place: column.name for place, column in enumerate(schema.columns) if column.categories}
-    unknown: Counter[str] = Counter()
-    rows = 0
+    unknown, rows = np.zeros(len(schema.columns), np.int64), 0
     for codes, labels in chunks:
-        unknown.update({name: int((codes[:, i] == UNKNOWN).sum()) for i, name in text.items()})
+        unknown += (codes == UNKNOWN).sum(0)
         rows += len(codes)
         yield codes, labels
-    for name, count in unknown.items():
-        if count > max(10, 0.9 * rows):
-            warnings.warn(
-                f"{count:,} of the {rows:,} cells in the column {name!r} are categories that the "
-                "network does not know: are they spelled as they were in training?",
-                stacklevel=1,
-            )
+    schema.warn_of_new_categories(unknown, rows)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss.certificates import Certificate, VerificationError, evaluate, verify
 from widegauss.certificates.certify import METHODS
+from widegauss.certificates.sample import own_names
 from widegauss.cli.recipes import Recipe, read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network, wide_options
 from widegauss.cli.recipes.tables import read_labelled
@@ -90,11 +92,15 @@ def train_run(
     return Run(run, cert, test_error, seconds)
 
 
-def _training_examples(recipe: Recipe, net: Network, data: StrPath | None) -> Examples:
+def _training_examples(
+    recipe: Recipe, net: Network, data: StrPath | None
+) -> tuple[Examples, Tensor | None]:
+    """With their groups, if they have any."""
     if isinstance(net.scaler, TableEncoder):
         schema = Schema.from_spec(net.scaler.schema)
-        return read_labelled(data, schema.target)[0].coded(schema)
-    return as_examples(*recipe_data(recipe, data).train)
+        table = read_labelled(data, schema.target)[0]
+        return table.coded(schema), table.groups(schema.group)
+    return as_examples(*recipe_data(recipe, data).train), None
 
 
 def _prior_of(recipe: Recipe, net: Network, examples: Examples) -> Network:
@@ -114,11 +120,14 @@ def verify_run(
     folder.require(run, folder.CERTIFICATE_FILE, folder.RECIPE_FILE, saving.MODEL_FILE)
     cert = Certificate.load(Path(run, folder.CERTIFICATE_FILE))
     recipe, net = read_recipe(Path(run, folder.RECIPE_FILE)), saving.load(run)
-    examples = _training_examples(recipe, net, data)
+    examples, groups = _training_examples(recipe, net, data)
     if cert.prior_choices < recipe.prior_choices:
         raise VerificationError("prior_choices was changed: the recipe declares more")
     certified: Any = net if cert.method in METHODS else load_single(run)
-    held = verify(cert, certified.to(usable_device(device)), examples, progress=progress)
+    certified.to(usable_device(device))
+    held = verify(cert, certified, examples, progress=progress, groups=groups)
+    if cert.class_names not in ((), own_names(certified)):
+        raise VerificationError("the class names were changed: they are not the model's")
     if certified is not net and weights_hash(net) != weights_hash(certified.source):
         raise VerificationError(f"{saving.MODEL_FILE} was changed: it is not the single network's")
     if isinstance(net, WideNet) and _settings(net) != _settings(_prior_of(recipe, net, examples)):

@@ -112,6 +112,7 @@ def certify_run(
         by_class=by_class,
         fresh=fresh,
         class_names=own.class_names or None,
+        groups=rows.groups(),
     )
     if out is not None:
         cert.save(out)

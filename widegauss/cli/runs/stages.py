@@ -7,6 +7,7 @@ import torch
 
 from widegauss._utils.files import StrPath
 from widegauss.certificates import Certificate, certify, certify_single
+from widegauss.certificates.single import certify_group_split
 from widegauss.cli.recipes import Recipe
 from widegauss.cli.recipes.building import (
     recipe_data,
@@ -16,6 +17,7 @@ from widegauss.cli.recipes.building import (
 )
 from widegauss.cli.recipes.tables import recipe_table
 from widegauss.data.examples import Examples, as_examples
+from widegauss.data.groups import GroupSplit
 from widegauss.nn import Network, SingleNet
 from widegauss.training import History, fit, learn_prior
 from widegauss.training.table import learn_table_prior
@@ -33,6 +35,7 @@ class Task:
     counted: Examples  # those that the prior did not see
     test: Examples | None
     prior_history: History = field(default_factory=list)
+    group_split: GroupSplit | None = None
 
 
 def array_task(
@@ -66,7 +69,15 @@ def table_task(recipe: Recipe, path: StrPath | None, device: torch.device, progr
     )
     prior.net.provenance.prior_choices = recipe.prior_choices
     classes = table.schema.classes
-    return Task(prior.net, classes, table.examples, table.held_out, table.test, prior.history)
+    return Task(
+        prior.net,
+        classes,
+        table.examples,
+        table.held_out,
+        table.test,
+        prior.history,
+        table.group_split,
+    )
 
 
 def train_posterior(recipe: Recipe, task: Task, work: Path, progress: bool) -> History:
@@ -83,6 +94,8 @@ def train_posterior(recipe: Recipe, task: Task, work: Path, progress: bool) -> H
 def check_certifying(recipe: Recipe) -> None:
     if recipe.certify.get("by_class") and not recipe.certify.get("single"):
         raise ValueError("bounds by class are for a single network: pass --single too")
+    if "group" in recipe.data and not recipe.certify.get("single"):
+        raise ValueError("a bound for rows in groups is for a single network: pass --single too")
 
 
 def certify_task(
@@ -98,7 +111,13 @@ def certify_task(
     delta = options.get("delta", _DELTA)
     if options.get("method") != "berry_esseen":
         delta += options.get("delta_mc", _DELTA_MC)
-    result = certify_single(
-        task.net, task.examples, delta=delta, **single, class_names=names, progress=progress
-    )
+    if task.group_split is None:
+        result = certify_single(
+            task.net, task.examples, delta=delta, **single, class_names=names, progress=progress
+        )
+    else:
+        single.pop("candidates", None)
+        result = certify_group_split(
+            task.net, task.examples, task.group_split, delta=delta, **single, class_names=names
+        )
     return result.certificate, result.net
