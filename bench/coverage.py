@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import widegauss as wg
 from bench import narrow
 from bench.timing import write_json
-from widegauss.certificates.kinds import draw, held_out
+from widegauss.certificates.kinds import draw, grouped, held_out
 
 LEVEL = 0.2
 
@@ -50,13 +50,23 @@ def draw_fails(seed: int) -> bool:
     return single.certificate.bound < 0.5
 
 
-def held_out_fails(seed: int) -> bool:
-    """The best of four fixed classifiers, judged on the counted rows."""
-    x, y = noise(200, 16, 2, seed)
+def best_of_four_fails(x: Tensor, y: Tensor, groups: Tensor | None = None) -> bool:
+    """Of fixed classifiers, judged on the counted rows."""
     best = min(
         (nn.Linear(16, 2) for _ in range(4)), key=lambda model: int((model(x).argmax(1) != y).sum())
     )
-    return wg.certify_held_out(best, x, y, delta=LEVEL, prior_choices=4).bound < 0.5
+    return wg.certify_held_out(best, x, y, delta=LEVEL, prior_choices=4, groups=groups).bound < 0.5
+
+
+def held_out_fails(seed: int) -> bool:
+    return best_of_four_fails(*noise(200, 16, 2, seed))
+
+
+def grouped_fails(seed: int) -> bool:
+    """Forty groups of 1 to 30 rows, which share a label and nearly their input."""
+    x, y = noise(40, 16, 2, seed)
+    groups = torch.repeat_interleave(torch.randint(1, 31, (40,)))
+    return best_of_four_fails(x[groups] + 0.1 * torch.randn(len(groups), 16), y[groups], groups)
 
 
 def by_class_fails(seed: int) -> bool:
@@ -79,6 +89,10 @@ def without_choices() -> AbstractContextManager[Any]:
     return mock.patch.object(held_out, "binomial_bound", lambda *args: real(*args[:-1], 1))
 
 
+def counting_rows() -> AbstractContextManager[Any]:
+    return mock.patch.object(grouped.Grouped, "tallies", held_out.HeldOut.tallies)
+
+
 def without_sharing_delta() -> AbstractContextManager[Any]:
     real = held_out.HeldOut.bound_of
     return mock.patch.object(
@@ -95,6 +109,7 @@ KINDS: dict[str, tuple[Callable[[int], bool], Callable[[], AbstractContextManage
     "draw": (draw_fails, without_log_ratio),
     "held_out": (held_out_fails, without_choices),
     "by_class": (by_class_fails, without_sharing_delta),
+    "grouped": (grouped_fails, counting_rows),
 }
 
 
@@ -115,9 +130,7 @@ def step_failures(samples: int) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=300)
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parent / "results" / "coverage.json"
-    )
+    parser.add_argument("--out", type=Path, default=Path("runs/coverage.json"))
     args = parser.parse_args()
     warnings.simplefilter("ignore", wg.RedrawWarning)
     found = {kind: failures(kind, args.samples) for kind in KINDS}

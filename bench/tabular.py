@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--table", nargs=2, action="append", metavar=("NAME", "TARGET"))
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/tabular.json")
+    parser.add_argument("--out", type=Path, default=Path("runs/tabular.json"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", wg.RedrawWarning)
 

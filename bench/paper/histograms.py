@@ -1,10 +1,12 @@
 """Sampled outputs under their predicted Gaussians: python -m bench.paper.histograms."""
 
+import argparse
+from pathlib import Path
+
 import torch
 from matplotlib.figure import Figure
 
 import widegauss as wg
-from bench.paper import IMAGES, RESULTS
 from bench.paper.toy import clusters
 from bench.timing import write_json
 
@@ -12,6 +14,10 @@ DRAWS = 200_000
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Path("runs/paper_histograms.json")
+    parser.add_argument("--out", type=Path, default=default, help="the plot goes beside it")
+    out = parser.parse_args().out
     x, y = clusters(6000)
     net, probe = wg.WideNet(4, 1200, 3), x[:1]
     figure = Figure(figsize=(9, 4.6), layout="constrained")
@@ -32,9 +38,8 @@ def main() -> None:
             axis.plot(grid, gaussian.log_prob(grid).exp(), color="black", label="N(M, Q)")
             axis.set(title=f"output {i}, {stage}", yticks=[])
     figure.axes[0].legend(fontsize="small", loc="upper left")
-    IMAGES.mkdir(parents=True, exist_ok=True)
-    figure.savefig(IMAGES / "histograms.png", dpi=100)
-    write_json(RESULTS / "paper_histograms.json", {"draws": DRAWS, "distance": distances})
+    write_json(out, {"draws": DRAWS, "distance": distances})
+    figure.savefig(out.with_suffix(".png"), dpi=100)
     print("Kolmogorov distance from the Gaussian:", distances)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 import widegauss as wg
-from bench.paper import RESULTS
 from bench.timing import write_json
 from widegauss.cli.recipes import Recipe, read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
@@ -87,7 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
     parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--out", type=Path, default=RESULTS / "paper_tables.json")
+    parser.add_argument("--out", type=Path, default=Path("runs/paper_tables.json"))
     args = parser.parse_args()
     print("Each cell is ours (the paper's).\n")
     print("| data | method | rate |", " | ".join(COLUMNS), "|\n" + "|---" * 8 + "|")

@@ -4,11 +4,11 @@ Each is measured against width, on two of the toy clusters.
 """
 
 import argparse
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
 import widegauss as wg
-from bench.paper import IMAGES, RESULTS
 from bench.paper.toy import clusters
 from bench.timing import write_json
 
@@ -54,7 +54,7 @@ def measure(width: int) -> dict[str, float]:
     }
 
 
-def plot(rows: list[dict[str, float]]) -> None:
+def plot(rows: list[dict[str, float]], path: Path) -> None:
     figure = Figure(figsize=(11, 3.5), layout="constrained")
     widths = [row["width"] for row in rows]
     for axis, (title, names) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
@@ -66,19 +66,21 @@ def plot(rows: list[dict[str, float]]) -> None:
     )
     for axis in figure.axes:
         axis.legend(fontsize="small")
-    IMAGES.mkdir(parents=True, exist_ok=True)
-    figure.savefig(IMAGES / "width.png", dpi=100)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widest", type=int, default=18, help="as a power of two")
-    rows = []
-    for power in range(4, parser.parse_args().widest + 1, 2):
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/paper_width.json"), help="the plot goes beside it"
+    )
+    options, rows = parser.parse_args(), []
+    for power in range(4, options.widest + 1, 2):
         rows.append(measure(2**power))
         print(", ".join(f"{name} {value:.4g}" for name, value in rows[-1].items()), flush=True)
-    write_json(RESULTS / "paper_width.json", {"examples": EXAMPLES, "rows": rows})
-    plot(rows)
+    write_json(options.out, {"examples": EXAMPLES, "rows": rows})
+    plot(rows, options.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":
