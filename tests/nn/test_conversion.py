@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torchvision
-from tasks import blobs
+from tasks import blobs, small_cnn
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
@@ -279,3 +279,12 @@ def test_text_classifiers_get_their_masks(family, freeze):
     wrong = (expected.argmax(1) != torch.arange(6) % 2).sum()
     assert wg.certify_held_out(module, rows).errors == wrong
     assert len(wg.fit(net, rows, epochs=1, progress=False)) == 1
+
+
+@pytest.mark.parametrize(
+    "make", [small_cnn, lambda: nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))]
+)
+def test_a_converted_module_compiles_whole(make):
+    net, x = wg.stochastic(make(), seen=None, prior_std=1e-6), torch.randn(4, 6)
+    M, _ = torch.compile(net, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(M, net(x)[0], atol=1e-4, rtol=0)

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import ks_2samp
@@ -94,6 +95,7 @@ def test_a_modules_parameters_are_frozen_sealed_and_saved(tmp_path):
 
 
 SLOPE = torch.tensor(0.3)
+FREQUENCY, LIMITS, GAINS = 3.0, (-1, np.float32(2)), [0.5]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,9 @@ SLOPE = torch.tensor(0.3)
         (lambda y: y * torch.tanh(y) * math.pi, None),
         (functools.partial(nn.functional.elu, alpha=0.5), None),
         (torch.atan, None),
+        (lambda y: torch.sin(FREQUENCY * y), None),
+        (lambda y: y.clamp(*LIMITS), None),
+        (lambda y: y * GAINS[0], "cannot be sealed"),
         (lambda y: y * SLOPE, "cannot be sealed"),
         (lambda y, slope=SLOPE: y * slope, "cannot be sealed"),
         (functools.partial(torch.mul, SLOPE), "cannot be sealed"),

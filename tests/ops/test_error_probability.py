@@ -242,3 +242,34 @@ def test_the_libraries_factorise_a_large_Q_and_the_kernel_takes_the_rest(
     for ours, theirs in zip(found, expected, strict=True):
         assert torch.equal(ours[1], theirs[1])
         assert_near([ours[[0, 3, 4]]], [theirs[[0, 3, 4]]])
+
+
+@both
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize(
+    ("dtype", "variance"),
+    [
+        (torch.float32, 1e-20),
+        (torch.float32, 1e-30),
+        (torch.float64, 1e-60),
+        (torch.float64, 1e-300),
+    ],
+)
+def test_a_tiny_covariance_decides_each_row_and_has_no_gradient(
+    ops, classes, dtype, variance, device
+):
+    M = Random(device).normal(17, classes).to(dtype).requires_grad_()
+    Q = torch.diag_embed(torch.full_like(M, variance)).requires_grad_()
+    target = torch.arange(17, device=device) % classes
+    error = ops.error_probability(M, Q, target, seed=1)
+    assert torch.equal(error, (M.argmax(1) != target).to(dtype))
+    assert not any(gradient.any() for gradient in torch.autograd.grad(error.sum(), (M, Q)))
+
+
+@both
+def test_the_log_has_its_gradient_under_a_tiny_covariance(ops, device):
+    """Far behind, log P is -gap² / 2v, where v is the margin's variance."""
+    M = torch.tensor([[0.0, 3.0]], dtype=torch.float64, device=device, requires_grad=True)
+    Q, target = torch.diag_embed(torch.full_like(M, 1e-30)), torch.tensor([0], device=device)
+    ops.log_correct_probability(M, Q, target).backward()
+    assert M.grad[0].tolist() == pytest.approx([1.5e30, -1.5e30])

@@ -1,6 +1,7 @@
 """conv_moments and pool_moments."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from op_cases import Random, assert_near, both, leaves
 from torch.nn import functional
 
 import widegauss as wg
+from widegauss.reference.maximum import ABSENT
 
 every_dims = pytest.mark.parametrize("dims", [1, 2, 3])
 WINDOWS = [
@@ -147,3 +149,19 @@ def test_errors_name_the_argument(ops):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_ceil_mode_takes_just_the_sizes_that_torch_takes(mode, device):
+    pool = functional.avg_pool2d if mode == "avg" else functional.max_pool2d
+    gaps = [{}] if mode == "avg" else [{"dilation": 1}, {"dilation": 2}]
+    for size, taps, stride, padding, gap in product((1, 2, 4), (3, 4), (1, 2, 3), (0, 1), gaps):
+        x = Random(device).normal(1, 2, size, 5)
+        window = {"stride": stride, "padding": padding, "ceil_mode": True, **gap}
+        try:
+            expected = pool(x, taps, **window).clamp(min=ABSENT)  # a window of padding alone
+        except RuntimeError:
+            with pytest.raises(ValueError, match="too small"):
+                wg.pool_moments(x, 0.0, taps, mode, **window)
+        else:
+            torch.testing.assert_close(wg.pool_moments(x, 0.0, taps, mode, **window)[0], expected)

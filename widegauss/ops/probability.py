@@ -89,6 +89,9 @@ def error_probability(
 def log_correct_probability(
     M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
 ) -> Tensor:
-    """log(1 - `error_probability`), with a finite value and gradient far into the tail."""
+    """log(1 - `error_probability`), with a finite value and gradient far into the tail.
+
+    On a wrong row the gradient by Q grows as 1 / Q², which leaves float32 below a Q of 1e-19.
+    """
     log_correct: Tensor = _log_correct_probability(M, Q, target, points, seed)
     return log_correct

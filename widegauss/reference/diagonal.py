@@ -22,7 +22,7 @@ def _hazard(z: Tensor) -> Tensor:
     return math.sqrt(2 / math.pi) / erfcx(-z / math.sqrt(2))
 
 
-def _log_cdf(z: Tensor) -> Tensor:
+def log_cdf(z: Tensor) -> Tensor:
     """log N(z). The gradient of torch's own cancels to noise far in the tail."""
     low = z.clamp(max=-1)
     tail = (erfcx(-low / math.sqrt(2)) / 2).log() - low * low / 2
@@ -104,7 +104,7 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
     b = torch.where(a < _FAR_SCORE, own_sigma / sigma, 0.0)
 
     t, log_mass, rare = _nodes(a.detach(), b.detach(), points)
-    log_product = _log_cdf(a[:, None] + b[:, None] * t[:, :, None]).sum(2)
+    log_product = log_cdf(a[:, None] + b[:, None] * t[:, :, None]).sum(2)
     misses = torch.where(rare, -(log_mass.exp() * log_product.expm1()).sum(1), 0.0)
     log_total = (log_mass + log_product).logsumexp(1)
     log_total = log_total - log_total.detach().clamp(min=0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from widegauss.reference import arguments
 from widegauss.reference.arguments import DEFAULT_POINTS, Seed
-from widegauss.reference.diagonal import diagonal_log_correct
+from widegauss.reference.diagonal import diagonal_log_correct, log_cdf
 from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
 
@@ -53,7 +53,7 @@ def _quantile(log_p: Tensor) -> Tensor:
     z = torch.where(fixed < -600, far, torch.special.ndtri(fixed.exp()))
     for _ in range(2):
         ratio = math.sqrt(math.pi / 2) * torch.special.erfcx(-z / math.sqrt(2))
-        z = z + (log_p - torch.special.log_ndtr(z)) * ratio
+        z = z + (log_p - log_cdf(z)) * ratio
     return z
 
 
@@ -90,7 +90,7 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Tensor
     for i in range(classes - 1):
         free = (rest[:, 0, 0] > negligible_share(M.dtype) * variance[:, i].abs())[:, None]
         pivot = torch.where(free, rest[:, 0, :1] * flag, 1.0).sqrt()
-        log_mass = torch.special.log_ndtr((centre[..., 0] / pivot).clamp(-1e100, 1e100))
+        log_mass = log_cdf((centre[..., 0] / pivot).clamp(-1e100, 1e100))
         certain = torch.where(centre[..., 0] > 0, 0.0, -math.inf)  # a tie is an error
         log_weight = log_weight + torch.where(free, log_mass, certain)
         if i < classes - 2:
