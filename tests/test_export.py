@@ -1,11 +1,12 @@
 import json
+import zipfile
 
 import numpy as np
 import pytest
 import torch
 from loans import loans
 from processes import python
-from tasks import blobs
+from tasks import blobs, small_cnn
 from torch import nn
 
 import widegauss as wg
@@ -140,3 +141,12 @@ def test_a_file_that_predicts_otherwise_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="differs from the certified one"):
         wg.export(single, tmp_path / "m.pt2")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_program_names_no_folder_of_its_author(tmp_path):
+    single = wg.certify_single(wg.stochastic(small_cnn(), seen=None), *blobs(), candidates=1).net
+    wg.export(single, tmp_path / "m.pt2")
+    with zipfile.ZipFile(tmp_path / "m.pt2") as archive:
+        contents = b"".join(map(archive.read, archive.namelist()))
+    for folder in (wg.__path__[0], torch.__path__[0], tmp_path):
+        assert str(folder).encode() not in contents

@@ -13,7 +13,9 @@ import widegauss as wg
 from widegauss.data.split import random_split
 from widegauss.sklearn import CertifiedClassifier
 
-pytestmark = pytest.mark.filterwarnings("ignore::widegauss.TrainingWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::widegauss.TrainingWarning", "ignore::widegauss.RedrawWarning"
+)
 QUICK = {"width": 32, "epochs": 1, "votes": 15, "mc_error": 0.05}
 # Rows of weight 0 are still counted, and repeated rows would not be an independent sample.
 WEIGHTS_ARE_NOT_REPEATS = {"check_sample_weight_equivalence_on_dense_data": "by design"}
@@ -127,3 +129,39 @@ def test_only_contested_rows_are_drawn_and_the_answers_are_the_votes():
     with mock.patch.object(model.net_, "votes", wraps=model.net_.votes) as votes:
         np.testing.assert_array_equal(model.predict(X_new), voted)
     assert 0 < len(votes.call_args.args[0]) < 500
+
+
+@pytest.mark.parametrize("labels", [[2020, 2021], [0, 1], [1, 0]])
+def test_columns_are_matched_by_labels_that_are_not_text(labels):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=labels)
+    model = CertifiedClassifier(**QUICK, rule="single").fit(X, X.iloc[:, 0] > 0)
+    np.testing.assert_array_equal(model.encode(X.iloc[:, ::-1]), X)
+    np.testing.assert_array_equal(model.encode(X.to_numpy()), X)
+    if labels != [0, 1]:
+        with pytest.raises(ValueError, match=f"no column 'x{labels[0]}'"):
+            model.predict(X.set_axis([7, 8], axis=1))
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("Int64", "i"), ("boolean", "b")])
+def test_nullable_labels_keep_their_kind(dtype, kind):
+    X, y = inputs_and_labels(200)
+    labels, model = (y == "late").astype(dtype), CertifiedClassifier(**QUICK, rule="single")
+    assert model.fit(X, labels).predict(X).dtype.kind == kind
+    with pytest.raises(ValueError, match=r"y is missing .* in row 3"):
+        model.fit(X, labels.mask(labels.index == 3))
+
+
+@pytest.mark.filterwarnings("error::widegauss.RedrawWarning")
+def test_other_settings_on_one_hold_out_are_warned_of_but_a_refit_is_not():
+    rows, model = inputs_and_labels(200, seed=77), CertifiedClassifier(**QUICK, rule="single")
+    model.fit(*rows).fit(*rows).set_params(width=16, prior_choices=2).fit(*rows)
+    with pytest.warns(wg.RedrawWarning, match="3 models"):
+        model.set_params(width=8).fit(*rows)
+
+
+def test_odd_labels_and_unknown_categories_are_warned_of():
+    X, y = inputs_and_labels(200)
+    with pytest.warns(UserWarning, match="'LATE' and 'late' are two classes"):
+        model = CertifiedClassifier(**QUICK, rule="single").fit(X, y.mask(y.index < 9, "LATE"))
+    with pytest.warns(UserWarning, match="1 of the 200 cells in the column 'region'"):
+        model.predict(X.assign(region=X["region"].mask(X.index == 5, "west")))

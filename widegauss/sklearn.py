@@ -198,9 +198,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
                 sample_weight=weights.of_rows(sample_weight, len(labels), rest),
                 **shared,
             )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RedrawWarning)  # scikit-learn refits all the time
-            self._certify(net, examples, schema.classes, split)
+        self._certify(net, examples, schema.classes, split)
 
     def _class_weight(self) -> Any:
         """With the classes' numbers in place of their labels."""
@@ -224,7 +222,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             else:
                 single = certify_group_split(net, examples, split, **shared)
             self.net_, self.certificate_ = single.net, single.certificate
-        else:
+            return
+        # Scikit-learn refits the same model all the time.
+        with warnings.catch_warnings(action="ignore", category=RedrawWarning):
             self.certificate_ = certify(
                 net,
                 examples,

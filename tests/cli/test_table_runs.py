@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from commandline import widegauss
+from dependent_tables import visits
 from loans import loans
 from scipy.stats import beta
 
@@ -188,3 +189,63 @@ def test_mistakes_are_named_before_training(tmp_path):
     assert "pass --target" in widegauss("train", "table", *data)[0]
     assert "the recipe `table`" in widegauss("train", "digits", *data)[0]
     assert not list(tmp_path.glob("run*"))
+
+
+def test_a_run_on_groups(tmp_path, capsys):
+    frame = visits(np.random.default_rng(0)).sort_values("y").assign(Id=lambda t: range(len(t)))
+    assert train(tmp_path / "rows", frame, target="y")[0] == 0
+    for text in (capsys.readouterr().err, Page(tmp_path / "rows" / "run" / "report.html").text):
+        assert "'Id' numbers the rows" in text and "column 'patient'" in text
+
+    cures, run = ("--group", "PATIENT", "--drop", "id", "--by-class"), tmp_path / "run"
+    assert train(tmp_path, frame, *cures, target="y")[0] == 0
+    net = single(tmp_path)
+    assert [column["name"] for column in net.scaler.schema["columns"]] == list(frame)[:6]
+    assert net.certificate.details["groups"] == 100 and net.certificate.bound > 0.3
+    assert "warning" not in capsys.readouterr().err
+    assert "a random row of a new group" in Page(run / "report.html").text
+    assert widegauss("verify", run, "--data", tmp_path / "t.csv")[0] == 0
+    frame.assign(patient=frame["Id"]).to_csv(tmp_path / "other.csv")
+    assert "groups were changed" in widegauss("verify", run, "--data", tmp_path / "other.csv")[0]
+
+    new = visits(np.random.default_rng(1), 70)
+    assert len(predictions(run, new.iloc[:, :6], tmp_path / "new.csv")) == len(new) + 1
+    certify = ("certify", run, "--data", tmp_path / "new.csv", "--fresh")
+    new.drop(columns="patient").to_csv(tmp_path / "new.csv")
+    assert "no column 'PATIENT'" in widegauss(*certify)[0]
+    new.to_csv(tmp_path / "new.csv")
+    assert "the mean over 70 groups" in widegauss(*certify)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--group", "regoin"), "Did you mean 'region'"),
+        (("--group", "age"), "has no group"),
+        (("--group", "id", "--no-single"), "pass --single"),
+        (("--drop", "State"), "is the target"),
+        ([f"--drop={name}" for name in list(loans())[:-1]], "leave no column"),
+    ],
+)
+def test_mistakes_in_drop_and_group(tmp_path, flags, cause):
+    assert cause in train(tmp_path, loans(), *flags)[0]
+
+
+def test_the_decimal_mark_and_the_dates_are_read_as_in_training(tmp_path):
+    random = np.random.default_rng(0)
+    size, days = random.uniform(0, 3000, 600).round(2), random.integers(0, 3000, 600)
+    frame = pd.DataFrame({"size": size, "day": pd.to_datetime(days, unit="D").strftime("%d/%m/%Y")})
+    frame["state"] = np.where((size > 1000) & (days > 500), "late", "paid")
+    assert train(tmp_path, frame, sep="\t", decimal=",")[0] == 0
+    new = pd.DataFrame({"size": "2.500", "day": ["01/02/1977", "01/02/1970"]})
+    assert predictions(tmp_path / "run", new, tmp_path / "new.csv", sep="\t")[1:] == [
+        "late",
+        "paid",
+    ]
+    new.to_csv(tmp_path / "new.csv")  # with another separator, and so perhaps with another mark
+    assert "--decimal" in widegauss("predict", tmp_path / "run", "--data", tmp_path / "new.csv")[0]
+    point = widegauss(
+        "predict", tmp_path / "run", "--data", tmp_path / "new.csv", "--decimal=point"
+    )
+    assert point[1].split()[1:] == ["paid", "paid"]
+    assert widegauss("verify", tmp_path / "run", "--data", tmp_path / "t.csv")[0] == 0

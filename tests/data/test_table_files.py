@@ -176,3 +176,61 @@ def test_targets():
 def test_names_stay_text_in_a_spreadsheet():
     names = ["=1+1", "@x", "-2+3", "+cmd", "-1", "+", "plain"]
     assert [*map(as_spreadsheet_text, names)] == ["'=1+1", "'@x", "'-2+3", "'+cmd", *names[4:]]
+
+
+def rows(count, **changed):
+    """Its row n, below the header, is on line n + 1."""
+    lines = [changed.get(f"row{n}", f"{n},red,{'ab'[n % 2]}") for n in range(1, count + 1)]
+    return "\n".join(["size,colour,label", *lines]) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (rows(99, row9='9,"red,b', row70='70,12",a'), "quote in row 10 .* 61 in all"),
+        (rows(99, row60='60,"red,a'), "quote in row 61 "),
+        (rows(99, row9='9,"red,b', row70='"70",red,a'), "quote in row 10 "),
+        (
+            rows(99, row9='9,"red,b', row70='70,12",a')
+            .replace("b\n", "b,\n")
+            .replace("a\n", "a,\n"),
+            "quote in row 10",
+        ),
+        (rows(9, row1="1,red,b,,a"), "row 2 of .* more cells"),
+        (rows(9, row2='2,"dark\nred",a', row5="5,red,b,,,a"), r"row 6 \(line 7\) of .* more cells"),
+    ],
+    ids=[
+        "a pair of quotes",
+        "one quote",
+        "before a quoted cell",
+        "trailing commas",
+        "first row",
+        "two lines",
+    ],
+)
+def test_rows_that_would_be_lost_or_cut_are_refused(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (rows(9, row3='3,"red,b', row4='4,12",a'), "quote in row 4 .*  1 in all"),
+        (rows(9, row3="3,red"), "row 4 of .* has 2 cells, but the header has 3"),
+        (rows(9, row3="3,5,red,"), "row 4 of .* has 4 cells, .* may have moved"),
+    ],
+    ids=["quotes", "short", "long"],
+)
+def test_rows_that_may_be_misread_are_warned_of(tmp_path, content, cause):
+    (tmp_path / "t.csv").write_text(content)
+    with pytest.warns(UserWarning, match=cause):
+        TableFile.open(tmp_path / "t.csv", ["label"]).read()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cell", ["x" * 200_000, "a note,\nof\nthree lines"], ids=["long", "lines"])
+def test_a_large_cell_is_read_whole(tmp_path, cell):
+    (tmp_path / "t.csv").write_text(rows(9, row2=f'2,"{cell}",a'))
+    frame = TableFile.open(tmp_path / "t.csv", ["label"]).read()
+    assert frame["colour"].tolist() == ["red", cell, *["red"] * 7]

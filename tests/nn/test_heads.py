@@ -98,6 +98,15 @@ SLOPE = torch.tensor(0.3)
 FREQUENCY, LIMITS, GAINS = 3.0, (-1, np.float32(2)), [0.5]
 
 
+def adapting(scale=1.0):
+    def activation(y):
+        nonlocal scale
+        scale += 1e-9 * float(y.std())
+        return y / scale
+
+    return activation
+
+
 @pytest.mark.parametrize(
     ("activation", "cause"),
     [
@@ -107,6 +116,7 @@ FREQUENCY, LIMITS, GAINS = 3.0, (-1, np.float32(2)), [0.5]
         (lambda y: torch.sin(FREQUENCY * y), None),
         (lambda y: y.clamp(*LIMITS), None),
         (lambda y: y * GAINS[0], "cannot be sealed"),
+        (adapting(), "cannot be sealed"),
         (lambda y: y * SLOPE, "cannot be sealed"),
         (lambda y, slope=SLOPE: y * slope, "cannot be sealed"),
         (functools.partial(torch.mul, SLOPE), "cannot be sealed"),

@@ -11,6 +11,9 @@ from release2_programs import RELEASE, orders, plain_module
 
 import widegauss as wg
 from widegauss.cli import runs
+from widegauss.data.examples import Examples
+from widegauss.data.schema import Schema
+from widegauss.nn.formats import format2
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the column '(colour|day)'")
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -28,7 +31,7 @@ def test_a_pickled_estimator_predicts_as_it_did_and_verifies(rule):
     shares = model.predict_proba(orders(30, seed=1)[0])
     assert shares.tolist() == [pytest.approx(row) for row in EXPECTED[rule]["shares"]]
     X, y = orders()
-    examples = wg.data.examples.Examples.of_table(model.encode(X), y == "paid")
+    examples = Examples.of_table(model.encode(X), y == "paid")
     assert model.certificate_.bound == EXPECTED[rule]["bound"] and str(model.certificate_)
     assert wg.verify(model.certificate_, model.net_, examples)
     with pytest.raises(wg.VerificationError, match="class names"):
@@ -41,6 +44,15 @@ def test_a_table_run_verifies_predicts_as_it_did_and_exports(tmp_path):
     runs.predict_run(RELEASE / "orders", tmp_path / "new.tsv", out=tmp_path / "p.csv")
     assert (tmp_path / "p.csv").read_text() == EXPECTED["predicted"]
     assert runs.export_run(RELEASE / "orders", tmp_path / "model.pt2")
+
+
+def test_a_checkpoint_knows_a_tables_network_by_its_released_hash():
+    net = wg.load(RELEASE / "orders")
+    released = format2.weights_hash(net)
+    grown = replace(Schema.from_spec(net.scaler.schema), decimal="comma", version=3)
+    net.scaler.schema = grown.spec()
+    assert released in format2.hashes_with_format2_schema(net)
+    assert format2.weights_hash(net) != released and net.scaler.schema == grown.spec()
 
 
 def test_the_certificate_of_a_plain_module_verifies_and_again_after_saving(tmp_path):

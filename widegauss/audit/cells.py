@@ -84,7 +84,7 @@ class Cells:
     def share_labels(self, first: np.ndarray, second: np.ndarray, most: float) -> bool:
         """Whether these pairs differ in label under `most` times as often as random pairs."""
         shares = np.unique(self.labels, return_counts=True)[1] / len(self.labels)
-        expected = len(first) * (1 - shares @ shares)
+        expected = len(first) * (1 - float(shares @ shares))
         found = (self.labels[first] != self.labels[second]).sum()
         return bool(found < most * expected and is_far_below(found, expected, expected))
 

@@ -1,5 +1,6 @@
 """Checks that a network is the kind of function that the theorems are about."""
 
+import dis
 import functools
 import inspect
 import numbers
@@ -20,6 +21,7 @@ from widegauss.reference import arguments
 
 PROBED_ROWS = 8
 _STATELESS_LIBRARIES = ("torch", "math", "numpy")
+_WRITES_OUTSIDE = ("STORE_GLOBAL", "STORE_DEREF")  # a number that it updates is no constant
 
 
 @contextmanager
@@ -100,8 +102,9 @@ def _is_stateless(value: Any) -> bool:
     defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     read = [*outer.nonlocals.values(), *outer.globals.values()]
     nested = any(map(inspect.iscode, value.__code__.co_consts))
+    writes = any(step.opname in _WRITES_OUTSIDE for step in dis.get_instructions(value))
     return (
-        not nested
+        not (nested or writes)
         and _are_constants(defaults)
         and all(o is value or _are_constants([o]) or _is_stateless(o) for o in read)
     )

@@ -167,6 +167,7 @@ def certify_group_split(
             **sample.fields(network, fresh=False),
             **counted_fields(single, sample, wrong, bound_classes=by_class),
         )
+    redrawing.count_model(sample.examples, cert.weights_hash, cert.errors, choices)
     return _with_certificate(single, cert)
 
 

@@ -24,7 +24,7 @@ from widegauss.data.examples import UNKNOWN
 
 _MOST_CATEGORIES = 100
 # 12 kg, <5, USD 5, R$ 5, ="5" and '5, but not an identifier such as P001 or INV-7.
-_NUMBERLIKE = re.compile(r"[-+<>~]?\d|([^\W\d]{0,6}[^\w#-]{1,3}|[A-Z]{3})-?\d[\d.,' ]*\D{0,4}$")
+_NUMBERLIKE = re.compile(r"[-+<>~]?\d|([^\W\d]{0,6}[^\w#-]{1,3}-?|[A-Z]{3})\d[\d.,' ]*\D{0,4}$")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Dates in a table's cells, as days since 1970-01-01."""
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -9,15 +10,19 @@ from pandas.tseries.api import guess_datetime_format
 
 ISO = "ISO8601"
 _SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y")  # never guessed
+# Three numbers, a month's name before a number, or 2020-12. Pandas would take "now" and 2020 too.
+_DATELIKE = re.compile(r"\d\D+\d+\D+\d|[A-Za-z]{3}\W*\d\d|^\d{4}[-/]\d\d$")
 _SAMPLED = 12
 _LONGEST = 64  # characters
 
 
+def _is_datelike(text: str) -> bool:
+    return len(text) <= _LONGEST and _DATELIKE.search(text) is not None
+
+
 def as_days(texts: Sequence[str], form: str) -> np.ndarray:
     """NaN where a text is in neither that form nor ISO's, which can be read in one way only."""
-    cells = pd.Series(texts, dtype=object)
-    # Pandas would take "now" and "2020" too.
-    cells = cells.where(cells.str.contains(r"\d\D+\d|\D\d{4}$"))
+    cells = pd.Series([text if _is_datelike(text) else None for text in texts], dtype=object)
     days = np.full(len(cells), np.nan)
     for each in dict.fromkeys((form, ISO)):
         times = pd.to_datetime(cells, format=each, errors="coerce", utc=True).dt.tz_localize(None)
@@ -28,8 +33,9 @@ def as_days(texts: Sequence[str], form: str) -> np.ndarray:
 
 def likely_forms(texts: Sequence[str]) -> list[str]:
     """The forms that fit most of a few of these texts, with ISO's first."""
-    some = [text[:_LONGEST] for text in texts[:: -(-len(texts) // _SAMPLED)]]
-    if 2 * sum(any(map(str.isdigit, text)) for text in some) <= len(some):
+    sampled = texts[:: -(-len(texts) // _SAMPLED)]
+    some = list(filter(_is_datelike, sampled))
+    if 2 * len(some) <= len(sampled):
         return []
     with warnings.catch_warnings(action="ignore"):  # that a guess goes against `dayfirst`
         guesses = [

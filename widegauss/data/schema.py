@@ -43,6 +43,7 @@ class Schema:
     classes: list[str]
     decimal: str | None = None  # as the prior's rows were read, or as declared
     group: str | None = None  # the column that names each row's group, which is no input
+    separator: str | None = None  # of the training file, unless `decimal` was declared
     # The format of the model. In format 2, a file's other rows may settle what 1,234 means, and a
     # respelled category is unknown. Those models go on predicting so.
     version: int = 3
@@ -62,7 +63,9 @@ class Schema:
     def with_decimal_of(self, frame: pd.DataFrame, separator: str) -> Self:
         """With the mark that the prior's rows are read with, if it makes a difference to them."""
         mark = self._decimal_evidence(frame)[0] or self.decimal_in(frame, separator)
-        return replace(self, decimal=mark or self.decimal)
+        return replace(
+            self, decimal=mark or self.decimal, separator=None if self.decimal else separator
+        )
 
     def decimal_in(
         self, frame: pd.DataFrame, separator: str, earlier: str | None = None
@@ -78,6 +81,9 @@ class Schema:
         if not unclear or (shown and self.version == 2):
             return shown
         alone = self.decimal or assumed_mark(unclear, separator)
+        thousands = "." if alone == "comma" else ","
+        if not shown and self.separator not in (None, separator) and thousands in "".join(unclear):
+            alone = None  # a file that another program wrote may have the other mark
         if not (shown or alone) or (shown and alone and shown != alone):
             example = min(unclear, key=lambda cell: ("," not in cell, cell))
             others = f", and the file's other numbers have a decimal {shown}" if shown else ""
@@ -103,9 +109,8 @@ class Schema:
         """Where a column's count of `unknown` codes is more than the prior's rows would suggest."""
         for column, count in zip(self.columns, unknown, strict=True):
             expected = column.unlisted * rows
-            if column.categories and count > expected + 4 * math.sqrt(
-                expected * (1 - column.unlisted)
-            ):
+            deviation = math.sqrt(expected * (1 - column.unlisted))
+            if column.categories and count > expected + 4 * deviation:
                 warnings.warn(
                     f"{count:,} of the {rows:,} cells in the column {column.name!r} are categories "
                     "that the network does not know: are they spelled as they were in training?",

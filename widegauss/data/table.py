@@ -5,6 +5,7 @@ import gzip
 import itertools
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,11 +103,10 @@ class TableFile:
             longest = max(longest, len(cells))
             if not _is_data(cells):
                 continue
-            if "\n" in "".join(cells) and (held := _rows_inside(cells, self.separator, width)):
+            if "\n" in "".join(cells) and (held := _rows_inside(cells, self.separator, needed)):
                 doubt = (
-                    f"a quote in {place} of {self.path} opens a cell that takes in the next "
-                    f"{held:,} line{'s' * (held > 1)}, which look{'s' * (held == 1)} like part of "
-                    "the table: if it is a stray one, delete it"
+                    f"a quote in {place} of {self.path} opens a cell that takes in what look like "
+                    f"rows of the table, {held:,} in all: if it is a stray one, delete it"
                 )
                 if held >= _SURELY_ROWS:
                     raise ValueError(doubt)
@@ -176,8 +176,8 @@ def _rows_inside(cells: Sequence[str], separator: str, width: int) -> int:
         _, *lines = filter(str.strip, f"_{cell}_".split("\n"))
         counts = [line.count(separator) for line in lines[:-1]]
         # Of the first and the last line, the cell holds a part each.
-        whole = cell.count(separator) >= len(counts) * (width - 1) + (width - 1) * (not counts)
-        if lines and whole and counts.count(width - 1) >= 0.8 * len(counts):
+        whole = cell.count(separator) >= max(1, len(counts)) * (width - 1)
+        if lines and whole and max(Counter(counts).values(), default=0) >= 0.8 * len(counts):
             return len(lines)
     return 0
 

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 _ROWS = 6  # in each batch
 _TOLERANCE = 1e-3  # of the size of a row's logits
 _SIGN_FLIPS = 0.25  # the share of rows in which rounding may flip a unit of `sign`
-# What a module raises on values that it was not made for, such as an index out of range.
-_REFUSALS = (AssertionError, IndexError, RuntimeError, ValueError)
 
 
 def made_up_batches(net: "SingleNet", rows: int) -> list[Tensor]:
@@ -67,7 +65,7 @@ class Probes:
         """None if the network takes none of the made-up batches."""
         net, inputs, logits = _on_cpu(net), [], []
         for x in made_up_batches(net, _ROWS):
-            with suppress(*_REFUSALS):
+            with suppress(Exception):  # a module may raise anything on values it was not made for
                 logits.append(_logits(net, x))
                 inputs.append(x)
         return cls(torch.cat(inputs), torch.cat(logits)) if inputs else None
@@ -76,7 +74,7 @@ class Probes:
         """Whether `net` gives these logits, up to rounding."""
         try:
             found = _logits(_on_cpu(net), self.inputs.cpu())
-        except _REFUSALS:
+        except Exception:
             return False
         logits = self.logits.cpu()
         if found.shape != logits.shape:

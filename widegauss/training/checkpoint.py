@@ -104,6 +104,9 @@ class Checkpoint:
             return []
         tensors, header, version = files.read_versioned(self.path, "checkpoint", FORMAT_VERSION)
         task = self._task_in_format1() if version == 1 else self.task
+        start = header["task"].get("starting weights")
+        if start in format2.hashes_with_format2_schema(self.step.network):
+            task = {**task, "starting weights": start}
         if changed := [key for key, value in task.items() if header["task"].get(key) != value]:
             raise ValueError(f"{self.path} comes from a run that differs in: {'; '.join(changed)}")
         state: dict[int, dict[str, torch.Tensor]] = {}

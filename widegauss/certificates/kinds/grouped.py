@@ -28,8 +28,10 @@ from widegauss.nn.single import SingleNet
 def split_sample(net: Network, given: Examples, split: GroupSplit) -> Sample:
     """The groups that `split` holds out, if the prior saw the rows of the others and no more."""
     prior_rows, rest = split.rows()
-    if not torch.equal(given.row_keys[prior_rows], net.provenance.seen):
-        raise ValueError("the prior's rows are not those that this split of the groups gives it")
+    require(
+        torch.equal(given.row_keys[prior_rows], net.provenance.seen),
+        "the prior's rows are not those that this split of the groups gives it",
+    )
     counted = Counted(given.subset(rest).with_classes(net.out_features), Evidence.REMOVED)
     check_network(net, counted.examples)
     return Sample(given, counted, net.out_features, split.numbers[rest])
@@ -39,7 +41,8 @@ def _tallies(sample: Sample, wrong: Tensor) -> list[tuple[float, int]]:
     """The sum of the groups' mean errors, and their number: for all rows, then for each class."""
     assert sample.groups is not None
     labels, found = sample.examples.labels(), []
-    for rows in (slice(None), *(labels == label for label in range(sample.classes))):
+    for label in (None, *range(sample.classes)):
+        rows = torch.ones_like(wrong) if label is None else labels == label
         sizes = sample.groups[rows].bincount()
         errors = sample.groups[rows][wrong[rows]].bincount(minlength=len(sizes))
         means = errors[sizes > 0].double() / sizes[sizes > 0]

@@ -61,7 +61,8 @@ class NewRows:
         if not isinstance(self.net.scaler, TableEncoder):
             return self._arrays(labelled)
         schema = Schema.from_spec(self.net.scaler.schema)
-        schema = dataclasses.replace(schema, decimal=self.decimal or schema.decimal)
+        if self.decimal is not None:
+            schema = dataclasses.replace(schema, decimal=self.decimal, separator=None)
         read = self._arrays_as_table if sources.holds_arrays(self.path) else self._table
         return _noting_new_categories(schema, read(schema, labelled))
 

@@ -16,9 +16,11 @@ from widegauss.nn.formats import format1
 from widegauss.nn.formats.layers import Description, describe_layer
 from widegauss.nn.network import Network
 from widegauss.nn.scalers import Scaler, Standardize
+from widegauss.nn.table import TableEncoder
 from widegauss.nn.wide import WideNet
 
 _ATTRIBUTE = "attribute/"
+_FORMAT2_COLUMN = ("name", "categories", "constant")
 
 
 def describe(net: Network) -> Description:
@@ -50,6 +52,22 @@ def tensors(module: nn.Module) -> dict[str, Tensor]:
 def weights_hash(net: Network) -> str:
     """SHA-256 of the posterior, the prior, what they saw, and the network's description."""
     return hash_tensors(tensors(net), describe(net))
+
+
+def hashes_with_format2_schema(net: Network) -> list[str]:
+    """What `weights_hash` may have been for a table's network, before its schema grew.
+
+    Format 2 kept the decimal mark only if it was declared.
+    """
+    if not isinstance(net.scaler, TableEncoder):
+        return []
+    schema, description, found = net.scaler.schema, describe(net), []
+    columns = [{key: each[key] for key in _FORMAT2_COLUMN} for each in schema["columns"]]
+    for decimal in (None, schema["decimal"]):
+        old = {"target": schema["target"], "classes": schema["classes"], "decimal": decimal}
+        description["scaler"]["spec"]["schema"] = {**old, "columns": columns}
+        found.append(hash_tensors(tensors(net), description))
+    return found
 
 
 def build(description: Mapping[str, Any]) -> Network:
