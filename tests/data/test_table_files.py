@@ -216,7 +216,7 @@ def test_rows_that_would_be_lost_or_cut_are_refused(tmp_path, content, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (rows(9, row3='3,"red,b', row4='4,12",a'), "quote in row 4 .*  1 in all"),
+        (rows(9, row3='3,"red,b', row4='4,12",a'), "quote in row 4 .* 1 in all"),
         (rows(9, row3="3,red"), "row 4 of .* has 2 cells, but the header has 3"),
         (rows(9, row3="3,5,red,"), "row 4 of .* has 4 cells, .* may have moved"),
     ],
