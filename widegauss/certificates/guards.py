@@ -1,8 +1,10 @@
 """Checks that a network is the kind of function that the theorems are about."""
 
+import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import numbers
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +21,7 @@ from widegauss.reference import arguments
 
 PROBED_ROWS = 8
 _STATELESS_LIBRARIES = ("torch", "math", "numpy")
+_WRITES_OUTSIDE = ("STORE_GLOBAL", "STORE_DEREF")  # a number that it updates is no constant
 
 
 @contextmanager
@@ -84,7 +87,7 @@ def _check_weights_are_drawn(body: nn.Module, x: Tensor) -> None:
 
 
 def _is_stateless(value: Any) -> bool:
-    """Whether it is a function that reads nothing but its input and its own constants."""
+    """Whether it is a function that reads nothing but its input and constants."""
     if inspect.ismodule(value):
         return value.__name__.partition(".")[0] in _STATELESS_LIBRARIES
     if isinstance(value, functools.partial):
@@ -99,15 +102,22 @@ def _is_stateless(value: Any) -> bool:
     defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     read = [*outer.nonlocals.values(), *outer.globals.values()]
     nested = any(map(inspect.iscode, value.__code__.co_consts))
+    writes = any(step.opname in _WRITES_OUTSIDE for step in dis.get_instructions(value))
     return (
-        not nested
+        not (nested or writes)
         and _are_constants(defaults)
-        and all(o is value or _is_stateless(o) for o in read)
+        and all(o is value or _are_constants([o]) or _is_stateless(o) for o in read)
     )
 
 
-def _are_constants(values: list[Any]) -> bool:
-    return all(isinstance(value, int | float | str | None) for value in values)
+def _are_constants(values: Iterable[Any]) -> bool:
+    """Values that nothing changes in place. A list, an array or a tensor may be trained."""
+    return all(
+        _are_constants(value)
+        if isinstance(value, tuple)
+        else isinstance(value, numbers.Number | str | None)
+        for value in values
+    )
 
 
 def _check_activation(net: Network) -> None:
