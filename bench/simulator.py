@@ -30,6 +30,7 @@ VALUES_ONLY = "-gpgpu_ptx_sim_mode 1"
 LOWEST_LATENCY = "-ptx_opcode_latency_fp 1,1,1,1,39"
 # The simulator cannot parse `mma` or `cp.async`, even in a kernel that is never launched.
 LEFT_OUT = "output_moments_tensor"
+COPY_CONSTRUCTOR = "arg_buffer_t(const arg_buffer_t &a) : m_src_op(a.m_src_op) { make_copy(a); }"
 _COMPLAINT = re.compile(r".*(?:ERROR|Execution error|Syntax error|Parse error|unpredictable).*")
 
 
@@ -47,6 +48,12 @@ def compile_driver(simulator: Path, sources: Path, folder: Path) -> Path:
     tools = simulator / "toolchain" / "bin"
     if not (tools / "nvcc").is_file() or not (simulator / "gpgpu-sim" / CARD).is_file():
         raise FileNotFoundError(f"{simulator} must hold toolchain/bin/nvcc and gpgpu-sim/{CARD}")
+    header = simulator / "gpgpu-sim" / "src" / "cuda-sim" / "ptx_ir.h"
+    if not re.search(r"arg_buffer_t\(const arg_buffer_t &\w+\)", header.read_text()):
+        raise ValueError(
+            "this simulator frees a device function's arguments twice. Add this line to the class "
+            f"arg_buffer_t in {header}, and build it again:\n{COPY_CONSTRUCTOR}"
+        )
     nvcc = [str(tools / "nvcc"), "-ccbin", str(tools / "x86_64-conda-linux-gnu-g++"), "-arch=sm_86"]
     flags = ["-std=c++20", "-O2", "-DNDEBUG", "-Xptxas=-v", f"-I{sources}", "-x", "cu", "-c"]
     files = [path for path in sorted((sources / "cuda").glob("*.cu")) if path.stem != LEFT_OUT]

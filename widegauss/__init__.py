@@ -6,6 +6,7 @@ from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
 from widegauss.certificates import (
     Certificate,
     DeclaredRowsWarning,
+    DependenceWarning,
     RedrawWarning,
     RepeatsWarning,
     Single,
@@ -49,6 +50,7 @@ __all__ = [
     "Certificate",
     "Certified",
     "DeclaredRowsWarning",
+    "DependenceWarning",
     "FallbackWarning",
     "Jitter",
     "LeakyReLU",

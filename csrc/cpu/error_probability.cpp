@@ -91,7 +91,7 @@ class Example {
     }
     const double scale = tally.gradient_scale(in_.points, in_.log_correct);
     for (std::size_t i = 0; i < by_.size(); ++i) by_values_[i] = P::total(by_[i]);
-    for (double& total : by_values_) total *= scale;
+    for (double& total : by_values_) total = scaled_sum(total, scale);
     return tally;
   }
 

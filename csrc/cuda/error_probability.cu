@@ -121,7 +121,8 @@ WG_DEVICE void run_example(const Team& team, const Problem<T>& p, Workspace<V> w
     return;
   }
   const double scale = tally.gradient_scale(p.in.points, p.in.log_correct);
-  for (Index i = team.lane; i < count + lower(count, 0); i += Team::kLanes) w.by_values[i] *= scale;
+  for (Index i = team.lane; i < count + lower(count, 0); i += Team::kLanes)
+    w.by_values[i] = scaled_sum(w.by_values[i], scale);
   team.wait();  // the gradients are scaled
   w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q, team);
 }
@@ -169,7 +170,8 @@ struct Layout {
     return {{count, reinterpret_cast<Index*>(start + rival), mean, mean + count},
             reinterpret_cast<double*>(start + by_values),
             reinterpret_cast<std::uint32_t*>(start + shift),
-            reinterpret_cast<Step<T>*>(start), int(stride)};
+            reinterpret_cast<Step<T>*>(start),
+            int(stride)};
   }
 };
 

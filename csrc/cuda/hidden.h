@@ -154,9 +154,8 @@ WG_DEVICE M kept(const Moments<T>& m) {
 
 template <class M, class T>
 static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, T parameter) {
-  return with_activation(kind, [=](auto phi) {
-    return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter));
-  });
+  return with_activation(
+      kind, [=](auto phi) { return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter)); });
 }
 
 // With `DenseRelu`, an infinite variance gives NaN, where otherwise it gives infinity.

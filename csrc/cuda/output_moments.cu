@@ -7,7 +7,6 @@
 // Many outputs: a block owns some rows of one slice, and one 128 x 128 panel of their Q. It puts
 // the moments of a few units in shared memory, and each thread adds them to its own 8 x 8 tile.
 #include "cuda/output_moments.h"
-
 #include "cuda/weight_tile.h"
 #include "math/orthant.h"
 
@@ -18,13 +17,18 @@ constexpr int kThreads = kTileUnits;
 
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
 template <int Outputs, bool DenseRelu>
-constexpr int kResident = !DenseRelu || Outputs > 10 ? 1 : Outputs > 4 ? 2 : Outputs > 2 ? 3 : 4;
+constexpr int kResident = !DenseRelu || Outputs > 10 ? 1
+                          : Outputs > 4              ? 2
+                          : Outputs > 2              ? 3
+                                                     : 4;
 
 template <class T, int Outputs, bool DenseRelu>
-__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>) output_moments_few_kernel(Grid grid, OutputProblem<T> p) {
+__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
+    output_moments_few_kernel(Grid grid, OutputProblem<T> p) {
   constexpr int N = kPack<T>;
   auto& tile = shared<WeightTile<T, Outputs>>();
-  const auto& block = BlockPlace::of(grid, p.slices, ceil_div(p.in.rows, p.block_rows), p.block_rows);
+  const auto& block =
+      BlockPlace::of(grid, p.slices, ceil_div(p.in.rows, p.block_rows), p.block_rows);
   const int lanes = p.block_rows == 8 ? 32 : p.block_rows == 16 ? 16 : 8;
   const int lane = threadIdx.x & (lanes - 1);
   const auto row = [&] { return block.first + threadIdx.x * p.block_rows / kThreads; };
@@ -108,7 +112,8 @@ struct Panels {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) output_moments_many_kernel(Grid grid, OutputProblem<T> p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    output_moments_many_kernel(Grid grid, OutputProblem<T> p) {
   using Shared = Panels<T>;
   constexpr int N = kPack<T>;
   auto& panels = shared<Shared>();

@@ -27,7 +27,9 @@ constexpr int kUnits = Outputs * sizeof(T) <= 16 ? kPack<T> : kPack<T> / 2;
 
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
 template <int Outputs, bool DenseRelu>
-constexpr int kResident = !DenseRelu || Outputs > 10 ? 1 : Outputs > 2 ? 4 : 5;
+constexpr int kResident = !DenseRelu || Outputs > 10 ? 1
+                          : Outputs > 2              ? 4
+                                                     : 5;
 
 template <class T, int Outputs>
 struct Staged {
@@ -142,8 +144,8 @@ WG_DEVICE T sum_quarters(T x) {
 
 // t = G a, for kGroup outputs of one row. Outputs past the last repeat it.
 template <class T>
-WG_DEVICE void multiply(const GradientProblem<T>& p, Index row, Index first_output, Index unit, int count,
-                        Pack<T> (&t)[kGroup]) {
+WG_DEVICE void multiply(const GradientProblem<T>& p, Index row, Index first_output, Index unit,
+                        int count, Pack<T> (&t)[kGroup]) {
   constexpr int N = kPack<T>;
   const Index q = p.weights.outputs;
   const int last = items_before(q, first_output, kGroup) - 1;
@@ -247,7 +249,8 @@ void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T
   };
   if constexpr (is_single<T>) {
     if (suits_tensor_cores(queue, in, weights.outputs))
-      return output_moments_backward_on_tensor_cores(queue, in, weights, by_out, by_hidden, by_weights);
+      return output_moments_backward_on_tensor_cores(queue, in, weights, by_out, by_hidden,
+                                                     by_weights);
   }
   const bool few = with_few_outputs<T>(weights.outputs, [&](auto capacity) {
     constexpr int kOutputs = capacity();

@@ -61,7 +61,8 @@ struct Factors {
     const int row = item / kPacks, i = row % kOutputs;
     const Index unit = first + item % kPacks * 4;
     if (row == kOne) return {1, 1, 1, 1};
-    return load<4>(row < kStd ? w.mean : w.std, i, unit, row < kOne && i < w.outputs && unit < end ? 4 : 0);
+    return load<4>(row < kStd ? w.mean : w.std, i, unit,
+                   row < kOne && i < w.outputs && unit < end ? 4 : 0);
   }
   WG_DEVICE void put(int item, const Pack<float>& pack) {
     *reinterpret_cast<Pack<float>*>(&rows[item / kPacks][item % kPacks * 4]) = pack;
@@ -136,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, RESF)
   const auto row = [&](int r) { return block.first + threadIdx.x / kWarp * 16 + g + 8 * r; };
   const int length = int(block.end - block.begin);
   const auto reader_of = [&](int r) {  // rows past the last repeat it
-    return Reader<T, 4, true>(p.in, smaller(row(r), p.in.rows - 1), block.begin + 4 * t, 4 * t < length ? 4 : 0);
+    return Reader<T, 4, true>(p.in, smaller(row(r), p.in.rows - 1), block.begin + 4 * t,
+                              4 * t < length ? 4 : 0);
   };
 
   TileSum sums[kResults];
@@ -190,7 +192,7 @@ struct ResultGradients {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kResults * kWarp)
+__global__ void __launch_bounds__(kResults* kWarp)
     result_gradients_kernel(Grid grid, GradientProblem<T> p, ResultGradients* out) {
   const int tile = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const auto gradient = [&](int r, int column) {
@@ -202,7 +204,9 @@ __global__ void __launch_bounds__(kResults * kWarp)
     return p.G_column(pair.high, pair.low)[row] * (c < kOutputs ? T(0.5) : T(1));
   };
   Right over_results, over_rows;
-  WG_FOR(i, 2) over_results.set(i, gradient(g, t + 4 * i)), over_rows.set(i, gradient(2 * t + i, g));
+  WG_FOR(i, 2)
+  over_results.set(i, gradient(g, t + 4 * i)),
+      over_rows.set(i, gradient(2 * t + i, g));
   out[grid.block() / 2].over_results[grid.block() % 2][tile][lane] = over_results;
   out[grid.block() / 2].over_rows[grid.block() % 2][tile][lane] = over_rows;
 }
@@ -216,7 +220,8 @@ union GradientStages {
 
   WG_DEVICE void start_filling(int stage, const ResultGradients* from) {
     for (int at = threadIdx.x; at < int(sizeof *from / sizeof(Right)); at += kThreads)
-      start_copy(reinterpret_cast<Right*>(first.stages + stage) + at, reinterpret_cast<const Right*>(from) + at);
+      start_copy(reinterpret_cast<Right*>(first.stages + stage) + at,
+                 reinterpret_cast<const Right*>(from) + at);
   }
 
   // From the gradients of a unit's terms to those of its weights.
@@ -247,8 +252,9 @@ union GradientStages {
 
 // Lane 4 g + t takes the warp's units 2 g and 2 g + 1, as rows g and g + 8 of the products.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) output_moments_backward_tensor_kernel(
-    Grid grid, GradientProblem<T> p, const ResultGradients* by_results) {
+__global__ void __launch_bounds__(kThreads, 1)
+    output_moments_backward_tensor_kernel(Grid grid, GradientProblem<T> p,
+                                          const ResultGradients* by_results) {
   auto& room = shared<GradientStages>();
   const int lane = threadIdx.x % kWarp, t = lane % 4, j = threadIdx.x / 4 * 2;
   const auto& block = BlockPlace::of(grid, p.slices, p.unit_blocks, kBlockUnits);
@@ -266,7 +272,8 @@ __global__ void __launch_bounds__(kThreads, 1) output_moments_backward_tensor_ke
   auto& factors = room.first.factors;
   WG_FOR(round, int(ceil_div(factors.kItems, kThreads))) {
     const int item = round * kThreads + threadIdx.x;
-    if (item < factors.kItems) factors.put(item, factors.fetch(p.weights, item, block.first, p.in.units));
+    if (item < factors.kItems)
+      factors.put(item, factors.fetch(p.weights, item, block.first, p.in.units));
   }
   __syncthreads();  // the factors are there
   Left terms[kTiles];
@@ -296,7 +303,8 @@ __global__ void __launch_bounds__(kThreads, 1) output_moments_backward_tensor_ke
       const int top = first + 8 * half;
       WG_FOR(r, 2) {
         readers[r].move(p.in, 8, 0, top + 8 + r < mine ? 2 : 0);
-        if (AHEAD_B && j % 32 == 0 && top + 8 + AHEAD_B + r < mine) readers[r].prefetch(p.in, AHEAD_B, 0);
+        if (AHEAD_B && j % 32 == 0 && top + 8 + AHEAD_B + r < mine)
+          readers[r].prefetch(p.in, AHEAD_B, 0);
       }
       Moments<T> m[4];
       moments<true>(p.in.activation, mu, v, m);

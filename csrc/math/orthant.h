@@ -30,6 +30,9 @@ WG_INLINE void each_lower(const Team& team, Index side, F f) {
   }
 }
 
+// A gradient's sum times `Tally::gradient_scale`. Where that is 0, the sum may have overflowed.
+WG_INLINE double scaled_sum(double sum, double scale) { return scale == 0 ? 0 : sum * scale; }
+
 // The caller owns the arrays: `count` = classes - 1 entries each, lower(count, 0) in `factor`.
 struct Margins {
   Index count;
@@ -102,10 +105,11 @@ struct Margins {
   template <class T, class Team = OneLane>
   WG_INLINE void hand_back(const double* by_mean, const double* by_factor, double scale,
                            T* by_means, T* by_L, const Team& team = {}) const {
-    for (Index i = team.lane; i < count; i += Team::kLanes) by_means[i] = T(scale * by_mean[i]);
+    for (Index i = team.lane; i < count; i += Team::kLanes)
+      by_means[i] = T(scaled_sum(by_mean[i], scale));
     for (Index i = 0; i < count; ++i) {
       for (Index k = team.lane; k < count; k += Team::kLanes)
-        by_L[i * count + k] = k <= i ? T(scale * by_factor[lower(i, k)]) : T(0);
+        by_L[i * count + k] = k <= i ? T(scaled_sum(by_factor[lower(i, k)], scale)) : T(0);
     }
   }
 

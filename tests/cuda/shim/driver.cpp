@@ -206,8 +206,15 @@ void call(std::string_view op, const Request& r) {
 // The simulator has no tensor cores, so their file is left out.
 #if defined(__CUDACC__) && __has_include("cuda/output_moments.h")
 namespace wg::cuda {
-void output_moments_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, bool, Pair<float>) { std::abort(); }
-void output_moments_backward_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, const OutputGradient<float>&, StoredGradient, Pair<float>) { std::abort(); }
+void output_moments_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, bool,
+                                    Pair<float>) {
+  std::abort();
+}
+void output_moments_backward_on_tensor_cores(const Queue&, const StoredHidden&,
+                                             const Weights<float>&, const OutputGradient<float>&,
+                                             StoredGradient, Pair<float>) {
+  std::abort();
+}
 }  // namespace wg::cuda
 #endif
 
