@@ -32,12 +32,16 @@ from kernel_cases import CASES
 from pretend_card import CARD, PretendCard
 
 Start = Callable[..., Simulator]
-# Rows, outputs and activation at width 1,024, and the most cycles over the released kernel's.
+# Rows, units, outputs, activation, and the most cycles over the released kernel's. The simulator
+# times some 200,000 instructions a second, so the costlier kernels get less to do.
 LAYERS = [
-    (64, 10, "relu", 0.7),
-    *[(64, outputs, "relu", 1.0) for outputs in (2, 4, 16, 20)],
-    (64, 10, "sin", 1.0),
-    (8, 10, "relu", 1.0),
+    (64, 1024, 10, "relu", 0.7),
+    (32, 1024, 2, "relu", 1.0),
+    (32, 1024, 4, "relu", 1.0),
+    (32, 512, 16, "relu", 1.0),
+    (16, 256, 20, "relu", 1.0),
+    (32, 512, 10, "sin", 1.0),
+    (8, 1024, 10, "relu", 1.0),
 ]
 # Rows and classes, on the 16 points of `fit`. A batch of 500 gives the simulated card's
 # multiprocessors about 11 rows each.
@@ -62,10 +66,10 @@ def values(start: Start, options: argparse.Namespace) -> Iterator[Row]:
 def _timed_launches(simulator: Simulator, only: str) -> Iterator[tuple[str, float, list[Launch]]]:
     """Each op's name, its target, and its kernels."""
     draw = Inputs(torch.float32)
-    for batch, outputs, activation, target in LAYERS:
-        name = f"`output_moments`, batch {batch}, {outputs} classes, {activation}"
+    for batch, units, outputs, activation, target in LAYERS:
+        name = f"`output_moments`, {batch} × {units:,}, {outputs} classes, {activation}"
         if only in name:
-            args = (*draw.layer(batch, 1024, outputs), resolve(activation).kind, 0.0, False)
+            args = (*draw.layer(batch, units, outputs), resolve(activation).kind, 0.0, False)
             M, Q = simulator.output_moments(*args)
             yield f"{name}, forward", target, simulator.launches
             simulator.output_moments_backward(M, Q, *args, 15)
@@ -81,26 +85,21 @@ def _timed_launches(simulator: Simulator, only: str) -> Iterator[tuple[str, floa
 def cycles(start: Start, options: argparse.Namespace) -> Iterator[Row]:
     """In float32, on one multiprocessor, with two blocks wanted."""
 
-    def measure(*settings: str, **choice: Path) -> list[tuple[str, float, list[Launch]]]:
+    def measure(**choice: Path) -> Iterator[tuple[str, float, list[Launch]]]:
+        settings = [LOWEST_LATENCY] if options.lowest_latency else []
         with closing(start(*settings, wanted_blocks=2, **choice)) as simulator:
-            return list(_timed_launches(simulator, options.only))
+            yield from _timed_launches(simulator, options.only)
 
-    def total(launches: list[Launch]) -> int:
-        return sum(launch.cycles for launch in launches)
-
-    for latency, settings in (("", ()), (" at the lowest latency", (LOWEST_LATENCY,))):
-        ours = measure(*settings)
-        for name, _, launches in ours:
-            yield Row(
-                name, f"simulated cycles{latency}", total(launches), details={"kernels": launches}
-            )
-            for figure in () if latency else ("instructions", "registers", "spilled_bytes"):
-                yield Row(name, figure.replace("_", " "), getattr(launches[0], figure))
-        if options.released is not None:
-            released = measure(*settings, sources=options.released.resolve() / "csrc")
-            for (name, target, now), (_, _, then) in zip(ours, released, strict=True):
-                what = f"simulated cycles over the released kernel's{latency}"
-                yield Row(name, what, total(now) / total(then), None, target, {"released": then})
+    released = options.released and measure(sources=options.released.resolve() / "csrc")
+    for name, target, launches in measure():
+        total = sum(launch.cycles for launch in launches)
+        yield Row(name, "simulated cycles", total, details={"kernels": launches})
+        for figure in ("instructions", "registers", "spilled_bytes"):
+            yield Row(name, figure.replace("_", " "), getattr(launches[0], figure))
+        if released:
+            then = next(released)[2]
+            ratio = total / sum(launch.cycles for launch in then)
+            yield Row(name, "over the released cycles", ratio, None, target, {"kernels": then})
 
 
 def train(start: Start, options: argparse.Namespace) -> Iterator[Row]:
@@ -136,6 +135,7 @@ def main() -> None:
     parser.add_argument("--simulator", type=Path, required=True, help="see docs/cuda.md")
     parser.add_argument("--released", type=Path, help="a checkout of the last release, to time too")
     parser.add_argument("--only", default="", help="the cases or timings with this in their name")
+    parser.add_argument("--lowest-latency", action="store_true", help="nearer a real GPU's")
     options = rows.parse(parser, GROUPS, "runs/simulated.json")
     simulator = options.simulator.resolve()
     with tempfile.TemporaryDirectory() as folder:

@@ -175,6 +175,17 @@ WG_DEVICE void moments(const StoredHidden& in, const Reader<T, N, DenseRelu>& pa
   moments<DenseRelu>(in.activation, pack.mean(in), pack.var(in), m);
 }
 
+// The moments of the reader's packs, and its next move. The next packs arrive during the work on
+// the outputs. With few of those, they are asked for sooner, at the cost of their registers.
+template <int Outputs, class M, class T, int N, bool DenseRelu>
+WG_DEVICE void take_moments(const StoredHidden& in, Reader<T, N, DenseRelu>& reader, M (&m)[N],
+                            int rows, int units, int count) {
+  const Pack<T, N> mu = reader.mean(in), v = reader.var(in);
+  if constexpr (Outputs <= 4) reader.move(in, rows, units, count);
+  moments<DenseRelu>(in.activation, mu, v, m);
+  if constexpr (Outputs > 4) reader.move(in, rows, units, count);
+}
+
 // The gradients of a pack's E[phi], Var[phi] and E[phi^2].
 template <class T, int N = kPack<T>>
 struct MomentGradient {

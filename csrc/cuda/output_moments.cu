@@ -43,8 +43,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
     WG_ROLLED
     for (int j = lane * N; j < kTileUnits && first + j < mine; j += lanes * N) {
       Spread<T> spreads[N];
-      moments(p.in, reader, spreads);
-      reader.move(p.in, 0, lanes * N, count_at(first + j + lanes * N));
+      take_moments<Outputs>(p.in, reader, spreads, 0, lanes * N, count_at(first + j + lanes * N));
       WG_FOR(u, N) {
         const Spread<T> m = spreads[u];
         const UnitWeights<T, Outputs> w = tile.unit(j / N, u);

@@ -44,11 +44,12 @@ struct Staged {
       int i = 0, k = at;
       while (k > i && i < Outputs) k -= ++i;
       const auto column = i < Outputs ? p.G_column(i, k) : p.by_M_column(k);
-      const T* entry = column.data + first_row * column.stride;
-      WG_FOR(r, kStagedRows) {
-        rows[r][at / N][at % N] = r < (column.data ? count : 0) ? column.scale * *entry : T(0);
-        entry += column.stride;
+      T entries[kStagedRows] = {};  // all are asked for before any is waited for
+      if (column.data) {
+        const T* entry = column.data + first_row * column.stride;
+        WG_FOR(r, kStagedRows) entries[r] = *entry, entry += r + 1 < count ? column.stride : 0;
       }
+      WG_FOR(r, kStagedRows) rows[r][at / N][at % N] = column.scale * entries[r];
     }
   }
 };

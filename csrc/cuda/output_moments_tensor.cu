@@ -143,12 +143,11 @@ __global__ void __launch_bounds__(kThreads, RESF)
 
   TileSum sums[kResults];
   Reader<T, 4, true> readers[2] = {reader_of(0), reader_of(1)};
-  Pack<T> weights = Weights::fetch(p.weights, threadIdx.x, block.begin, block.end);
   for (int first = 0; first < length; first += kStageUnits) {
     if (AHEAD_F && first % 128 == 0 && first + AHEAD_F + 32 * t < length)
       WG_FOR(r, 2) readers[r].prefetch(p.in, 0, AHEAD_F + 28 * t);
-    if (threadIdx.x < Weights::kItems) stage.factors.put(threadIdx.x, weights);
-    weights = Weights::fetch(p.weights, threadIdx.x, block.begin + first + kStageUnits, block.end);
+    if (threadIdx.x < Weights::kItems)
+      stage.factors.put(threadIdx.x, Weights::fetch(p.weights, threadIdx.x, block.begin + first, block.end));
     __syncthreads();  // the factors are there, and the terms are free
     stage.make_terms();
     __syncthreads();  // the terms are there, and the factors are free
@@ -264,10 +263,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto reader_of = [&](int r) {
     return Reader<T, 2, true>(p.in, begin + 2 * t + r, unit, r < mine ? 2 : 0);
   };
-  by_results += begin / kStageRows;
-  room.start_filling(0, by_results);
+  const auto start_filling = [&](int stage, int first) {
+    room.start_filling(stage, by_results + (block.begin + first) / kStageRows);
+  };
+  start_filling(0, 0);
   Reader<T, 2, true> readers[2] = {reader_of(0), reader_of(1)};
-  Index offset = (begin + 2 * t) * p.in.units + unit;
 
   auto& factors = room.first.factors;
   WG_FOR(round, int(ceil_div(factors.kItems, kThreads))) {
@@ -286,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int first = 0, stage = 0; first < length; first += kStageRows, stage ^= 1) {
     finish_copies();
     __syncthreads();  // this stage is full, and the other is free
-    if (first + kStageRows < length) room.start_filling(stage ^ 1, ++by_results);
+    if (first + kStageRows < length) start_filling(stage ^ 1, first + kStageRows);
     const ResultGradients& by_result = room.first.stages[stage];
 
     Spread<T> spreads[2][4];
@@ -308,6 +308,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
       Moments<T> m[4];
       moments<true>(p.in.activation, mu, v, m);
+      const Index offset = (block.begin + top + 2 * t) * p.in.units + block.first + j;
       WG_FOR(r, 2) {
         MomentGradient<T, 2> by;
         WG_FOR(u, 2) {
@@ -318,7 +319,6 @@ __global__ void __launch_bounds__(kThreads, 1)
         by.template store<true>({m[2 * r], m[2 * r + 1]}, Format::kReal, p.by_hidden,
                                 offset + r * p.in.units, top + r < mine ? 2 : 0);
       }
-      offset += 8 * p.in.units;
     }
     multiply_moments(
         spreads,
