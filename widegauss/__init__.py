@@ -1,6 +1,6 @@
 """Train wide stochastic networks on fused kernels, and certify how well they generalise."""
 
-from widegauss import diagnostics, distributed, features, nn, reference
+from widegauss import diagnostics, distributed, features, nn, propagation, reference
 from widegauss._utils.moved import forward_old_paths
 from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
 from widegauss.certificates import (
@@ -22,6 +22,7 @@ from widegauss.nn import WideNet, kl, stochastic
 from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
+    class_probabilities,
     conv_moments,
     deep_moments,
     error_probability,
@@ -35,6 +36,7 @@ from widegauss.ops import (
     pool_moments,
 )
 from widegauss.ops.kl_inverse import kl_inverse
+from widegauss.propagation import propagate
 from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
 from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
@@ -65,6 +67,7 @@ __all__ = [
     "certify",
     "certify_held_out",
     "certify_single",
+    "class_probabilities",
     "conv_moments",
     "deep_moments",
     "diagnostics",
@@ -88,6 +91,8 @@ __all__ = [
     "nn",
     "output_moments",
     "pool_moments",
+    "propagate",
+    "propagation",
     "reference",
     "save",
     "search_priors",

@@ -1,18 +1,21 @@
-"""How Gaussian a network's output is, and how far training moved it. None of this certifies."""
+"""Checks of the Gaussian approximations, and of how far training moved. None of this certifies."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from widegauss import ops
 from widegauss._utils import checks
 from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moments
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
-from widegauss.reference.arguments import Seed
+from widegauss.propagation import propagate
+from widegauss.propagation.draws import draw_outputs
+from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
+from widegauss.reference.arguments import Seed, exact
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,65 @@ class CentralLimit:
 class Movement:
     squared_distance: float  # of the means and deviations from the prior's, in prior deviations
     twice_kl: float  # never less
+
+
+@dataclass(frozen=True)
+class MomentError:
+    """How far M and Q are from those of real draws. Errors are root mean squares over examples."""
+
+    mean: float  # the error of M, in deviations of the outputs
+    covariance: float  # the error of Q, relative, in the Frobenius norm
+    floor: float  # the `covariance` that the exact Q would show, since the draws are finitely many
+    mean_floor: float  # the same for `mean`
+    variance_ratio: float  # the trace of Q over that of the draws, averaged over examples
+
+    @classmethod
+    def of(cls, M: Tensor, Q: Tensor, draws: Tensor) -> "MomentError":
+        """For M [B, q] and Q [B, q, q] from any method, against `draws` [n, B, q]."""
+        n, (M, Q, draws) = len(draws), (exact(t.detach()) for t in (M, Q, draws))
+        varies = (draws != draws[0]).any(0).any(1)
+        if not varies.all():
+            raise ValueError(
+                f"the outputs of example {int(varies.int().argmin())} are the same in every draw, so "
+                "there is nothing to compare with: give a deviation that reaches them"
+            )
+        centred = (draws - draws.mean(0)).transpose(0, 1)
+        real = centred.mT @ centred / (n - 1)
+        size, trace = real.square().sum((1, 2)), real.diagonal(0, 1, 2).sum(1)
+        fourth = centred.square().sum(2).square().mean(1)
+        return cls(
+            mean=float(((M - draws.mean(0)).square().sum(1) / trace).mean().sqrt()),
+            covariance=float(((Q - real).square().sum((1, 2)) / size).mean().sqrt()),
+            floor=float(((fourth / size - 1).clamp(min=0).mean() / n).sqrt()),
+            mean_floor=n**-0.5,
+            variance_ratio=float((Q.diagonal(0, 1, 2).sum(1) / trace).mean()),
+        )
+
+
+@torch.no_grad()
+def moment_error(
+    model: nn.Module,
+    x: Any,
+    weight_std: WeightStd = None,
+    input_std: InputStd = None,
+    dropout: bool = False,
+    outputs: Outputs = None,
+    *,
+    draws: int = 1000,
+    seed: int | None = None,
+) -> MomentError:
+    """Compares `propagate` with `draws` runs of the real noisy model, on the examples `x`.
+
+    The first six arguments are those of `propagate`. With no `seed`, the draws come from torch's
+    global generator. Where `covariance` is near `floor`, the draws cannot tell Q from the truth.
+    """
+    checks.size("draws", draws, "draws", least=4)
+    if seed is not None:
+        checks.whole("seed", seed, 0, 2**64 - 1)
+    arguments = (model, x, weight_std, input_std, dropout, outputs)
+    M, Q = propagate(*arguments)
+    checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
+    return MomentError.of(M, Q, draw_outputs(Problem.checked(*arguments), draws, seed))
 
 
 def _with_independent_units(net: Network) -> None:
@@ -64,9 +126,14 @@ def gaussian_distance(net: Network, x: Any, *, draws: int = 10_000, seed: Seed =
     its Gaussian.
 
     These are half-spaces, so up to sampling noise (about 1.2 / sqrt(draws)) it is a lower bound on
-    what `central_limit_bound` bounds from above.
+    what `central_limit_bound` bounds from above. With several hidden layers, it also counts the
+    error of their approximate M and Q.
     """
-    _with_independent_units(net)
+    if net.sampled_body is not None:
+        raise ValueError(
+            "net has stochastic layers below its head, so its M and Q are those of one draw of "
+            "them, and there is no one Gaussian to compare with"
+        )
     checks.size("draws", draws, "draws")
     x = net.place(x)
     M, Q = (t.double() for t in net(x))

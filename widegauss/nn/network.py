@@ -6,19 +6,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
 from widegauss.features import FeatureMap
 from widegauss.nn.body import run_body
 from widegauss.nn.fixed import fixed_tensors, tensor_attributes
 from widegauss.nn.gaussian import gaussians, total_kl
 from widegauss.nn.heads import Head
-from widegauss.nn.pipeline import Pipeline
+from widegauss.nn.pipeline import Pipeline, finite
 from widegauss.nn.prior import Prior
 from widegauss.nn.provenance import Provenance
 from widegauss.nn.sampling import networks as sampling
+from widegauss.nn.sampling.per_example import PerExample
 from widegauss.nn.scalers import Standardize
+from widegauss.ops import class_probabilities
 from widegauss.ops.sampling import Draws
-from widegauss.reference.arguments import Seed
+from widegauss.reference.arguments import Seed, is_diagonal, seed_tensor
+
+_COVARIANCES = 2**22  # entries of Q that `predict_proba` holds at once
 
 
 class Network(Pipeline):
@@ -112,6 +117,7 @@ class Network(Pipeline):
     ) -> Any:
         """The output's M and Q, given one draw of the body's weights if it has any.
 
+        Q leaves out the noise of that draw, over which `predict_proba` averages.
         `prepared` says that `x` has been through `prepare`. `sampled` gives a differentiable draw
         of the outputs instead. Text may come with its mask, or as a tokenizer's dictionary.
         """
@@ -158,6 +164,40 @@ class Network(Pipeline):
         bound covers.
         """
         return sampling.predict(self, x, rule, draws, seed)
+
+    @torch.no_grad()
+    def predict_proba(
+        self,
+        x: Any,
+        *,
+        link: str = "argmax",
+        covariance: str = "full",
+        draws: int = 32,
+        seed: int | None = None,
+    ) -> Tensor:
+        """[rows, q]: `class_probabilities` of the output's M and Q. Every entry is positive.
+
+        With "argmax" this is the chance that a drawn network picks each class, as far as its
+        output is Gaussian. A body with stochastic weights is averaged over `draws` draws, from
+        `seed`. With many classes, `covariance="diagonal"` is much cheaper.
+        """
+        self.check_outputs()
+        x, count = self.checked_rows(x), checks.size("draws", draws, "draws")
+        body, q = self.sampled_body, self.out_features
+        if body is None:
+            count = 1
+        else:
+            bits = seed_tensor(seed, self.device)
+        at_once = min(self.batch_rows(), _COVARIANCES // (q if is_diagonal(covariance) else q * q))
+        step, parts = max(1, at_once // count), [x.new_empty(0, q, dtype=self.dtype)]
+        for first in range(0, len(x), step):
+            rows = self.prepare(x[first : first + step])
+            if body is not None:
+                rows = PerExample(body, rows[0])(rows, Draws(bits, count, first)).flatten(0, 1)
+            M, Q = self.head(rows, self.shards.sum, covariance=covariance)
+            p = class_probabilities(finite(M), finite(Q), link)
+            parts.append(p.unflatten(0, (-1, count)).mean(1))
+        return torch.cat(parts)
 
 
 def _after_loading(net: Network, _keys: Any) -> None:

@@ -52,8 +52,8 @@ def linear_moments(
     """The mean and variance of each output of a dense layer whose inputs are independent.
 
     `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
-    `var` is 0; `output_moments` gives their covariance. So stacking it loses variance, more with
-    each layer: `deep_moments` keeps the correlations.
+    `var` is 0; `output_moments` gives their covariance. So stacking it can lose most of the
+    variance: `deep_moments` and `propagate` keep the correlations.
     """
     mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
         mean, var, weight_mean, weight_std, bias_mean, bias_std

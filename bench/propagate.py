@@ -1,0 +1,187 @@
+"""How close `propagate` comes to real draws, and what it costs, beside three other methods.
+
+python -m bench.propagate --data MNIST_FOLDER
+"""
+
+import argparse
+import functools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.func import functional_call, jacrev, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import widegauss as wg
+from bench import classifiers
+from bench.depth import mnist
+from bench.machine import peak_bytes
+from bench.timing import interleaved, seconds_per_call, write_json
+from widegauss.diagnostics import MomentError
+from widegauss.propagation.forward import Forward
+from widegauss.propagation.graph import Graph
+from widegauss.propagation.operands import Noisy, Parameter
+
+IMAGES, DRAWS, BATCH = 16, 2000, 64
+# A weight's deviation is this share of its tensor's root mean square. Pixels have variance 1.
+NOISES = [("weights", 0.1), ("weights", 0.3), ("input", 0.3)]
+Record = dict[str, Any]
+Moments = tuple[Tensor, Tensor]
+
+
+class Case:
+    """A model with noise on every parameter or on its input, and the ways to find its moments."""
+
+    def __init__(self, model: nn.Module, x: Tensor, where: str, level: float) -> None:
+        self.model, self.x = model, x
+        self.input_std = level if where == "input" else None
+        self.weights = dict(model.named_parameters()) if where == "weights" else {}
+        self.stds = {
+            name: torch.full_like(weight, level * weight.square().mean().sqrt())
+            for name, weight in self.weights.items()
+        }
+
+    def propagate(self) -> Moments:
+        return wg.propagate(self.model, self.x, self.stds, self.input_std)
+
+    def linearised(self) -> Moments:
+        """vmap(jacrev), and its contraction."""
+
+        def one(weights: dict[str, Tensor], image: Tensor) -> tuple[Tensor, Tensor]:
+            return (functional_call(self.model, weights, image[None])[0],) * 2
+
+        jacobian = vmap(jacrev(one, 0 if self.weights else 1, has_aux=True), (None, 0))
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it has no gradient
+        with sdpa_kernel(SDPBackend.MATH):  # the others have no rule for vmap
+            J, M = jacobian(self.weights, self.x)
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        pairs = [(J[name], std) for name, std in self.stds.items()] or [(J, self.input_std)]
+        scaled = ((part * std).flatten(2) for part, std in pairs)
+        return M, sum(part @ part.mT for part in scaled)
+
+    def variances_alone(self) -> Moments:
+        """The way up of `propagate`, with a full Q from the last layer's independent inputs."""
+        body, last = self.model[:-1], str(len(self.model) - 1)
+        parameters = [
+            Parameter(name, self.weights[name], std.square())
+            for name, std in self.stds.items()
+            if not name.startswith(f"{last}.")
+        ]
+        with torch.enable_grad():
+            forward, x = Forward(Graph(False, math.inf), parameters, False), self.x.clone()
+            if self.input_std is not None:
+                variance = x.new_tensor(self.input_std**2)
+                x = forward.tensor_of(Noisy(x, variance, variance))
+            with forward:
+                features = functional_call(body, {p.name: p.stand_in for p in parameters}, x)
+        return wg.output_moments(
+            features,
+            forward.records.operand(features).variance,
+            self.model[-1].weight,
+            self.stds.get(f"{last}.weight", 0.0),
+            activation="identity",
+            bias_mean=self.model[-1].bias,
+            bias_std=self.stds.get(f"{last}.bias"),
+        )
+
+    def draw(self) -> Tensor:
+        x = self.x if self.input_std is None else self.x + self.input_std * torch.randn_like(self.x)
+        weights = {name: torch.normal(self.weights[name], std) for name, std in self.stds.items()}
+        return functional_call(self.model, weights, x)
+
+    def sampled(self, draws: int) -> Moments:
+        outputs = torch.stack([self.draw() for _ in range(draws)], 1)
+        centred = outputs - outputs.mean(1, keepdim=True)
+        return outputs.mean(1), centred.mT @ centred / (draws - 1)
+
+
+@functools.cache
+def _images(folder: Path | None, device: str) -> list[tuple[Tensor, Tensor]]:
+    return [(x.view(-1, 1, 28, 28).to(device), y.to(device)) for x, y in mnist(folder)]
+
+
+@functools.cache
+def _trained(name: str, folder: Path | None, device: str) -> nn.Module:
+    with torch.enable_grad():
+        return classifiers.trained(name, *_images(folder, device)[0])
+
+
+def _timed(case: Case, device: str) -> dict[str, float]:
+    """Seconds for a call."""
+    plain = functools.partial(case.model, case.x)
+    rivals = {"plain": plain, "draw": case.draw, "propagate": case.propagate}
+    timings = interleaved({**rivals, "linearised": case.linearised}, device=device)
+    return {name: timing.median for name, timing in timings.items()}
+
+
+def comparison(folder: Path | None, device: str) -> list[Record]:
+    """Times for a batch of 64, and errors on its first 16 images.
+
+    Sampling gets as many draws as fit in the time of `propagate`.
+    """
+    (x, y), records = _images(folder, device)[1], []
+    for name in classifiers.CLASSIFIERS:
+        model = _trained(name, folder, device)
+        test_error = float((model(x[:2000]).argmax(1) != y[:2000]).float().mean())
+        for where, level in NOISES + [("input", 1.0)] * (name == "MLP"):
+            seconds = _timed(Case(model, x[:BATCH], where, level), device)
+            torch.manual_seed(0)
+            case = Case(model, x[:IMAGES], where, level)
+            real = torch.stack([case.draw() for _ in range(DRAWS)])
+            equal_draws = max(2, round(seconds["propagate"] / seconds["draw"]))
+            moments = {
+                "propagate": case.propagate(),
+                "linearised": case.linearised(),
+                "variances_alone": case.variances_alone(),
+                "sampling": case.sampled(equal_draws),
+            }
+            record = {"model": name, "test_error": test_error, "noise": where, "level": level}
+            errors = {method: MomentError.of(*pair, real) for method, pair in moments.items()}
+            records.append({**record, "seconds": seconds, "equal_draws": equal_draws, **errors})
+    return records
+
+
+def resnet18(folder: Path | None, device: str) -> list[Record]:
+    """Untrained, with 10 outputs and noise on every weight, on images of 224 x 224."""
+    model, records = torchvision.models.resnet18(num_classes=10).to(device).eval(), []
+    for batch in (8, 16, 32):
+        case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "weights", 0.02)
+        plain = interleaved({"plain": functools.partial(model, case.x)}, seconds=0, rounds=3)
+        seconds = {"plain": plain["plain"].median}
+
+        def run(case: Case = case, seconds: dict[str, float] = seconds) -> None:
+            seconds["propagate"] = seconds_per_call(case.propagate, device=device)
+
+        records.append({"batch": batch, "peak_bytes": peak_bytes(run, device), "seconds": seconds})
+    return records
+
+
+PARTS: dict[str, Callable[[Path | None, str], list[Record]]] = {
+    "comparison": comparison,
+    "resnet18": resnet18,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("runs/propagate.json"))
+    options, results = parser.parse_args(), {}
+    for part in options.only:
+        with torch.no_grad():
+            results[part] = PARTS[part](options.data, options.device)
+        write_json(options.out, results, options.device)
+        for record in results[part]:
+            print(json.dumps(record, default=vars), flush=True)
+
+
+if __name__ == "__main__":
+    main()

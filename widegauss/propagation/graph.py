@@ -1,0 +1,113 @@
+"""The autograd graph of one run of the model, with a tap at each source of noise.
+
+The graph is differentiated in two ways. Going down, the variances are held fixed, and each tap
+reports the gradient that reaches it. For the gradients of M and Q nothing is held fixed, and a tap
+does nothing.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from widegauss.propagation.operands import Parameter
+    from widegauss.propagation.uses import Use
+
+
+class Tap(NamedTuple):
+    """The noise that enters at one tensor."""
+
+    new_variance: Tensor | None  # independent in each element
+    uses: Sequence["Use"]  # of noisy parameters, whose one draw may reach many elements
+    nbytes: int
+
+
+class TooLarge(Exception):
+    """The batch takes more memory than the budget allows."""
+
+
+class Graph:
+    """`differentiable` says whether M and Q need gradients. `budget` is in bytes."""
+
+    def __init__(self, differentiable: bool, budget: float) -> None:
+        self.differentiable, self.budget = differentiable, budget
+        self.taps: list[Tap] = []
+        self.use_counts: Counter[Parameter] = Counter()
+        # Every tap depends on this, so asking for its gradient runs them all.
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
+        # Takes a tap's number and its gradient. It is set only while going down.
+        self.listener: Callable[[int, Tensor], None] | None = None
+        self._saved_bytes = 0
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """`tensor`, as a constant for the way down."""
+        if self.differentiable and tensor.requires_grad:
+            return _Hold.apply(self, tensor)
+        return tensor.detach()
+
+    def with_slope(self, input: Tensor, result: Tensor, slope: Tensor) -> Tensor:
+        """`result`, whose elementwise derivative by `input` is `slope` on the way down."""
+        return _WithSlope.apply(self, input, result, slope)
+
+    def tap(self, mean: Tensor, new_variance: Tensor | None, uses: Sequence["Use"]) -> Tensor:
+        """`mean`, recorded as a place where noise enters."""
+        self._saved_bytes += 3 * mean.nbytes  # about what its rule keeps for the way down
+        if self._saved_bytes > self.budget:
+            raise TooLarge
+        self.taps.append(Tap(new_variance, uses, mean.nbytes))
+        self.use_counts.update(use.weight.parameter for use in uses)
+        return _Tap.apply(self, len(self.taps) - 1, mean, self.anchor)
+
+    def peak_bytes(self, rows: int, outputs: int) -> int:
+        """An estimate of the memory for going down with `outputs` gradients at once."""
+        gradient = 3 * max((tap.nbytes for tap in self.taps), default=0)
+        for tap in self.taps:
+            if self.differentiable:
+                gradient += 3 * tap.nbytes + 2 * rows * sum(use.jacobian_bytes for use in tap.uses)
+            elif any(self.use_counts[use.weight.parameter] > 1 for use in tap.uses):
+                gradient += tap.nbytes
+        return self._saved_bytes + outputs * gradient
+
+
+class _Hold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, tensor: Tensor) -> Tensor:
+        ctx.graph = graph
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, grad if ctx.graph.listener is None else None
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, input: Tensor, result: Tensor, slope: Tensor) -> Tensor:
+        ctx.graph = graph
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(slope)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None or ctx.graph.listener is None:
+            return None, None, grad, None
+        return None, grad * ctx.saved_tensors[0], None, None
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, number: int, mean: Tensor, anchor: Tensor) -> Tensor:
+        ctx.graph, ctx.number = graph, number
+        ctx.set_materialize_grads(False)
+        return mean.detach()  # not `mean` itself, or the model could not write to it
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is not None and ctx.graph.listener is not None:
+            ctx.graph.listener(ctx.number, grad)
+        return None, None, grad, None

@@ -1,0 +1,73 @@
+"""Which elements of a tensor belong to which example.
+
+A model may move its batch dimension, or merge it with another. So the backward pass carries one
+more gradient, the probe: a mixture of the others in which each example has its own factor. At any
+tensor, the right layout is the one under which each example's elements show that factor.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class ExamplesMixed(Exception):
+    """The gradient at a source of noise is a sum over several examples."""
+
+
+def tolerance(like: Tensor) -> float:
+    """A relative difference that rounding stays under. A GPU may use TF32 for float32."""
+    if like.dtype == torch.float32 and not like.is_cpu:
+        return 1e-2
+    return math.sqrt(torch.finfo(like.dtype).eps)
+
+
+class Layout(NamedTuple):
+    """Dimension `dim`, counted from the end, unflattens to (any number, `rows`, `inner`)."""
+
+    rows: int
+    dim: int = -1
+    inner: int = 1
+    part: slice = slice(None)  # the examples in hand
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """[examples, ...]: each one's elements, or [1, ...] if `tensor` broadcasts over them."""
+        if self.rows == 1 or tensor.dim() < -self.dim or tensor.shape[self.dim] == 1:
+            return tensor[None]
+        apart = tensor.unflatten(self.dim, (-1, self.rows, self.inner)).movedim(self.dim - 1, 0)
+        return apart[self.part].flatten(self.dim - 1, self.dim)
+
+
+class Probe:
+    """For a batch of `rows` examples, and the `gradients` [outputs, rows, q] that start at M."""
+
+    def __init__(self, gradients: Tensor) -> None:
+        outputs, self.rows, _ = gradients.shape
+        # Cosines of whole numbers are spread out and never repeat.
+        steps = torch.arange(max(outputs, self.rows), device=gradients.device).to(gradients.dtype)
+        self.mixture, self.factors = 2 + steps[:outputs].cos(), (2 * steps[: self.rows]).cos()
+        self.gradient = self.factors[:, None] * torch.tensordot(self.mixture, gradients, 1)
+
+    @torch.no_grad()
+    def layout(self, gradients: Tensor, probe: Tensor, feature_dims: int) -> Layout:
+        """The layout of a tensor whose last `feature_dims` dimensions cannot hold the batch."""
+        mixed = torch.tensordot(self.mixture.to(probe), gradients, 1)
+        factors = self.factors.to(probe)
+
+        def misfit(layout: Layout) -> float:
+            copies = probe.shape[layout.dim] // (self.rows * layout.inner)
+            along = factors.repeat_interleave(layout.inner).repeat(copies)
+            along = along.view(-1, *[1] * (-layout.dim - 1))
+            return float(torch.addcmul(probe, mixed, along, value=-1).norm())
+
+        misfits = {
+            (layout := Layout(self.rows, dim, inner))[:3]: misfit(layout)
+            for dim in range(-probe.dim(), -feature_dims)
+            if probe.shape[dim] % self.rows == 0
+            for inner in {probe.shape[dim] // self.rows, 1}
+        }
+        best = min(misfits, key=misfits.__getitem__, default=None)
+        if best is None or not misfits[best] <= tolerance(probe) * float(probe.norm()):
+            raise ExamplesMixed
+        return Layout(*best)

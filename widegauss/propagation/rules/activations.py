@@ -1,0 +1,121 @@
+"""Elementwise functions. An activation is averaged over its input's Gaussian."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widegauss.activations import Activation, from_torch
+from widegauss.activations.table import TABLE
+from widegauss.ops.moments.layer import layer_moments
+from widegauss.propagation.operands import Noisy, Operand, Weight, has_noise, means, total
+from widegauss.propagation.rules.functions import named
+from widegauss.propagation.rules.registry import Function, register
+from widegauss.propagation.uses import ElementwiseUse
+
+# Gauss-Hermite. The ops' own quadrature is finer, but its 114 nodes are too many for an image.
+_NODES, _WEIGHTS = (part.tolist() for part in np.polynomial.hermite_e.hermegauss(16))
+_WITH_KERNELS = [function for entry in TABLE.values() for function in entry.torch_functions]
+
+
+def _smoothed(x: Operand, mean: Tensor, variance: Tensor, slope: Tensor) -> Noisy:
+    """From E[phi], Var[phi] and E[phi']. What the slope does not explain is new noise."""
+    new = torch.addcmul(variance, slope.square(), x.variance, value=-1).clamp(min=0)
+    return Noisy(x.graph.with_slope(x.mean, mean, slope), variance, new)
+
+
+def _with_derivative(
+    x: Operand, function: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A function that gives the values of an elementwise `function`, and its derivatives."""
+    differentiable = x.graph.differentiable
+
+    def both(at: Tensor) -> tuple[Tensor, Tensor]:
+        at = at if at.requires_grad else at.detach().requires_grad_()
+        value = function(at)
+        (slope,) = torch.autograd.grad(value.sum(), at, create_graph=differentiable)
+        return value if differentiable else value.detach(), slope
+
+    return both
+
+
+@register(*named("elu selu celu mish hardswish hardsigmoid hardtanh relu6 logsigmoid softsign"))
+@register(*named("clamp clip clamp_min clamp_max softshrink tanhshrink exp cos"))
+def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
+    """A continuous function of the whole real line that has no kernel."""
+    if has_noise((args, kwargs)):
+        return NotImplemented
+    evaluate = _with_derivative(input, lambda y: func(y, *means(args), **means(kwargs)))
+    std = input.variance.clamp(min=torch.finfo(input.variance.dtype).tiny).sqrt()
+    centre, _ = evaluate(input.fixed)
+    shift = square = slope = torch.zeros_like(centre)
+    for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+        value, derivative = evaluate(input.fixed.add(std, alpha=node))
+        share, difference = weight / math.sqrt(2 * math.pi), value - centre
+        shift = shift.add(difference, alpha=share)
+        square = square.addcmul(difference, difference, value=share)
+        slope = slope.add(derivative, alpha=share)
+    return _smoothed(input, centre + shift, (square - shift.square()).clamp(min=0), slope)
+
+
+@register(*_WITH_KERNELS)
+def by_kernel(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
+    phi = from_torch(func)
+    assert phi is not None
+    settings = {key: value for key, value in kwargs.items() if key != "inplace"}
+    entry = TABLE[phi.name]
+    if entry.parameter_name is not None:
+        phi = Activation(phi.name, *args[:1], *settings.values())
+    elif dict(zip(entry.module_settings, args, strict=False), **settings).items() - (
+        entry.module_settings.items()
+    ):
+        return by_quadrature(func, input, *args, **kwargs)  # gelu by tanh, or softplus with a beta
+    return _smoothed(input, *layer_moments(input.fixed, input.variance, phi))
+
+
+@register(*named("square"))
+def square(func: Function, input: Operand) -> Noisy:
+    s, new = input.variance, 2 * input.variance.square()
+    return Noisy(input.mean.square() + s, 4 * input.fixed.square() * s + new, new)
+
+
+@register(*named("prelu"))
+def prelu(func: Function, input: Operand, weight: Operand) -> Any:
+    """Its slopes multiply min(input, 0)."""
+    if not isinstance(weight, Weight) and weight.variance is not None:
+        return NotImplemented
+    dims = input.tensor.dim()
+    slopes = weight.rearranged(lambda t: t.reshape(-1, *[1] * (dims - 2)) if dims else t[0])
+    if input.variance is None:
+        input = Operand(input.graph, input.mean, torch.zeros_like(input.fixed))
+    mean, variance, slope = layer_moments(
+        input.fixed, input.variance, Activation("leaky_relu", 0.0)
+    )
+    below, spread, _ = layer_moments(-input.fixed, input.variance, Activation("relu"))
+    a = slopes.mean_in_use
+    # relu(y) and relu(-y) are never both positive, so their covariance is minus their means' product.
+    variance = variance + a.square() * spread + 2 * a * mean * below
+    result = _smoothed(input, mean - a * below, variance, slope + a * (1 - slope))
+    if not isinstance(slopes, Weight):
+        return result
+    new = slopes.variance * spread
+    variance = variance + new + slopes.variance * below.square()
+    uses = [ElementwiseUse(slopes, -below)]
+    return Noisy(result.mean, variance, total(result.new_variance, new), uses)
+
+
+@register(*named("log log1p log2 log10 sqrt rsqrt reciprocal expm1 tan atan asinh erfc neg"))
+@register(*named("negative pow __pow__ __rpow__"))
+def first_order(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
+    """A function that may be undefined a few deviations away, so is taken at the mean."""
+    if not isinstance(input, Operand) or has_noise((args, kwargs)):
+        return NotImplemented
+    if func in named("pow __pow__") and args and isinstance(args[0], int | float) and args[0] == 2:
+        return square(func, input)
+    mean = func(input.mean, *means(args), **means(kwargs))
+    evaluate = _with_derivative(input, lambda y: func(y, *means(args), **means(kwargs)))
+    _, slope = evaluate(input.fixed.expand_as(mean))
+    return Noisy(mean, input.variance * slope.square())

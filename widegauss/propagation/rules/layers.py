@@ -1,0 +1,122 @@
+"""Dense layers, convolutions and embeddings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from widegauss.propagation.operands import Noisy, Operand, Weight, total
+from widegauss.propagation.rules.arithmetic import bilinear, plus_bias, product_variances
+from widegauss.propagation.rules.functions import named
+from widegauss.propagation.rules.registry import Function, decompose, register
+from widegauss.propagation.uses import ConvolutionUse, DenseUse
+
+Sizes = int | Sequence[int]
+
+
+@register(functional.linear)
+def linear(func: Function, input: Operand, weight: Operand, bias: Operand | None = None) -> Noisy:
+    if not isinstance(weight, Weight) or weight.tensor.dim() != 2:
+        return plus_bias(bilinear(functional.linear, input, weight), bias)
+    inherited, own, new = product_variances(functional.linear, input, weight)
+    use = DenseUse(weight, input.fixed.clone(), own)
+    mean = functional.linear(input.mean, weight.fixed)
+    return plus_bias(Noisy(mean, total(inherited, own, new), new, [use]), bias)
+
+
+@register(*named("matmul __matmul__ mm bmm mv dot"))
+def matrix_product(func: Function, input: Operand, *args: Operand, **kwargs: Operand) -> Noisy:
+    (other,) = *args, *kwargs.values()  # its name differs between these functions
+    if isinstance(other, Weight) and other.tensor.dim() == 2:
+        return linear(func, input, other.rearranged(Tensor.t))
+    return bilinear(func, input, other)
+
+
+@decompose(*named("addmm baddbmm"))
+def add_matrix_product(
+    func: Function,
+    input: Tensor,
+    *args: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+    **kwargs: Tensor,
+) -> Tensor:
+    product = torch.matmul(*args, *kwargs.values())
+    product = product if alpha == 1 else product * alpha
+    return product if beta == 0 else torch.add(product, input, alpha=beta)
+
+
+def _convolved(
+    func: Function, input: Operand, weight: Operand, bias: Operand | None, **options: Any
+) -> Noisy:
+    axes = weight.tensor.dim() - 2
+
+    def product(image: Tensor, kernel: Tensor) -> Tensor:
+        return func(image, kernel, **options)
+
+    def per_axis(name: str) -> list[int]:
+        sizes = [options[name]] if isinstance(options[name], int) else list(options[name])
+        return sizes * (axes // len(sizes))
+
+    if bias is not None:
+        bias = bias.rearranged(lambda t: t.reshape(-1, *[1] * axes))
+    if not isinstance(weight, Weight):
+        return plus_bias(bilinear(product, input, weight), bias)
+    mean = product(input.mean, weight.fixed)
+    stride, dilation = per_axis("stride"), per_axis("dilation")
+    if options["padding"] == "same":
+        kernel = weight.tensor.shape[2:]
+        padding = [(size - 1) * gap // 2 for size, gap in zip(kernel, dilation, strict=True)]
+    else:
+        padding = [0] * axes if options["padding"] == "valid" else per_axis("padding")
+    groups, transposed = options["groups"], "output_padding" in options
+    use = ConvolutionUse(weight, input.fixed.clone(), stride, padding, dilation, groups, transposed)
+    inherited, own, new = product_variances(product, input, weight)
+    return plus_bias(Noisy(mean, total(inherited, own, new), new, [use]), bias)
+
+
+@register(*named("conv1d conv2d conv3d"))
+def convolution(
+    func: Function,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Noisy:
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolved(func, input, weight, bias, **options)
+
+
+@register(*named("conv_transpose1d conv_transpose2d conv_transpose3d"))
+def transposed_convolution(
+    func: Function,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Noisy:
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolved(func, input, weight, bias, output_padding=output_padding, **options)
+
+
+@register(functional.embedding)
+def embedding(
+    func: Function, input: Tensor, weight: Operand, max_norm: float | None = None, **_: Any
+) -> Operand:
+    """The other options change only the gradients of training. The padding row has noise too."""
+    if max_norm is not None:
+        raise ValueError("an embedding with max_norm rewrites its own weights, so cannot be noisy")
+    if not isinstance(weight, Weight) or weight.selection is not None:
+        return weight.rearranged(lambda table: func(input, table))
+    width = weight.tensor.shape[1]  # this spares an index of the whole table
+    selection = input[..., None].long() * width + torch.arange(width, device=input.device)
+    return Weight(weight.graph, func(input, weight.tensor), weight.parameter, selection)

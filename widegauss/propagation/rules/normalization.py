@@ -1,0 +1,101 @@
+"""Batch, layer, group, instance and RMS norm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from widegauss.propagation.operands import Noisy, Operand
+from widegauss.propagation.rules.arithmetic import multiplied, plus_bias
+from widegauss.propagation.rules.registry import Function, register
+
+
+def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = True) -> Operand:
+    """Normalises each group of `x`, which reshapes to [*groups, the rest].
+
+    The denominator is the expected one, so it holds the mean of the variances too.
+    """
+    mean = x.mean.reshape(*groups, -1)
+    if centre:
+        mean = mean - mean.mean(-1, keepdim=True)
+    variance = None if x.variance is None else x.variance.reshape_as(mean)
+    spread = torch.linalg.vecdot(mean, mean)[..., None] / mean.shape[-1] + eps
+    scale = (spread if variance is None else spread + variance.mean(-1, keepdim=True)).rsqrt()
+    if variance is not None:
+        variance = (variance * x.graph.hold(scale).square()).reshape_as(x.mean)
+    return Operand(x.graph, (mean * scale).reshape_as(x.mean), variance)
+
+
+def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Noisy:
+    return plus_bias(Noisy(x.mean, x.variance) if weight is None else multiplied(x, weight), bias)
+
+
+def _by_channel(x: Operand, *vectors: Operand | None) -> list[Operand | None]:
+    shape = (-1, *[1] * (x.tensor.dim() - 2))
+    return [vector and vector.rearranged(lambda t: t.reshape(shape)) for vector in vectors]
+
+
+@register(functional.layer_norm)
+def layer_norm(
+    func: Function,
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Noisy:
+    groups = input.tensor.shape[: -len(normalized_shape)]
+    return _affine(_normalized(input, groups, eps), weight, bias)
+
+
+@register(functional.rms_norm, torch.rms_norm)
+def rms_norm(
+    func: Function,
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Noisy:
+    groups = input.tensor.shape[: -len(normalized_shape)]
+    eps = torch.finfo(input.tensor.dtype).eps if eps is None else eps
+    return _affine(_normalized(input, groups, eps, centre=False), weight, None)
+
+
+@register(functional.group_norm)
+def group_norm(
+    func: Function,
+    input: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Noisy:
+    normalized = _normalized(input, (len(input.tensor), num_groups), eps)
+    return _affine(normalized, *_by_channel(input, weight, bias))
+
+
+@register(functional.batch_norm, functional.instance_norm)
+def channel_norm(
+    func: Function,
+    input: Operand,
+    running_mean: Operand | None = None,
+    running_var: Operand | None = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    use_input_stats: bool = False,
+) -> Noisy:
+    if training:
+        raise ValueError(
+            "the model calls batch_norm in training mode, which ties the examples together: "
+            "call model.eval()"
+        )
+    if use_input_stats:
+        return group_norm(func, input, input.tensor.shape[1], weight, bias, eps)
+    centre, spread, weight, bias = _by_channel(input, running_mean, running_var, weight, bias)
+    scale = (spread.mean + eps).rsqrt()
+    variance = None if input.variance is None else input.variance * scale.square()
+    normalized = torch.addcmul(-centre.mean * scale, input.mean, scale)
+    return _affine(Operand(input.graph, normalized, variance), weight, bias)
