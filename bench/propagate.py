@@ -68,12 +68,12 @@ class Case:
     def variances_alone(self) -> Moments:
         """The way up of `propagate`, with a full Q from the last layer's independent inputs."""
         body, last = self.model[:-1], str(len(self.model) - 1)
-        parameters = [
-            Parameter(name, self.weights[name], std.square())
-            for name, std in self.stds.items()
-            if not name.startswith(f"{last}.")
-        ]
         with torch.enable_grad():
+            parameters = [
+                Parameter(name, self.weights[name], std.square())
+                for name, std in self.stds.items()
+                if not name.startswith(f"{last}.")
+            ]
             forward, x = Forward(Graph(False, math.inf), parameters, False), self.x.clone()
             if self.input_std is not None:
                 variance = x.new_tensor(self.input_std**2)

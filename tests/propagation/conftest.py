@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from widegauss.propagation.run import Run
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
@@ -8,8 +10,12 @@ def _seeded():
 
 
 @pytest.fixture
-def in_one_batch(monkeypatch):
-    """Fails the test if the batch has to be taken one example at a time."""
-    from widegauss.propagation.run import Run
+def without_gradients():
+    with torch.no_grad():
+        yield
 
+
+@pytest.fixture
+def in_one_batch(monkeypatch):
+    """Fails the test if the batch is split, as it is when the examples cannot be told apart."""
     monkeypatch.setattr(Run, "_can_split", lambda _: pytest.fail("the batch was split"))

@@ -35,8 +35,10 @@ def linearised(model, x, weight_std, input_std=None, outputs=lambda result: resu
     args, kwargs = (
         ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else x.clone(), {})
     )
-    with torch.backends.cudnn.flags(enabled=False):
-        M = outputs(functional_call(model, state, args, kwargs))
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.train()  # or cuDNN has no backward pass
+    M = outputs(functional_call(model, state, args, kwargs))
     rows = []
     for output in M.flatten():
         leaves = [leaf for leaf, _ in sources]

@@ -49,6 +49,14 @@ def sequence_first(m, x):
     return m.attention(x, 2 * x, 3 * x)[0][0]
 
 
+def cross_attention(m, x):
+    """With each kind of mask, and with the attention's weights among the outputs."""
+    barred = torch.arange(len(x) * 2 * 3 * 2, device=x.device).view(-1, 3, 2) % 4 == 0
+    padding = torch.arange(len(x) * 2, device=x.device).view(-1, 2) == 3
+    output, weights = m.attention(x, x[:, :2, :3], x[:, 1:, :2], padding, attn_mask=barred)
+    return torch.cat([output, weights], 2)
+
+
 def masked_attention(m, x):
     q, k, v = m.a(x).unflatten(-1, (4, 2)).transpose(1, 2).split([2, 1, 1], 1)
     mask = torch.ones(3, 3, dtype=torch.bool, device=x.device).tril(
@@ -129,6 +137,17 @@ BATCHED = {
     "pre_norm_encoder": lambda: (head(encoder(norm_first=True, activation="gelu")), (3, 4)),
     "sequence_first": lambda: (
         Model(sequence_first, attention=nn.MultiheadAttention(4, 2, add_bias_kv=True)),
+        (3, 4),
+    ),
+    "cross_attention": lambda: (
+        head(
+            Model(
+                cross_attention,
+                attention=nn.MultiheadAttention(
+                    4, 2, add_zero_attn=True, kdim=3, vdim=2, batch_first=True
+                ),
+            )
+        ),
         (3, 4),
     ),
     "masked_attention": lambda: (head(Model(masked_attention, a=dense(4, 8))), (3, 4)),

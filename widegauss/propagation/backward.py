@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from widegauss.ops import output_moments
 from widegauss.ops.descent import weighted_gram
 from widegauss.propagation.graph import Graph, Tap
 from widegauss.propagation.layout import ExamplesMixed, Layout, Probe
@@ -19,7 +20,8 @@ from widegauss.propagation.operands import Parameter, Weight, total
 from widegauss.propagation.uses import ElementwiseUse, Use
 
 DIAGONAL_OUTPUTS = 16  # go down at once, where Q is diagonal and so needs no pairs of them
-_CPU_TILE, _GPU_TILE = 2**19, 2**27  # elements of a Jacobian at once; the CPU's stays in cache
+_CPU_TILE, _GPU_TILE = 2**20, 2**27  # elements of a Jacobian at once; the CPU's stays in cache
+_FUSED_FROM = 2**13  # sources in one example, from which a call of the CPU kernel for each one pays
 
 
 class _Reached(NamedTuple):
@@ -33,6 +35,19 @@ class _Reached(NamedTuple):
 def _tiles(rows: int, size: int, like: Tensor) -> Iterator[slice]:
     step = max(1, (_CPU_TILE if like.is_cpu else _GPU_TILE) // max(size, 1))
     return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def _gram(variance: Tensor, J: Tensor, diagonal: bool) -> Tensor:
+    """J diag(variance) J^T, or its diagonal, for J [examples, outputs, n]."""
+    if not J.is_cpu or J.shape[2] < _FUSED_FROM:
+        return weighted_gram(variance, J, diagonal)
+    # This is the Q of a dense layer whose weights are J.
+    mean, covariance = J.new_zeros(J.shape[2]), "diagonal" if diagonal else "full"
+    moments = (
+        output_moments(mean, r, weight, 0.0, activation="identity", covariance=covariance)
+        for r, weight in zip(variance, J, strict=True)
+    )
+    return torch.stack([Q for _, Q in moments])
 
 
 def _jacobian(parameter: Parameter, uses: Sequence[_Reached], part: slice) -> tuple[Tensor, Tensor]:
@@ -73,7 +88,7 @@ class _Covariance:
         grams = []
         for part in _tiles(self.rows, size, like):
             variance, J = term(part)
-            grams.append(weighted_gram(variance.expand(len(J), -1), J, self.diagonal))
+            grams.append(_gram(variance.expand(len(J), -1), J, self.diagonal))
         self.Q = self.Q + torch.cat(grams).to(self.Q)
 
     def _add_parameter(self, parameter: Parameter, uses: Sequence[_Reached]) -> None:

@@ -112,7 +112,8 @@ def _attributes_restored(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, attributes in before.items():
-            module.__dict__ = attributes
+            vars(module).clear()
+            vars(module).update(attributes)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +15,10 @@ from widegauss.propagation.rules.functions import named
 from widegauss.propagation.rules.registry import Function, register
 from widegauss.propagation.uses import ElementwiseUse
 
-# Gauss-Hermite. The ops' own quadrature is finer, but its 114 nodes are too many for an image.
-_NODES, _WEIGHTS = (part.tolist() for part in np.polynomial.hermite_e.hermegauss(16))
+# In deviations. Even steps suit a kink better than Gauss-Hermite's nodes do. The ops' own
+# quadrature is finer, but holds 114 values for each element, which is too many for an image.
+_NODES = [0.4 * step for step in range(-12, 13)]
+_DENSITIES = [math.exp(-node * node / 2) for node in _NODES]
 _WITH_KERNELS = [function for entry in TABLE.values() for function in entry.torch_functions]
 
 
@@ -52,9 +53,9 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
     std = input.variance.clamp(min=torch.finfo(input.variance.dtype).tiny).sqrt()
     centre, _ = evaluate(input.fixed)
     shift = square = slope = torch.zeros_like(centre)
-    for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+    for node, density in zip(_NODES, _DENSITIES, strict=True):
         value, derivative = evaluate(input.fixed.add(std, alpha=node))
-        share, difference = weight / math.sqrt(2 * math.pi), value - centre
+        share, difference = density / sum(_DENSITIES), value - centre
         shift = shift.add(difference, alpha=share)
         square = square.addcmul(difference, difference, value=share)
         slope = slope.add(derivative, alpha=share)

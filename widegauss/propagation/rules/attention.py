@@ -1,14 +1,15 @@
 """Softmax, and torch's fused attention as the operations that it stands for."""
 
+import inspect
 import math
-from types import FunctionType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss.propagation.operands import Noisy, Operand
+from widegauss.propagation.operands import Noisy, Operand, total
 from widegauss.propagation.rules.functions import name_of, named
 from widegauss.propagation.rules.registry import Function, decompose, register
 
@@ -26,6 +27,23 @@ def softmax(func: Function, input: Operand, dim: int | None = None, *args: Any, 
     return Noisy(mean, of_log if is_log else p_squared * of_log)
 
 
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    """A mask to add to the scores. A boolean one is True where attention is barred."""
+    if mask.dtype != torch.bool:
+        return mask
+    return like.new_zeros(mask.shape).masked_fill(mask, -math.inf)
+
+
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    scores = (query * scale) @ key.mT
+    if mask is None:
+        return scores.softmax(-1)
+    blind = mask.isneginf().all(-1, keepdim=True)  # such a query gets zeros, as in torch
+    if not blind.any():
+        return (scores + mask).softmax(-1)
+    return (scores + mask.masked_fill(blind, 0.0)).softmax(-1) * ~blind
+
+
 @decompose(functional.scaled_dot_product_attention)
 def attention(
     func: Function,
@@ -40,22 +58,54 @@ def attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
-    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.mT
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is None:
-        return functional.dropout(scores.softmax(-1), dropout_p) @ value
-    if attn_mask.dtype == torch.bool:
-        attn_mask = scores.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -math.inf)
-    blind = attn_mask.isneginf().all(-1, keepdim=True)  # such a query gets zeros, as in torch
-    if blind.any():
-        attn_mask = attn_mask.masked_fill(blind, 0.0)
-    return (functional.dropout((scores + attn_mask).softmax(-1), dropout_p) @ value) * ~blind
+        attn_mask = query.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).tril()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = _additive(~attn_mask, query)
+    scale = query.size(-1) ** -0.5 if scale is None else scale
+    return functional.dropout(_attention_weights(query, key, attn_mask, scale), dropout_p) @ value
 
 
 @decompose(functional.multi_head_attention_forward)
-def step_into(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs torch's own Python code, past the opening line that hands the whole call to a mode."""
-    names = {**func.__globals__, "has_torch_function": lambda _: False}
-    body = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
-    return body(*args, **kwargs)
+def multi_head_attention(
+    func: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The inputs are [tokens, batch, features], or have no batch."""
+    call = inspect.signature(func).bind(query, key, value, *args, **kwargs)
+    call.apply_defaults()
+    given = SimpleNamespace(**call.arguments)
+    if given.static_k is not None or given.static_v is not None:
+        raise ValueError("multi_head_attention_forward has no rule for static_k and static_v")
+    batched, heads = query.dim() == 3, given.num_heads
+    inputs = [t.transpose(0, 1) if batched else t[None] for t in (query, key, value)]
+    rows, bias = len(inputs[0]), given.in_proj_bias
+    if query is key is value and not given.use_separate_proj_weight:
+        q, k, v = functional.linear(inputs[0], given.in_proj_weight, bias).chunk(3, -1)
+    else:
+        separate = given.q_proj_weight, given.k_proj_weight, given.v_proj_weight
+        matrices = separate if given.use_separate_proj_weight else given.in_proj_weight.chunk(3)
+        q, k, v = map(
+            functional.linear, inputs, matrices, 3 * [None] if bias is None else bias.chunk(3)
+        )
+    if given.bias_k is not None:
+        k = torch.cat([k, given.bias_k.expand(rows, 1, -1)], 1)
+        v = torch.cat([v, given.bias_v.expand(rows, 1, -1)], 1)
+    if given.add_zero_attn:
+        k, v = (functional.pad(t, (0, 0, 0, 1)) for t in (k, v))
+    q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+
+    masks = []
+    if (mask := given.attn_mask) is not None:
+        masks.append(mask if mask.dim() == 2 else mask.unflatten(0, (rows, heads)))
+    if given.key_padding_mask is not None:
+        masks.append(given.key_padding_mask.reshape(rows, 1, 1, -1))
+    masks = [functional.pad(_additive(m, q), (0, k.size(2) - m.size(-1))) for m in masks]
+    weights = _attention_weights(q, k, total(*masks), q.size(-1) ** -0.5)
+    weights = functional.dropout(weights, given.dropout_p, given.training)
+    output = (weights @ v).transpose(1, 2).flatten(2)
+    output = functional.linear(output, given.out_proj_weight, given.out_proj_bias)
+    output = output.transpose(0, 1).contiguous() if batched else output[0]  # a model may view it
+    if not given.need_weights:
+        return output, None
+    weights = weights.mean(1) if given.average_attn_weights else weights
+    return output, weights if batched else weights[0]

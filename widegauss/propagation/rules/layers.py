@@ -18,6 +18,8 @@ Sizes = int | Sequence[int]
 
 @register(functional.linear)
 def linear(func: Function, input: Operand, weight: Operand, bias: Operand | None = None) -> Noisy:
+    if not isinstance(input, Weight):  # or torch takes a slow batched product for every one
+        input = input.rearranged(Tensor.contiguous)
     if not isinstance(weight, Weight) or weight.tensor.dim() != 2:
         return plus_bias(bilinear(functional.linear, input, weight), bias)
     inherited, own, new = product_variances(functional.linear, input, weight)

@@ -16,10 +16,11 @@ def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = Tr
     The denominator is the expected one, so it holds the mean of the variances too.
     """
     mean = x.mean.reshape(*groups, -1)
-    if centre:
-        mean = mean - mean.mean(-1, keepdim=True)
+    size = mean.shape[-1]
+    if centre:  # in this form, the way down makes the fewest passes over its gradients
+        mean = mean + mean.sum(-1, keepdim=True) / -size
     variance = None if x.variance is None else x.variance.reshape_as(mean)
-    spread = torch.linalg.vecdot(mean, mean)[..., None] / mean.shape[-1] + eps
+    spread = mean.square().sum(-1, keepdim=True) / size + eps
     scale = (spread if variance is None else spread + variance.mean(-1, keepdim=True)).rsqrt()
     if variance is not None:
         variance = (variance * x.graph.hold(scale).square()).reshape_as(x.mean)

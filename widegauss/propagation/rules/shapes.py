@@ -28,7 +28,8 @@ def rearrange(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     return input.rearranged(lambda tensor: func(tensor, *_templates(args), **_templates(kwargs)))
 
 
-@register(*(getattr(Tensor, name) for name in ("to", "type", "type_as", "float", "double")))
+@register(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda)
+@register(Tensor.double, Tensor.float, Tensor.half, Tensor.bfloat16)
 def cast(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _templates((args, kwargs))
     result = func(input.tensor, *args, **kwargs)
