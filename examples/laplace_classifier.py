@@ -1,4 +1,4 @@
-"""An ordinary classifier of 8 x 8 digits gets a diagonal Laplace posterior, and four ways to predict.
+"""A plain classifier of 8 x 8 digits gets a diagonal Laplace posterior, and four ways to predict.
 
 Each way picks its own prior on validation images. They are then compared on clean test images, and
 on rotated ones, where a good predictor is unsure.

@@ -50,8 +50,8 @@ class MomentError:
         varies = (draws != draws[0]).any(0).any(1)
         if not varies.all():
             raise ValueError(
-                f"the outputs of example {int(varies.int().argmin())} are the same in every draw, so "
-                "there is nothing to compare with: give a deviation that reaches them"
+                f"the outputs of example {int(varies.int().argmin())} are the same in every draw, "
+                "so there is nothing to compare with: give a deviation that reaches them"
             )
         centred = (draws - draws.mean(0)).transpose(0, 1)
         real = centred.mT @ centred / (n - 1)

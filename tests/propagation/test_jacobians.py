@@ -6,6 +6,7 @@ import torchvision
 from oracles import Model, assert_linearises
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import widegauss as wg
 
@@ -117,6 +118,17 @@ BATCHED = {
         ),
         (2, 4, 4),
     ),
+    "checkpointed": lambda: (
+        Model(
+            lambda m, x: checkpoint(m.a, m.a(x), use_reentrant=False),
+            a=nn.Sequential(dense(), nn.Tanh()),
+        ),
+        (4,),
+    ),
+    "sparse": lambda: (
+        Model(lambda m, x: torch.sparse.mm(x.new_ones(2, 4).to_sparse(), m.a(x).T).T, a=dense()),
+        (4,),
+    ),
     "tied": lambda: (Model(lambda m, x: m.a(m.a(x).tanh()) @ m.a.weight, a=dense()), (4,)),
     "shared": lambda: (nn.Sequential(a := dense(), nn.Softplus(2), a), (4,)),
     "addmm": lambda: (
@@ -181,6 +193,13 @@ ONE_AT_A_TIME = {
     "weight_norm": lambda: (nn.utils.parametrizations.weight_norm(dense()), (4,)),
     "autograd_function": lambda: (
         Model(lambda m, x: Cube.apply(m.a(x), m.scale) * m.scale, a=dense(), scale=torch.randn(4)),
+        (4,),
+    ),
+    "standardised_weights": lambda: (
+        Model(
+            lambda m, x: x @ F.batch_norm(m.w[None], None, None, training=True)[0].T,
+            w=torch.randn(2, 4),
+        ),
         (4,),
     ),
     "batch_mean": lambda: (Model(lambda m, x: m.a(x) - m.a(x).tanh().mean(0), a=dense()), (4,)),

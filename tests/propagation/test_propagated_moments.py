@@ -1,5 +1,7 @@
 """M and Q under real noise: against `deep_moments`, closed forms, and draws of the model."""
 
+import itertools
+
 import pytest
 import torch
 from oracles import Model, linearised, sampled, uneven_stds
@@ -19,9 +21,7 @@ def randn(*shape, device):
 
 
 def mlp(activation, device, sizes=(5, 7, 6, 8, 3)):
-    layers = [
-        m for pair in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(*pair), activation)
-    ]
+    layers = [m for pair in itertools.pairwise(sizes) for m in (nn.Linear(*pair), activation)]
     return nn.Sequential(*layers[:-1]).to(device, torch.float64)
 
 
@@ -231,7 +231,7 @@ def test_moment_error_shows_a_failure_and_draws_dropout(device):
 
 
 def test_the_floor_is_that_of_gaussian_draws():
-    """For N(0, I) in q dimensions, the sample covariance is off by sqrt((q + 1) / n), relatively."""
+    """For q standard normals, the sample covariance's relative error is sqrt((q + 1) / n)."""
     error = MomentError.of(
         torch.zeros(50, 8), torch.eye(8).expand(50, 8, 8), torch.randn(900, 50, 8)
     )

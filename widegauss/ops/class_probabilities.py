@@ -58,9 +58,9 @@ def _log_leads(M: Tensor, Q: Tensor, points: int) -> Tensor:
     rows, q = M.shape
     parts = []
     for labels in torch.arange(q, device=M.device).split(max(1, _VALUES // Q.numel())):
-        copies = (t[:, None].expand(rows, len(labels), *t.shape[1:]) for t in (M, Q))
+        mean, covariance = (t[:, None].expand(rows, len(labels), *t.shape[1:]) for t in (M, Q))
         target = labels.expand(rows, -1)
-        parts.append(log_correct_probability(*copies, target, points=points, seed=0))
+        parts.append(log_correct_probability(mean, covariance, target, points=points, seed=0))
     return torch.cat(parts, 1)
 
 

@@ -201,8 +201,8 @@ def _go_down(
     return sums.finish({parameters[i]: gradient for i, gradient in unseen.items()})
 
 
-def covariance(graph: Graph, M: Tensor, parameters: Sequence[Parameter], diagonal: bool) -> Tensor:
-    """Q [rows, q, q] or [rows, q] for M [rows, q]. With several rows it may raise `ExamplesMixed`."""
+def covariance(graph: Graph, parameters: Sequence[Parameter], diagonal: bool, M: Tensor) -> Tensor:
+    """Q [rows, q, q] or [rows, q] for M [rows, q]. Several rows may raise `ExamplesMixed`."""
     rows, q = M.shape
     if not M.requires_grad or M.numel() == 0:
         return M.new_zeros((rows, q) if diagonal else (rows, q, q))

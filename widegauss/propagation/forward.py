@@ -1,7 +1,8 @@
 """Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -10,22 +11,29 @@ from torch.overrides import TorchFunctionMode
 
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.operands import Noisy, Operand, Parameter, Weight, means
-from widegauss.propagation.records import Record, Records, fills_storage
+from widegauss.propagation.records import Record, Records, fills_storage, storage_of
 from widegauss.propagation.rules import DECOMPOSITIONS, RULES, dropout, functions
+from widegauss.propagation.rules.registry import Function
 from widegauss.propagation.trees import leaves, mapped
-
-Function = Callable[..., Any]
 
 
 class Forward(TorchFunctionMode):
     """Inside it, each tensor holds its mean, and has its variance in `records`.
 
-    With `dropout=False`, active dropout is refused. With None, it is skipped.
+    With `dropout=False`, active dropout is refused. With None, it is skipped. `weights` are the
+    model's tensors, noisy or not.
     """
 
-    def __init__(self, graph: Graph, parameters: Iterable[Parameter], dropout: bool | None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        parameters: Iterable[Parameter],
+        dropout: bool | None,
+        weights: Iterable[Tensor] = (),
+    ) -> None:
         super().__init__()
         self.graph, self.records, self.dropout = graph, Records(graph), dropout
+        self.save = partial(_saved, set(map(storage_of, weights)))
         self.parameters: list[Parameter] = []
         self.met_dropout = False
         for parameter in parameters:
@@ -42,7 +50,7 @@ class Forward(TorchFunctionMode):
             if self.records.get(result.tensor) is None:
                 if isinstance(result, Weight):
                     self.records.put_weight(result)
-                elif result.variance is not None:
+                elif result.is_noisy:
                     self.records.put_variance(result.tensor, result.variance)
             return result.tensor
         mean = result.mean
@@ -74,7 +82,11 @@ class Forward(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        # Set for each operation, so that the hooks of torch.utils.checkpoint never take over.
+        with torch.autograd.graph.saved_tensors_hooks(self.save, lambda tensor: tensor):
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in DECOMPOSITIONS:
             with self:
                 return DECOMPOSITIONS[func](func, *args, **kwargs)
@@ -104,7 +116,9 @@ class Forward(TorchFunctionMode):
 
     def _by_rule(self, func: Function | None, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result, or None if no rule takes these arguments."""
-        if func not in RULES or any(tensor.is_complex() for tensor in leaves((args, kwargs))):
+        if func is None or func not in RULES:
+            return None
+        if leaves(args, complex) or any(tensor.is_complex() for tensor in leaves((args, kwargs))):
             return None
         result = RULES[func](func, *self._operands(args), **self._operands(kwargs))
         if result is NotImplemented:
@@ -207,11 +221,12 @@ class Forward(TorchFunctionMode):
             return input.mul_(mask) if in_place else input * mask
 
 
+def _saved(weights: set[object], tensor: Tensor) -> Tensor:
+    """What autograd keeps. It is a copy, since a model that is only run may overwrite it."""
+    return tensor.detach() if storage_of(tensor) in weights else tensor.detach().clone()
+
+
 def _new_tensors(result: Any, given: list[Tensor]) -> list[Tensor]:
     """The tensors in `result` that are no view of one of `given`."""
-    storages = [tensor.untyped_storage() for tensor in given if tensor.layout == torch.strided]
-    return [
-        tensor
-        for tensor in leaves(result)
-        if tensor.layout != torch.strided or tensor.untyped_storage() not in storages
-    ]
+    storages = set(map(storage_of, given))
+    return [tensor for tensor in leaves(result) if storage_of(tensor) not in storages]

@@ -61,13 +61,13 @@ class Probe:
             along = along.view(-1, *[1] * (-layout.dim - 1))
             return float(torch.addcmul(probe, mixed, along, value=-1).norm())
 
-        misfits = {
-            (layout := Layout(self.rows, dim, inner))[:3]: misfit(layout)
+        candidates = [
+            Layout(self.rows, dim, inner)
             for dim in range(-probe.dim(), -feature_dims)
             if probe.shape[dim] % self.rows == 0
             for inner in {probe.shape[dim] // self.rows, 1}
-        }
-        best = min(misfits, key=misfits.__getitem__, default=None)
-        if best is None or not misfits[best] <= tolerance(probe) * float(probe.norm()):
+        ]
+        misfits = [misfit(layout) for layout in candidates]
+        if not min(misfits, default=math.inf) <= tolerance(probe) * float(probe.norm()):
             raise ExamplesMixed
-        return Layout(*best)
+        return candidates[misfits.index(min(misfits))]

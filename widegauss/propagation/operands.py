@@ -38,12 +38,14 @@ class Operand:
 
     Attributes:
         mean: its mean, from which the result's mean is to be computed.
-        variance: each element's variance, or None if it has no noise.
+        variance: each element's variance.
         fixed: the mean as a constant of the Jacobian, from which variances are best computed.
+        is_noisy: False if no noise has reached it, so that its variance is zero.
     """
 
     def __init__(self, graph: Graph, tensor: Tensor, variance: Tensor | None = None) -> None:
         self.graph, self.tensor, self._variance = graph, tensor, variance
+        self.is_noisy = variance is not None
 
     @cached_property
     def mean(self) -> Tensor:
@@ -54,8 +56,15 @@ class Operand:
         return self.graph.hold(self.tensor)
 
     @cached_property
-    def variance(self) -> Tensor | None:
-        return None if self._variance is None else self.graph.hold(self._variance)
+    def variance(self) -> Tensor:
+        if self._variance is None:
+            return torch.zeros_like(self.tensor)
+        return self.graph.hold(self._variance)
+
+    @property
+    def variance_if_noisy(self) -> Tensor | None:
+        """For a rule that skips the terms that are zero."""
+        return self.variance if self.is_noisy else None
 
     @property
     def mean_in_use(self) -> Tensor:
@@ -94,7 +103,7 @@ class Weight(Operand):
         self, graph: Graph, tensor: Tensor, parameter: Parameter, selection: Tensor | None
     ) -> None:
         super().__init__(graph, tensor)
-        self.parameter, self.selection = parameter, selection
+        self.parameter, self.selection, self.is_noisy = parameter, selection, True
 
     def _selected(self, whole: Tensor) -> Tensor:
         return whole if self.selection is None else whole.take(self.selection)
@@ -134,16 +143,12 @@ def means(tree: Any) -> Any:
 
 
 def variances(tree: Any) -> Any:
-    """`tree` with each operand replaced by its variance, or by zeros if it has none."""
-
-    def variance(operand: Operand) -> Tensor:
-        return torch.zeros_like(operand.tensor) if operand.variance is None else operand.variance
-
-    return mapped(variance, tree, Operand)
+    """`tree` with each operand replaced by its variance."""
+    return mapped(lambda operand: operand.variance, tree, Operand)
 
 
 def has_noise(tree: Any) -> bool:
-    return any(operand.variance is not None for operand in leaves(tree, Operand))
+    return any(operand.is_noisy for operand in leaves(tree, Operand))
 
 
 def as_operands(*values: Any) -> list[Operand]:

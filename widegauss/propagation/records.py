@@ -22,6 +22,12 @@ class Record:
     left_by: str = "torch.no_grad()"  # what took it out of autograd, if something did
 
 
+def storage_of(tensor: Tensor) -> object:
+    """An object that a tensor shares with its views. A sparse one has no storage, so gets a new
+    one each time, and is never found to have a record."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else torch.UntypedStorage()
+
+
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
     return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
@@ -57,13 +63,10 @@ class Records:
 
     def get(self, tensor: Tensor) -> Record | None:
         """None if no noise has reached `tensor`."""
-        if tensor.layout != torch.strided:
-            return None
-        return self._by_storage.get(tensor.untyped_storage())
+        return self._by_storage.get(storage_of(tensor))
 
     def put(self, tensor: Tensor, record: Record) -> Record:
-        if tensor.layout == torch.strided:
-            self._by_storage[tensor.untyped_storage()] = record
+        self._by_storage[storage_of(tensor)] = record
         return record
 
     def put_variance(self, tensor: Tensor, variance: Tensor | None) -> None:

@@ -3,19 +3,20 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from widegauss.propagation import backward
+from widegauss.propagation.backward import DIAGONAL_OUTPUTS, covariance
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph, TooLarge
 from widegauss.propagation.layout import ExamplesMixed, tolerance
 from widegauss.propagation.operands import Noisy, Parameter
-from widegauss.propagation.problem import Problem
+from widegauss.propagation.problem import Inputs, Problem
 from widegauss.propagation.rules.dropout import DropoutOn
-from widegauss.propagation.trees import leaves, mapped
+from widegauss.propagation.trees import mapped
 from widegauss.reference.arguments import no_autocast
 
 CPU_BUDGET = 2**29  # bytes, for one part of the batch
@@ -63,6 +64,7 @@ class Run:
         self.diagonal, self.differentiable = diagonal, differentiable
         self.problem = problem if differentiable else problem.mapped(Tensor.detach)
         self.like = problem.tensors[0]
+        self.budget = _budget(self.like.device)
         self.state = {
             name: tensor.clone(memory_format=torch.contiguous_format)
             if name in problem.weight_stds
@@ -74,9 +76,9 @@ class Run:
             for name, std in self.problem.weight_stds.items()
         ]
 
-    def _call(self, problem: Problem, forward: Forward, inputs: dict) -> Tensor:
+    def _call(self, forward: Forward, inputs: Inputs) -> Tensor:
         """Each call has its own buffers, to which the model may write."""
-        buffers = dict(problem.model.named_buffers())
+        problem, buffers = self.problem, dict(self.problem.model.named_buffers())
         state = {name: t.clone() if name in buffers else t for name, t in self.state.items()}
         state |= {parameter.name: parameter.stand_in for parameter in forward.parameters}
         with (
@@ -87,14 +89,14 @@ class Run:
         ):
             output = problem.call(state, inputs)
         if problem.dropout and not forward.met_dropout:
-            raise ValueError(
-                "dropout is True, but the model applies no dropout with a rate above 0"
-            )
+            raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
         return output
 
     def without_noise(self, problem: Problem) -> Tensor:
-        forward = Forward(Graph(False, math.inf), [], None)
-        return self._call(problem, forward, mapped(Tensor.clone, problem.inputs))
+        """The plain model's outputs."""
+        forward = Forward(Graph(False, math.inf), [], dropout=None)
+        with no_autocast(self.like):
+            return self._call(forward, mapped(Tensor.clone, problem.inputs))
 
     @torch.no_grad()
     def _can_split(self) -> bool:
@@ -112,65 +114,54 @@ class Run:
                 return False
         return True
 
-    def _go_up(self, problem: Problem, graph: Graph) -> tuple[Tensor, list[Parameter]]:
-        forward = Forward(graph, self.parameters, problem.dropout)
+    def _moments(self, problem: Problem, must_finish: bool) -> tuple[Tensor, Tensor, int]:
+        """M, Q, and about how many bytes they took.
+
+        It raises `TooLarge` or `ExamplesMixed` unless it `must_finish`. Then it ignores the budget,
+        and goes down once for each example if they cannot be told apart.
+        """
+        graph = Graph(self.differentiable, math.inf if must_finish else self.budget)
+        forward = Forward(graph, self.parameters, problem.dropout, self.state.values())
         inputs = mapped(Tensor.clone, problem.inputs)
-        for key, std in problem.input_stds.items():
-            inputs[key] = forward.tensor_of(Noisy(inputs[key], std.square(), std.square()))
-        weights = [(tensor for tensor in leaves(self.state) if tensor.layout == torch.strided)]
-        storages = {tensor.untyped_storage() for tensor in weights[0]}
-
-        def saved(tensor: Tensor) -> Tensor:
-            """A copy, since a model that was never trained may overwrite what autograd needs."""
-            is_weight = tensor.layout == torch.strided and tensor.untyped_storage() in storages
-            return tensor.detach() if is_weight else tensor.detach().clone()
-
-        with torch.autograd.graph.saved_tensors_hooks(saved, lambda tensor: tensor):
-            return forward.finish(self._call(problem, forward, inputs)), forward.parameters
-
-    def _moments(self, problem: Problem, budget: float, by_row: bool) -> tuple[Tensor, Tensor, int]:
-        """M, Q, and about how many bytes they took."""
-        graph = Graph(self.differentiable, budget)
         try:
-            with no_autocast(self.like):
-                M, parameters = self._go_up(problem, graph)
-                rows, q = M.shape
-                at_once = min(q, backward.DIAGONAL_OUTPUTS) if self.diagonal else q
-                if (peak := graph.peak_bytes(rows, at_once + 1)) > budget:
-                    raise TooLarge
-                groups = M.split(1) if by_row else [M]
-                Q = [backward.covariance(graph, some, parameters, self.diagonal) for some in groups]
+            for key, std in problem.input_stds.items():
+                inputs[key] = forward.tensor_of(Noisy(inputs[key], std.square(), std.square()))
+            M = forward.finish(self._call(forward, inputs))
+            rows, q = M.shape
+            peak = graph.peak_bytes(rows, 1 + (min(q, DIAGONAL_OUTPUTS) if self.diagonal else q))
+            if peak > graph.budget:
+                raise TooLarge
+            go_down = partial(covariance, graph, forward.parameters, self.diagonal)
+            try:
+                Q = go_down(M)
+            except ExamplesMixed:
+                if not must_finish:
+                    raise
+                Q = torch.cat([go_down(row) for row in M.split(1)])
         finally:
             graph.taps.clear()  # they refer to the graph, and it to them
-        return M if self.differentiable else M.detach(), torch.cat(Q), peak
+        return M if self.differentiable else M.detach(), Q, peak
 
     def parts(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields some rows of the batch, with their M and Q, until all are done.
 
-        The batch is split if it is too large, or if some noise cannot be told apart by example. A
-        batch that cannot be split goes down once for each example in the second case.
+        It tries the whole batch. If that is too large it measures one example, and then takes as
+        many as fit. If the examples cannot be told apart it takes them one by one.
         """
-        problem, budget = self.problem, _budget(self.like.device)
-        try:
-            whole = self._moments(problem, budget if problem.rows > 1 else math.inf, False)
-        except (TooLarge, ExamplesMixed) as error:
-            whole, mixed = None, isinstance(error, ExamplesMixed)
-        if whole is None and not self._can_split():
-            with nullcontext() if mixed else suppress(ExamplesMixed):
-                whole = self._moments(problem, math.inf, mixed)
-            whole = whole or self._moments(problem, math.inf, True)
-        if whole is not None:
-            yield slice(None), *whole[:2]
-            return
-        first, step = 0, 1
-        while first < problem.rows:
-            rows = slice(first, first + step)
+        total = self.problem.rows
+        first, step, mixed, unsplittable = 0, total, False, False
+        while True:
+            rows = slice(None) if step == total and first == 0 else slice(first, first + step)
             try:
-                M, Q, peak = self._moments(problem.part(rows), math.inf, False)
-            except ExamplesMixed:
-                if step == 1:
-                    raise
-                step, mixed = 1, True
+                with no_autocast(self.like):
+                    M, Q, peak = self._moments(self.problem.part(rows), step <= 1 or unsplittable)
+            except (TooLarge, ExamplesMixed) as error:
+                mixed |= isinstance(error, ExamplesMixed)
+            else:
+                yield rows, M, Q
+                if (first := first + step) >= total:
+                    return
+                step = 1 if mixed else max(1, int(step * self.budget / max(peak, 1)))
                 continue
-            yield rows, M, Q
-            first, step = rows.stop, 1 if mixed else max(1, int(step * budget / max(peak, 1)))
+            unsplittable = first == 0 and not self._can_split()
+            step = total if unsplittable else 1

@@ -67,7 +67,7 @@ class ElementwiseUse(Use):
             own = layout.split(tensor)
             return own.view(len(own), *[1] * (G.dim() - own.dim()), *own.shape[1:])
 
-        terms = G if self.factor is None else G * aligned(self.factor)
+        terms = G if self.factor is None else G * aligned(self.factor.to(G))
         return terms.sum_to_size(*G.shape[:2], *aligned(self.weight.fixed).shape[2:])
 
     def split(self, like_weight: Tensor, layout: Layout) -> Tensor:

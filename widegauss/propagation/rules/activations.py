@@ -19,6 +19,7 @@ from widegauss.propagation.uses import ElementwiseUse
 # quadrature is finer, but holds 114 values for each element, which is too many for an image.
 _NODES = [0.4 * step for step in range(-12, 13)]
 _DENSITIES = [math.exp(-node * node / 2) for node in _NODES]
+_RELU = Activation("relu")
 _WITH_KERNELS = [function for entry in TABLE.values() for function in entry.torch_functions]
 
 
@@ -28,19 +29,19 @@ def _smoothed(x: Operand, mean: Tensor, variance: Tensor, slope: Tensor) -> Nois
     return Noisy(x.graph.with_slope(x.mean, mean, slope), variance, new)
 
 
+def _of_one_argument(func: Function, args: Any, kwargs: Any) -> Callable[[Tensor], Tensor]:
+    args, kwargs = means((args, kwargs))
+    return lambda y: func(y, *args, **kwargs)
+
+
 def _with_derivative(
-    x: Operand, function: Callable[[Tensor], Tensor]
-) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """A function that gives the values of an elementwise `function`, and its derivatives."""
-    differentiable = x.graph.differentiable
-
-    def both(at: Tensor) -> tuple[Tensor, Tensor]:
-        at = at if at.requires_grad else at.detach().requires_grad_()
-        value = function(at)
-        (slope,) = torch.autograd.grad(value.sum(), at, create_graph=differentiable)
-        return value if differentiable else value.detach(), slope
-
-    return both
+    function: Callable[[Tensor], Tensor], at: Tensor, differentiable: bool
+) -> tuple[Tensor, Tensor]:
+    """The values of an elementwise `function`, and its derivatives."""
+    at = at if at.requires_grad else at.detach().requires_grad_()
+    value = function(at)
+    (slope,) = torch.autograd.grad(value.sum(), at, create_graph=differentiable)
+    return value if differentiable else value.detach(), slope
 
 
 @register(*named("elu selu celu mish hardswish hardsigmoid hardtanh relu6 logsigmoid softsign"))
@@ -49,12 +50,15 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
     """A continuous function of the whole real line that has no kernel."""
     if has_noise((args, kwargs)):
         return NotImplemented
-    evaluate = _with_derivative(input, lambda y: func(y, *means(args), **means(kwargs)))
+    phi = _of_one_argument(func, args, kwargs)
+    centre = phi(input.fixed)
+    if centre.shape != input.tensor.shape:  # a bound of `clamp` broadcasts it
+        return NotImplemented
     std = input.variance.clamp(min=torch.finfo(input.variance.dtype).tiny).sqrt()
-    centre, _ = evaluate(input.fixed)
     shift = square = slope = torch.zeros_like(centre)
     for node, density in zip(_NODES, _DENSITIES, strict=True):
-        value, derivative = evaluate(input.fixed.add(std, alpha=node))
+        at = input.fixed.add(std, alpha=node)
+        value, derivative = _with_derivative(phi, at, input.graph.differentiable)
         share, difference = density / sum(_DENSITIES), value - centre
         shift = shift.add(difference, alpha=share)
         square = square.addcmul(difference, difference, value=share)
@@ -66,14 +70,12 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
 def by_kernel(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     phi = from_torch(func)
     assert phi is not None
-    settings = {key: value for key, value in kwargs.items() if key != "inplace"}
     entry = TABLE[phi.name]
-    if entry.parameter_name is not None:
-        phi = Activation(phi.name, *args[:1], *settings.values())
-    elif dict(zip(entry.module_settings, args, strict=False), **settings).items() - (
-        entry.module_settings.items()
-    ):
+    settings = dict(zip(entry.module_settings, args, strict=False)) | kwargs
+    if any(settings.get(key, usual) != usual for key, usual in entry.module_settings.items()):
         return by_quadrature(func, input, *args, **kwargs)  # gelu by tanh, or softplus with a beta
+    if entry.parameter_name is not None:
+        phi = Activation(phi.name, args[0] if args else kwargs.get(entry.parameter_name))
     return _smoothed(input, *layer_moments(input.fixed, input.variance, phi))
 
 
@@ -86,20 +88,16 @@ def square(func: Function, input: Operand) -> Noisy:
 @register(*named("prelu"))
 def prelu(func: Function, input: Operand, weight: Operand) -> Any:
     """Its slopes multiply min(input, 0)."""
-    if not isinstance(weight, Weight) and weight.variance is not None:
+    if not isinstance(weight, Weight) and weight.is_noisy:
         return NotImplemented
     dims = input.tensor.dim()
     slopes = weight.rearranged(lambda t: t.reshape(-1, *[1] * (dims - 2)) if dims else t[0])
-    if input.variance is None:
-        input = Operand(input.graph, input.mean, torch.zeros_like(input.fixed))
-    mean, variance, slope = layer_moments(
-        input.fixed, input.variance, Activation("leaky_relu", 0.0)
-    )
-    below, spread, _ = layer_moments(-input.fixed, input.variance, Activation("relu"))
+    above, spread_above, share = layer_moments(input.fixed, input.variance, _RELU)
+    below, spread, _ = layer_moments(-input.fixed, input.variance, _RELU)
     a = slopes.mean_in_use
-    # relu(y) and relu(-y) are never both positive, so their covariance is minus their means' product.
-    variance = variance + a.square() * spread + 2 * a * mean * below
-    result = _smoothed(input, mean - a * below, variance, slope + a * (1 - slope))
+    # relu(y) relu(-y) is 0, so the two have the covariance -above * below.
+    variance = spread_above + a.square() * spread + 2 * a * above * below
+    result = _smoothed(input, above - a * below, variance, share + a * (1 - share))
     if not isinstance(slopes, Weight):
         return result
     new = slopes.variance * spread
@@ -116,7 +114,7 @@ def first_order(func: Function, input: Operand, *args: Any, **kwargs: Any) -> An
         return NotImplemented
     if func in named("pow __pow__") and args and isinstance(args[0], int | float) and args[0] == 2:
         return square(func, input)
-    mean = func(input.mean, *means(args), **means(kwargs))
-    evaluate = _with_derivative(input, lambda y: func(y, *means(args), **means(kwargs)))
-    _, slope = evaluate(input.fixed.expand_as(mean))
+    phi = _of_one_argument(func, args, kwargs)
+    mean = phi(input.mean)
+    _, slope = _with_derivative(phi, input.fixed.expand_as(mean), input.graph.differentiable)
     return Noisy(mean, input.variance * slope.square())

@@ -16,13 +16,13 @@ from widegauss.propagation.uses import ElementwiseUse
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def product_variances(product: Product, a: Operand, b: Operand) -> tuple[Tensor | None, ...]:
-    """The variance that a bilinear `product` has from a's noise, from b's, and from both at once."""
-    s, t = a.variance, b.variance
+def product_variances(product: Product, a: Operand, b: Operand) -> tuple[Any, Any, Any]:
+    """The variance that a bilinear `product` has from a's noise, from b's, and from both at once.
+    None stands for zero."""
     return (
-        None if s is None else product(s, b.fixed.square()),
-        None if t is None else product(a.fixed.square(), t),
-        None if s is None or t is None else product(s, t),
+        product(a.variance, b.fixed.square()) if a.is_noisy else None,
+        product(a.fixed.square(), b.variance) if b.is_noisy else None,
+        product(a.variance, b.variance) if a.is_noisy and b.is_noisy else None,
     )
 
 
@@ -45,7 +45,7 @@ def plus_bias(result: Noisy, bias: Operand | None) -> Noisy:
     if bias is None:
         return result
     uses = [*result.uses, ElementwiseUse(bias)] if isinstance(bias, Weight) else result.uses
-    variance = total(result.variance, bias.variance)
+    variance = total(result.variance, bias.variance_if_noisy)
     return replace(result, mean=result.mean + bias.mean_in_use, variance=variance, uses=uses)
 
 
@@ -54,9 +54,8 @@ def _sum(a: Any, b: Any, factor: float) -> Noisy:
     a, b = as_operands(a, b)
     scale = None if factor == 1 else b.tensor.new_full((), factor)
     uses = [ElementwiseUse(w, s) for w, s in ((a, None), (b, scale)) if isinstance(w, Weight)]
-    from_b = b.variance if b.variance is None or abs(factor) == 1 else factor**2 * b.variance
     mean = torch.add(a.mean_in_use, b.mean_in_use, alpha=factor)
-    return Noisy(mean, total(a.variance, from_b), None, uses)
+    return Noisy(mean, torch.add(a.variance, b.variance, alpha=factor**2), None, uses)
 
 
 @register(*named("add __add__ __radd__"))
@@ -86,8 +85,8 @@ def divide(func: Function, input: Any, other: Any, *, rounding_mode: str | None 
     if rounding_mode is not None:
         raise ValueError("a noisy value is divided with rounding, so its noise would be lost")
     a, b = as_operands(input, other)
-    from_b = None if b.variance is None else b.variance * (a.fixed / b.fixed).square()
-    return Noisy(a.mean / b.mean, total(a.variance, from_b) / b.fixed.square())
+    variance = a.variance + b.variance * (a.fixed / b.fixed).square() if b.is_noisy else a.variance
+    return Noisy(a.mean / b.mean, variance / b.fixed.square())
 
 
 @register(*named("__rtruediv__"))

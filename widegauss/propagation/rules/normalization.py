@@ -1,11 +1,12 @@
 """Batch, layer, group, instance and RMS norm."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from widegauss.propagation.operands import Noisy, Operand
+from widegauss.propagation.operands import Noisy, Operand, Weight
 from widegauss.propagation.rules.arithmetic import multiplied, plus_bias
 from widegauss.propagation.rules.registry import Function, register
 
@@ -19,19 +20,18 @@ def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = Tr
     size = mean.shape[-1]
     if centre:  # in this form, the way down makes the fewest passes over its gradients
         mean = mean + mean.sum(-1, keepdim=True) / -size
-    variance = None if x.variance is None else x.variance.reshape_as(mean)
-    spread = mean.square().sum(-1, keepdim=True) / size + eps
-    scale = (spread if variance is None else spread + variance.mean(-1, keepdim=True)).rsqrt()
-    if variance is not None:
-        variance = (variance * x.graph.hold(scale).square()).reshape_as(x.mean)
-    return Operand(x.graph, (mean * scale).reshape_as(x.mean), variance)
+    variance = x.variance.reshape_as(mean)
+    square = mean.square().sum(-1, keepdim=True) / size
+    scale = (square + variance.mean(-1, keepdim=True) + eps).rsqrt()
+    variance = (variance * x.graph.hold(scale).square()).reshape_as(x.mean)
+    return Operand(x.graph, (mean * scale).reshape_as(x.mean), variance if x.is_noisy else None)
 
 
 def _affine(x: Operand, weight: Operand | None, bias: Operand | None) -> Noisy:
     return plus_bias(Noisy(x.mean, x.variance) if weight is None else multiplied(x, weight), bias)
 
 
-def _by_channel(x: Operand, *vectors: Operand | None) -> list[Operand | None]:
+def _by_channel(x: Operand, *vectors: Operand | None) -> list[Any]:
     shape = (-1, *[1] * (x.tensor.dim() - 2))
     return [vector and vector.rearranged(lambda t: t.reshape(shape)) for vector in vectors]
 
@@ -88,6 +88,8 @@ def channel_norm(
     eps: float = 1e-5,
     use_input_stats: bool = False,
 ) -> Noisy:
+    if training and isinstance(input, Weight):  # this standardises a layer's weights
+        return NotImplemented
     if training:
         raise ValueError(
             "the model calls batch_norm in training mode, which ties the examples together: "
@@ -97,6 +99,6 @@ def channel_norm(
         return group_norm(func, input, input.tensor.shape[1], weight, bias, eps)
     centre, spread, weight, bias = _by_channel(input, running_mean, running_var, weight, bias)
     scale = (spread.mean + eps).rsqrt()
-    variance = None if input.variance is None else input.variance * scale.square()
+    variance = input.variance * scale.square() if input.is_noisy else None
     normalized = torch.addcmul(-centre.mean * scale, input.mean, scale)
     return _affine(Operand(input.graph, normalized, variance), weight, bias)

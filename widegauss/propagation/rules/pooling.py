@@ -35,9 +35,16 @@ def average_pool(
         mean, variance = (func(t, *window, divisor_override) for t in (input.mean, input.variance))
         return Noisy(mean, variance / divisor_override)
     mean = func(input.mean, *window)
-    images = (t.reshape(-1, 1, *t.shape[-_axes(func) :]) for t in (input.fixed, input.variance))
-    options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    _, variance = pool_moments(*images, kernel_size, stride=window[1], padding=padding, **options)
+    shape = (-1, 1, *input.tensor.shape[-_axes(func) :])
+    _, variance = pool_moments(
+        input.fixed.reshape(shape),
+        input.variance.reshape(shape),
+        kernel_size,
+        stride=stride or kernel_size,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
     return Noisy(mean, variance.view_as(mean))
 
 

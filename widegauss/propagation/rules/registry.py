@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 Function = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Function)
 
-RULES: dict[Function | None, Function] = {}
+RULES: dict[Function, Function] = {}
 DECOMPOSITIONS: dict[Function, Function] = {}
 
 

@@ -71,15 +71,15 @@ def masked_fill(func: Function, input: Operand, mask: Tensor, value: Any) -> Noi
 def larger_or_smaller(func: Function, input: Any, other: Any) -> Noisy:
     a, b = as_operands(input, other)
     mean = func(a.mean, b.mean)
-    return Noisy(mean, torch.where(mean == a.fixed, *variances([a, b])))
+    return Noisy(mean, torch.where(mean == a.fixed, a.variance, b.variance))
 
 
 @register(Tensor.__setitem__)
 def set_item(func: Function, input: Operand, index: Any, value: Any) -> Noisy:
     """Like every rule, it returns the new value, and writes to nothing."""
     input, value = as_operands(input, value)
-    mean, variance = input.mean.clone(), variances(input).clone()
-    mean[index], variance[index] = value.mean, variances(value)
+    mean, variance = input.mean.clone(), input.variance.clone()
+    mean[index], variance[index] = value.mean, value.variance
     return Noisy(mean, variance)
 
 
