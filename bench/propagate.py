@@ -27,20 +27,25 @@ from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.operands import Noisy, Parameter
 
-IMAGES, DRAWS, BATCH = 16, 2000, 64
-# A weight's deviation is this share of its tensor's root mean square. Pixels have variance 1.
-NOISES = [("weights", 0.1), ("weights", 0.3), ("input", 0.3)]
+IMAGES, DRAWS, BATCH = 16, 1500, 64
+# A parameter's deviation is this share of its tensor's root mean square. "weights" leaves out the
+# biases and the norms' scales, and "parameters" does not. Pixels have variance 1.
+NOISES = [("weights", 0.1), ("weights", 0.3), ("parameters", 0.3), ("input", 0.3)]
 Record = dict[str, Any]
 Moments = tuple[Tensor, Tensor]
 
 
 class Case:
-    """A model with noise on every parameter or on its input, and the ways to find its moments."""
+    """A model with noise on its parameters or on its input, and the ways to find its moments."""
 
     def __init__(self, model: nn.Module, x: Tensor, where: str, level: float) -> None:
         self.model, self.x = model, x
         self.input_std = level if where == "input" else None
-        self.weights = dict(model.named_parameters()) if where == "weights" else {}
+        self.weights = {
+            name: weight
+            for name, weight in model.named_parameters()
+            if where == "parameters" or (where == "weights" and weight.dim() > 1)
+        }
         self.stds = {
             name: torch.full_like(weight, level * weight.square().mean().sqrt())
             for name, weight in self.weights.items()
@@ -148,10 +153,10 @@ def comparison(folder: Path | None, device: str) -> list[Record]:
 
 
 def resnet18(folder: Path | None, device: str) -> list[Record]:
-    """Untrained, with 10 outputs and noise on every weight, on images of 224 x 224."""
+    """Untrained, with 10 outputs and noise on every parameter, on images of 224 x 224."""
     model, records = torchvision.models.resnet18(num_classes=10).to(device).eval(), []
-    for batch in (8, 16, 32):
-        case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "weights", 0.02)
+    for batch in (8, 32):
+        case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "parameters", 0.02)
         plain = interleaved({"plain": functools.partial(model, case.x)}, seconds=0, rounds=3)
         seconds = {"plain": plain["plain"].median}
 

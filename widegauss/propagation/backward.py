@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from widegauss.ops import output_moments
+from widegauss.activations import resolve
 from widegauss.ops.descent import weighted_gram
+from widegauss.ops.moments.output import output_moments_op
 from widegauss.propagation.graph import Graph, Tap
 from widegauss.propagation.layout import ExamplesMixed, Layout, Probe
 from widegauss.propagation.operands import Parameter, Weight, total
@@ -21,7 +22,8 @@ from widegauss.propagation.uses import ElementwiseUse, Use
 
 DIAGONAL_OUTPUTS = 16  # go down at once, where Q is diagonal and so needs no pairs of them
 _CPU_TILE, _GPU_TILE = 2**20, 2**27  # elements of a Jacobian at once; the CPU's stays in cache
-_FUSED_FROM = 2**13  # sources in one example, from which a call of the CPU kernel for each one pays
+_FUSED_FROM = 2**12  # sources in one example, from which one call of the kernel for each pays
+_IDENTITY = resolve("identity").kind
 
 
 class _Reached(NamedTuple):
@@ -42,12 +44,14 @@ def _gram(variance: Tensor, J: Tensor, diagonal: bool) -> Tensor:
     if not J.is_cpu or J.shape[2] < _FUSED_FROM:
         return weighted_gram(variance, J, diagonal)
     # This is the Q of a dense layer whose weights are J.
-    mean, covariance = J.new_zeros(J.shape[2]), "diagonal" if diagonal else "full"
-    moments = (
-        output_moments(mean, r, weight, 0.0, activation="identity", covariance=covariance)
-        for r, weight in zip(variance, J, strict=True)
+    mean, std = J.new_zeros(1, J.shape[2]), J.new_zeros(()).expand(J.shape[1:])
+    pairs = zip(variance.split(1), J, strict=True)
+    return torch.cat(
+        [
+            output_moments_op(mean, r, weight, std, _IDENTITY, 0.0, diagonal)[1]
+            for r, weight in pairs
+        ]
     )
-    return torch.stack([Q for _, Q in moments])
 
 
 def _jacobian(parameter: Parameter, uses: Sequence[_Reached], part: slice) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Batch, layer, group, instance and RMS norm."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -100,5 +101,10 @@ def channel_norm(
     centre, spread, weight, bias = _by_channel(input, running_mean, running_var, weight, bias)
     scale = (spread.mean + eps).rsqrt()
     variance = input.variance * scale.square() if input.is_noisy else None
-    normalized = torch.addcmul(-centre.mean * scale, input.mean, scale)
-    return _affine(Operand(input.graph, normalized, variance), weight, bias)
+    normalized = Operand(
+        input.graph, torch.addcmul(-centre.mean * scale, input.mean, scale), variance
+    )
+    # The same mean as one product, so that the way down takes one pass over its gradients.
+    gain = scale if weight is None else scale * weight.mean_in_use
+    offset = (0 if bias is None else bias.mean_in_use) - centre.mean * gain
+    return replace(_affine(normalized, weight, bias), mean=torch.addcmul(offset, input.mean, gain))
