@@ -163,6 +163,7 @@ BATCHED = {
         (3, 4),
     ),
     "masked_attention": lambda: (head(Model(masked_attention, a=dense(4, 8))), (3, 4)),
+    "no_rule_in_place": lambda: (head(dense(), nn.Threshold(0.1, 2.0, inplace=True)), (4,)),
     "no_rule": lambda: (
         head(dense(), Model(lambda m, x: torch.fft.rfft(x).abs().sort().values), nn.Hardswish()),
         (4,),
@@ -262,6 +263,16 @@ def test_embeddings_sum_over_repeated_tokens(tied, device, in_one_batch):
     model = Model(forward, table=nn.Embedding(20, 3), position=nn.Embedding(9, 3))
     ids = torch.tensor([[1, 1, 2, 1], [2, 5, 19, 5]], device=device)
     assert_linearises(model.to(device, torch.float64), ids, noisy_input=False)
+
+
+def test_an_embedding_that_is_overwritten_in_part(device):
+    def forward(m, ids):
+        h = m.table(ids)
+        h[:, 0].mul_(2)
+        return h.tanh().sum(1)
+
+    model = Model(forward, table=nn.Embedding(5, 3)).to(device, torch.float64)
+    assert_linearises(model, torch.tensor([[1, 1], [2, 4]], device=device), noisy_input=False)
 
 
 def _timm(name, **options):

@@ -184,6 +184,12 @@ def test_nothing_of_the_size_of_the_jacobian_is_kept_for_the_backward_pass():
     assert Q.requires_grad and 0 < sum(saved) < 2 * (x.numel() + model[0].weight.numel())
 
 
+def test_too_many_outputs_are_refused_before_the_memory_runs_out():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten()).cpu()
+    with pytest.raises(MemoryError, match=r"2,000,000 outputs.*diagonal"):
+        wg.propagate(model, torch.zeros(1, 1, 2_000_000, device="cpu"), 0.1)
+
+
 def test_a_compiled_model_runs_eagerly():
     model, x = small(torch.device("cpu"))
     compiled = torch.compile(model, backend=lambda *_: pytest.fail("it was compiled"))

@@ -1,7 +1,6 @@
 """Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -11,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.operands import Noisy, Operand, Parameter, Weight, means
-from widegauss.propagation.records import Record, Records, fills_storage, storage_of
+from widegauss.propagation.records import Record, Records, storage_of
 from widegauss.propagation.rules import DECOMPOSITIONS, RULES, dropout, functions
 from widegauss.propagation.rules.registry import Function
 from widegauss.propagation.trees import leaves, mapped
@@ -134,13 +133,13 @@ class Forward(TorchFunctionMode):
         if (by_rule := self._by_rule(func, args, kwargs)) is not None:
             return by_rule
         result = func(*args, **kwargs)
-        if name in functions.STEPS:
-            result = result.detach()
         given = leaves((args, kwargs))
         records = [record for record in map(self.records.get, given) if record is not None]
         if any(record.parameter for record in records) and _new_tensors(result, given):
             args, kwargs = means(self._operands((args, kwargs)))  # this taps the weights
             result = func(*args, **kwargs)
+        if name in functions.STEPS:
+            result = result.detach()
         self._mark(result, given, name)
         return result
 
@@ -164,7 +163,9 @@ class Forward(TorchFunctionMode):
         if not results:
             return result
         records = [self.records.get(tensor) or Record() for tensor in (*lost, *reached)]
-        self.graph.use_counts.update(2 * [r.parameter for r in records if r.parameter])
+        for record in records:
+            if record.parameter is not None:
+                self.graph.expect_unseen_use(record.parameter)
         left_by = records[0].left_by if lost else Record.left_by
         for tensor in results:
             (self.records.get(tensor) or self.records.put(tensor, Record())).left_by = left_by
@@ -185,21 +186,22 @@ class Forward(TorchFunctionMode):
             result = func(*args, **kwargs)
             self.records.put(target, record or Record(left_by=name))
             return result
-        kwargs = {key: value for key, value in kwargs.items() if key != "inplace"}
-        result = self._by_rule(functions.out_of_place(func, name), args, kwargs)
-        if result is None:
-            (result, *rest), kwargs = means(self._operands((args, kwargs)))
-            func(result := result.clone(), *rest, **kwargs)
-        if name in functions.STEPS:
+        if name in functions.STEPS and record is not None:
             self._refuse(target, name)
+        options = {key: value for key, value in kwargs.items() if key != "inplace"}
+        result = self._by_rule(functions.out_of_place(func, name), args, options)
+        if result is None:
+            (first, *rest), kwargs = means(self._operands((args, kwargs)))
+            result = first.clone()
+            func(result, *rest, **kwargs)
         operand = self.records.operand(result)
-        if record is not None and record.parameter is not None and not fills_storage(target):
-            self.graph.use_counts[record.parameter] += 2  # what is not overwritten is an unseen use
         mean, variance = operand.mean, operand.variance
-        if mean is not target:
-            with suppress(RuntimeError):  # a view cannot; others save a backward pass of zeros
-                target.detach_()
-            self.records.put_variance(target.copy_(mean), variance)
+        try:
+            target.detach_()  # or the way down would carry zeros through its old history
+        except RuntimeError:  # a view keeps its history, which may be an unseen use of a parameter
+            if record is not None and record.parameter is not None:
+                self.graph.expect_unseen_use(record.parameter)
+        self.records.put_variance(target.copy_(mean), variance)
         return None if func is Tensor.__setitem__ else target
 
     def _dropout(self, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

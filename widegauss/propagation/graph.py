@@ -61,15 +61,21 @@ class Graph:
         self.use_counts.update(use.weight.parameter for use in uses)
         return _Tap.apply(self, len(self.taps) - 1, mean, self.anchor)
 
+    def expect_unseen_use(self, parameter: "Parameter") -> None:
+        """A gradient may reach `parameter` past the taps, so no use of it is the only one."""
+        self.use_counts[parameter] += 1
+
     def peak_bytes(self, rows: int, outputs: int) -> int:
         """An estimate of the memory for going down with `outputs` gradients at once."""
-        gradient = 3 * max((tap.nbytes for tap in self.taps), default=0)
+        gradients, waiting, jacobians = [0], 0, [0]
         for tap in self.taps:
-            if self.differentiable:
-                gradient += 3 * tap.nbytes + 2 * rows * sum(use.jacobian_bytes for use in tap.uses)
-            elif any(self.use_counts[use.weight.parameter] > 1 for use in tap.uses):
-                gradient += tap.nbytes
-        return self._saved_bytes + outputs * gradient
+            tied = any(self.use_counts[use.weight.parameter] > 1 for use in tap.uses)
+            gradients.append(3 * tap.nbytes)
+            waiting += tap.nbytes if tied else 0
+            jacobians += [use.jacobian_bytes for use in tap.uses if tied or use.is_shared(rows)]
+        if self.differentiable:  # then autograd keeps them all
+            return self._saved_bytes + outputs * (sum(gradients) + 2 * rows * sum(jacobians))
+        return self._saved_bytes + outputs * (max(gradients) + waiting + max(jacobians))
 
 
 class _Hold(torch.autograd.Function):

@@ -32,14 +32,6 @@ def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
     return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
 
-def _storage_size(tensor: Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.element_size()
-
-
-def fills_storage(tensor: Tensor) -> bool:
-    return tensor.numel() == _storage_size(tensor)
-
-
 def _read(stored: Tensor, tensor: Tensor) -> Tensor:
     """The entries of `stored` that lie where `tensor` lies in its own storage."""
     geometry = _geometry(tensor)
@@ -48,9 +40,9 @@ def _read(stored: Tensor, tensor: Tensor) -> Tensor:
 
 def _written(stored: Tensor | None, tensor: Tensor, values: Tensor) -> Tensor:
     """A new tensor like `stored`, with `values` where `tensor` lies."""
-    if fills_storage(tensor) and _geometry(values) == _geometry(tensor):
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    if tensor.numel() == size and _geometry(values) == _geometry(tensor):
         return values
-    size = _storage_size(tensor)
     flat = values.new_zeros(size) if stored is None else stored.as_strided((size,), (1,)).clone()
     flat.as_strided(*_geometry(tensor)).copy_(values)
     return flat

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from widegauss._utils import checks
 from widegauss.propagation.backward import DIAGONAL_OUTPUTS, covariance
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph, TooLarge
@@ -131,6 +132,9 @@ class Run:
             peak = graph.peak_bytes(rows, 1 + (min(q, DIAGONAL_OUTPUTS) if self.diagonal else q))
             if peak > graph.budget:
                 raise TooLarge
+            if M.is_cpu:
+                advice = 'with fewer `outputs` or covariance="diagonal" it would take less'
+                checks.fits_in_memory(f"the covariance of {q:,} outputs ({advice})", peak)
             go_down = partial(covariance, graph, forward.parameters, self.diagonal)
             try:
                 Q = go_down(M)

@@ -34,8 +34,12 @@ class Use:
         """The size of `jacobian`, for one example and one output."""
         return self.weight.tensor.nbytes
 
+    def is_shared(self, rows: int) -> bool:
+        """Whether the weight may be applied at several positions in each of `rows` examples."""
+        return True
+
     def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
-        """[examples, outputs, *the weight's shape]"""
+        """[examples, outputs, ...], with the weight's elements in their order."""
         raise NotImplementedError
 
     def split(self, like_weight: Tensor, layout: Layout) -> Tensor:
@@ -89,14 +93,16 @@ class DenseUse(Use):
     input: Tensor
     variance: Tensor
 
+    def is_shared(self, rows: int) -> bool:
+        return math.prod(self.input.shape[:-1]) != rows
+
     def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
         (rows, q), (units, features) = G.shape[:2], self.weight.tensor.shape
         by_position = G.reshape(rows, q, -1, units).transpose(1, 2).flatten(2)
         return by_position.mT @ layout.split(self.input).reshape(rows, -1, features)
 
     def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
-        one_position = math.prod(shape[:-1]) == layout.rows
-        return self.variance if one_position and self.weight.is_distinct else None
+        return None if self.is_shared(layout.rows) or not self.weight.is_distinct else self.variance
 
 
 @dataclass
