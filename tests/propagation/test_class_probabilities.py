@@ -73,6 +73,14 @@ def test_with_no_variance(shape, device):
     torch.testing.assert_close(wg.class_probabilities(M, Q, "softmax"), M.softmax(0))
 
 
+@pytest.mark.parametrize("link", LINKS)
+def test_a_masked_class_leaves_the_others_alone(link, device):
+    M, Q, root = gaussian(2, 4, device)
+    M[:, 1] = -torch.inf
+    p = wg.class_probabilities(M, Q, link)
+    torch.testing.assert_close(p, by_drawing(M, root, link), rtol=0, atol=0.012)
+
+
 @pytest.mark.parametrize(("q", "link"), [(4, "argmax"), (4, "softmax"), (66, "argmax")])
 def test_gradients(q, link, device):
     M, _, root = gaussian(1, q, device, 2 * q)

@@ -13,6 +13,7 @@ from widegauss.ops.probability import log_correct_probability
 from widegauss.reference import arguments
 
 LATTICE_CLASSES = 64  # the lattice costs classes^4, so a full Q with more is sampled
+_HOPELESS = 60  # a gap to the leader, in square roots of Q's trace
 _VALUES = 2**22  # held at once
 
 
@@ -51,7 +52,7 @@ def _log_leads_by_sampling(M: Tensor, Q: Tensor, points: int) -> Tensor:
     centre = logits - normals @ inverse / precision
     first, second = logits.topk(2).values.split(1, 2)
     lead = (centre - torch.where(logits == first, second, first)) * precision.sqrt()
-    return torch.special.log_ndtr(lead.clamp(-1e4, 1e4)).logsumexp(1)
+    return torch.special.log_ndtr(lead).logsumexp(1)
 
 
 def _log_leads(M: Tensor, Q: Tensor, points: int) -> Tensor:
@@ -97,13 +98,15 @@ def class_probabilities(
     if len(M) == 0:
         return M.reshape(shape)
 
+    dtype, device, M, Q = M.dtype, M.device, arguments.exact(M), arguments.exact(Q)
+    trace = (Q.diagonal(0, 1, 2) if full else Q).detach().sum(1, keepdim=True)
     # A little more variance mends a Q that rounding left indefinite, and shares out a tie.
-    variances = Q.diagonal(0, 1, 2) if full else Q
-    jitter = arguments.exact(8 * limits.eps * variances.detach().sum(1, keepdim=True)) + 1e-30
-    jitter = torch.diag_embed(jitter.expand_as(M)) if full else jitter
+    jitter = 8 * limits.eps * trace + 1e-30
+    Q = Q + (torch.diag_embed(jitter.expand_as(M)) if full else jitter)
+    M = M - M.detach().amax(1, keepdim=True)
+    if link == "argmax":  # further behind, the chance underflows and its gradient may overflow
+        M = M.clamp(min=-_HOPELESS * (trace + jitter).sqrt())
     step = max(1, _VALUES // (q * max(points, q if full else 1)))
-    parts = zip(
-        arguments.exact(M).split(step), (arguments.exact(Q) + jitter).split(step), strict=True
-    )
+    parts = zip(M.split(step), Q.split(step), strict=True)
     p = torch.cat([log_weights(*part, points) for part in parts]).softmax(1)
-    return p.to(M.dtype).to(M.device).clamp(min=limits.tiny).reshape(shape)
+    return p.to(dtype).to(device).clamp(min=limits.tiny).reshape(shape)
