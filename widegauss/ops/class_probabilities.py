@@ -12,8 +12,8 @@ from widegauss._utils import checks
 from widegauss.ops.probability import log_correct_probability
 from widegauss.reference import arguments
 
-LATTICE_CLASSES = 64  # the lattice costs classes^4, so a full Q with more is sampled
-_HOPELESS = 60  # a gap to the leader, in square roots of Q's trace
+LATTICE_CLASSES = 64  # an integral for each class costs up to classes^4, so more are sampled
+_HOPELESS = 60  # deviations behind the leader
 _VALUES = 2**22  # held at once
 
 
@@ -46,13 +46,16 @@ def _log_softmax(M: Tensor, Q: Tensor, points: int) -> Tensor:
 def _log_leads_by_sampling(M: Tensor, Q: Tensor, points: int) -> Tensor:
     """Given a draw of the other logits, each one is Gaussian, and leads with a known chance."""
     logits, normals, root = _drawn(M, Q, points)
-    identity = torch.eye(M.shape[1], dtype=M.dtype, device=M.device)
-    inverse = torch.linalg.solve_triangular(root, identity, upper=False)
-    precision = inverse.square().sum(1, keepdim=True)
-    centre = logits - normals @ inverse / precision
+    if Q.dim() == 2:
+        centre, precision = M[:, None], 1 / Q[:, None]
+    else:
+        identity = torch.eye(M.shape[1], dtype=M.dtype, device=M.device)
+        inverse = torch.linalg.solve_triangular(root, identity, upper=False)
+        precision = inverse.square().sum(1, keepdim=True)
+        centre = logits - normals @ inverse / precision
     first, second = logits.topk(2).values.split(1, 2)
     lead = (centre - torch.where(logits == first, second, first)) * precision.sqrt()
-    return torch.special.log_ndtr(lead).logsumexp(1)
+    return torch.special.log_ndtr(lead.clamp(min=-_HOPELESS)).logsumexp(1)
 
 
 def _log_leads(M: Tensor, Q: Tensor, points: int) -> Tensor:
@@ -77,7 +80,7 @@ def class_probabilities(
             was trained for its error. "softmax" gives E[softmax(F)], and suits one that was
             trained by cross-entropy.
         points: how many fixed points the integral takes. The default is 128 for "argmax", and
-            1,024 for "softmax" or for a full Q of more than 64 classes.
+            1,024 for "softmax" or for more than 64 classes.
 
     Returns:
         [..., q], differentiable. Each row sums to 1, and each entry is positive, so its log is
@@ -90,7 +93,7 @@ def class_probabilities(
     q, full, limits = M.shape[1], Q.dim() == 3, torch.finfo(M.dtype)
     if link == "softmax":
         log_weights, default = _log_softmax, 1024
-    elif full and q > LATTICE_CLASSES:
+    elif q > LATTICE_CLASSES:
         log_weights, default = _log_leads_by_sampling, 1024
     else:
         log_weights, default = _log_leads, 128
