@@ -28,7 +28,9 @@ def small(device, dtype=torch.float64):
 
 
 def recurrent(device):
-    model = Model(lambda m, x: m.rnn(x)[0][:, -1].tanh(), rnn=nn.LSTM(4, 2, batch_first=True))
+    head = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), nn.Hardsigmoid())
+    rnn = nn.LSTM(4, 2, batch_first=True)
+    model = Model(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=rnn, head=head)
     return model.to(device, torch.float64), torch.randn(2, 2, 4, dtype=torch.float64, device=device)
 
 
@@ -267,6 +269,7 @@ LOSSES_OF_NOISE = {
     "through gt": lambda m, h: m.a((h > 0).float()),
     "argmax": lambda m, h: F.one_hot(h.argmax(1), 2).float(),
     "round": lambda m, h: h.round(),
+    "sign is applied": lambda m, h: h.sort().values.sign(),
     "floor_": lambda m, h: h.floor_(),
     "rounding": lambda m, h: h.div(2, rounding_mode="floor"),
     "a.weight leaves autograd": lambda m, h: h @ m.a.weight.detach(),

@@ -44,7 +44,7 @@ def _with_derivative(
     return value if differentiable else value.detach(), slope
 
 
-@register(*named("elu selu celu mish hardswish hardsigmoid hardtanh relu6 logsigmoid softsign"))
+@register(*named("elu selu celu mish hardswish hardtanh relu6 logsigmoid softsign"))
 @register(*named("clamp clip clamp_min clamp_max softshrink tanhshrink exp cos"))
 def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     """A continuous function of the whole real line that has no kernel."""
@@ -66,10 +66,21 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
     return _smoothed(input, centre + shift, (square - shift.square()).clamp(min=0), slope)
 
 
+@register(*named("hardsigmoid"))
+def hardsigmoid(func: Function, input: Operand, inplace: bool = False) -> Any:
+    """Torch's own has no second derivative, which the gradient of Q needs."""
+    return by_quadrature(lambda y: (y / 6 + 0.5).clamp(0, 1), input)
+
+
 @register(*_WITH_KERNELS)
 def by_kernel(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     phi = from_torch(func)
     assert phi is not None
+    if phi.name == "sign" and not input.variance.any():  # its slope would be 0
+        raise ValueError(
+            "sign is applied to a noisy value with no variance, as after an operation that has no "
+            "rule, so its noise would be lost"
+        )
     entry = TABLE[phi.name]
     settings = dict(zip(entry.module_settings, args, strict=False)) | kwargs
     if any(settings.get(key, usual) != usual for key, usual in entry.module_settings.items()):

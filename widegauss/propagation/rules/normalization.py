@@ -1,15 +1,17 @@
-"""Batch, layer, group, instance and RMS norm."""
+"""Batch, layer, group, instance, RMS and weight norm."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from widegauss.propagation.operands import Noisy, Operand, Weight
 from widegauss.propagation.rules.arithmetic import multiplied, plus_bias
-from widegauss.propagation.rules.registry import Function, register
+from widegauss.propagation.rules.functions import named
+from widegauss.propagation.rules.registry import Function, decompose, register
 
 
 def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = True) -> Operand:
@@ -108,3 +110,9 @@ def channel_norm(
     gain = scale if weight is None else scale * weight.mean_in_use
     offset = (0 if bias is None else bias.mean_in_use) - centre.mean * gain
     return replace(_affine(normalized, weight, bias), mean=torch.addcmul(offset, input.mean, gain))
+
+
+@decompose(*named("_weight_norm"))
+def weight_norm(func: Function, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The second derivative of torch's fused one, which the gradient of Q needs, is wrong."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
