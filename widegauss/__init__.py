@@ -22,7 +22,6 @@ from widegauss.nn import WideNet, kl, stochastic
 from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
-    class_probabilities,
     conv_moments,
     deep_moments,
     error_probability,
@@ -35,6 +34,7 @@ from widegauss.ops import (
     output_moments,
     pool_moments,
 )
+from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.propagation import propagate
 from widegauss.training import Jitter, TrainingWarning, fit, learn_prior

@@ -33,6 +33,13 @@ class Movement:
     twice_kl: float  # never less
 
 
+def _mean_and_covariance(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `draws` [rows, n, q]."""
+    mean = draws.mean(1)
+    centred = draws - mean[:, None]
+    return mean, centred.mT @ centred / (draws.shape[1] - 1)
+
+
 @dataclass(frozen=True)
 class MomentError:
     """How far M and Q are from those of real draws. Errors are root mean squares over examples."""
@@ -53,12 +60,11 @@ class MomentError:
                 f"the outputs of example {int(varies.int().argmin())} are the same in every draw, "
                 "so there is nothing to compare with: give a deviation that reaches them"
             )
-        centred = (draws - draws.mean(0)).transpose(0, 1)
-        real = centred.mT @ centred / (n - 1)
+        mean, real = _mean_and_covariance(draws.transpose(0, 1))
         size, trace = real.square().sum((1, 2)), real.diagonal(0, 1, 2).sum(1)
-        fourth = centred.square().sum(2).square().mean(1)
+        fourth = (draws - mean).square().sum(2).square().mean(0)
         return cls(
-            mean=float(((M - draws.mean(0)).square().sum(1) / trace).mean().sqrt()),
+            mean=float(((M - mean).square().sum(1) / trace).mean().sqrt()),
             covariance=float(((Q - real).square().sum((1, 2)) / size).mean().sqrt()),
             floor=float(((fourth / size - 1).clamp(min=0).mean() / n).sqrt()),
             mean_floor=n**-0.5,
@@ -127,17 +133,16 @@ def gaussian_distance(net: Network, x: Any, *, draws: int = 10_000, seed: Seed =
 
     These are half-spaces, so up to sampling noise (about 1.2 / sqrt(draws)) it is a lower bound on
     what `central_limit_bound` bounds from above. With several hidden layers, it also counts the
-    error of their approximate M and Q.
+    error of their approximate M and Q. Stochastic layers below the head leave no closed form, so
+    the Gaussian then has the draws' own mean and covariance.
     """
-    if net.sampled_body is not None:
-        raise ValueError(
-            "net has stochastic layers below its head, so its M and Q are those of one draw of "
-            "them, and there is no one Gaussian to compare with"
-        )
     checks.size("draws", draws, "draws")
     x = net.place(x)
-    M, Q = (t.double() for t in net(x))
     outputs = net.sample(x, draws=draws, seed=seed).double()
+    if net.sampled_body is None:
+        M, Q = (t.double() for t in net(x))
+    else:
+        M, Q = _mean_and_covariance(outputs)
     axes = torch.eye(net.out_features, dtype=torch.float64, device=net.device)
     first, second = torch.triu_indices(len(axes), len(axes), 1, device=net.device)
     steps = (torch.arange(draws, dtype=torch.float64, device=net.device) + 0.5) / draws

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tasks import blobs, small_cnn, trained
+from torch import nn
 from torch.nn import functional as F
 
 import widegauss as wg
@@ -129,5 +130,15 @@ def test_gaussian_distance_takes_deep_networks(device):
         for n in (2, 128)
     )
     assert wide.max() < 0.04 and narrow.min() > 0.08
-    with pytest.raises(ValueError, match="one draw of them"):
-        wg.diagnostics.gaussian_distance(wg.stochastic(small_cnn().eval(), seen=None), x)
+
+
+def test_gaussian_distance_takes_a_stochastic_body(device):
+    """Small noise is nearly linear, and so nearly Gaussian. Strong noise has heavy tails."""
+    x, distances = blobs(2)[0], []
+    for std in 1e-3, 10.0:
+        net = wg.stochastic(
+            nn.Sequential(*(nn.Linear(n, 2) for n in (6, 2, 2))), seen=None, prior_std=std
+        )
+        assert net.sampled_body is not None
+        distances.append(wg.diagnostics.gaussian_distance(net.to(device), x, draws=2000, seed=0))
+    assert distances[0].max() < 0.035 and distances[1].min() > 0.06

@@ -20,6 +20,10 @@ def randn(*shape, device):
     return torch.randn(*shape, dtype=torch.float64, device="cpu").to(device)
 
 
+def x_std(device):
+    return torch.tensor([0.5, 1.0, 0.8, 0.6], dtype=torch.float64, device=device)
+
+
 def mlp(activation, device, sizes=(5, 7, 6, 8, 3)):
     layers = [m for pair in itertools.pairwise(sizes) for m in (nn.Linear(*pair), activation)]
     return nn.Sequential(*layers[:-1]).to(device, torch.float64)
@@ -105,7 +109,7 @@ def images(function):
 EXACT = {
     "product": product,
     "square": lambda x: x * x + 1,
-    "matmul": lambda x: x[:, None, :2] @ x[:, 2:, None] @ x.new_ones(1, 2),
+    "matmul": lambda x: (x[:, None, :2] @ x[:, 2:, None])[:, 0] @ x.new_ones(1, 2),
     "einsum": lambda x: torch.einsum("bi,bi->b", x[:, :2], x[:, 2:])[:, None],
     "affine": lambda x: 1 - torch.add(x[:, :2], x[:, 2:], alpha=2) / 3,
     "sums": lambda x: torch.cat([x[:, :2].sum(1, True), x.mean(1, True), x.cumsum(1)], 1),
@@ -126,7 +130,7 @@ EXACT = {
 def test_a_rule_gives_the_mean_and_the_variance_of_draws(name, device):
     """The square after it has the mean e^2 + s, which shows the variance that goes up."""
     x, std = randn(2, 4, device=device), x_std(device)
-    function = lambda x: EXACT[name](x).flatten(1)  # noqa: E731
+    function = EXACT[name]
     M, D = wg.propagate(Model(lambda m, x: function(x)), x, input_std=std, covariance="diagonal")
     second, _ = wg.propagate(Model(lambda m, x: function(x).square()), x, input_std=std)
     noisy = x + std * randn(200_000, 2, 4, device=device)
@@ -134,10 +138,6 @@ def test_a_rule_gives_the_mean_and_the_variance_of_draws(name, device):
     assert ((M - draws.mean(0)).abs() <= 0.015 * draws.std(0) + 1e-9).all()
     for variance in D, second - M.square():
         torch.testing.assert_close(variance, draws.var(0), rtol=0.04, atol=1e-9)
-
-
-def x_std(device):
-    return torch.tensor([0.5, 1.0, 0.8, 0.6], dtype=torch.float64, device=device)
 
 
 @pytest.mark.parametrize(

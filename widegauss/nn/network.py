@@ -19,7 +19,7 @@ from widegauss.nn.provenance import Provenance
 from widegauss.nn.sampling import networks as sampling
 from widegauss.nn.sampling.per_example import PerExample
 from widegauss.nn.scalers import Standardize
-from widegauss.ops import class_probabilities
+from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.sampling import Draws
 from widegauss.reference.arguments import Seed, is_diagonal, seed_tensor
 

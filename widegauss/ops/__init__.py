@@ -2,7 +2,6 @@
 
 from widegauss import native
 from widegauss.ops import selftest
-from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.kl import gaussian_kl
 from widegauss.ops.losses import expected_cross_entropy, expected_gaussian_nll
 from widegauss.ops.moments import (
@@ -20,7 +19,6 @@ native.set_trial(selftest.faults)
 
 __all__ = [
     "activation_moments",
-    "class_probabilities",
     "conv_moments",
     "deep_moments",
     "error_probability",

@@ -87,7 +87,7 @@ def class_probabilities(
         finite. A row with a NaN, or with a Q that is not a covariance, is NaN.
     """
     checks.choice("link", link, ("argmax", "softmax"))
-    arguments.Lead("M", M)
+    M = arguments.Lead("M", M).take("M", M)
     shape, labels = M.shape, M.new_zeros(M.shape[:-1], dtype=torch.int64)
     M, Q, _ = arguments.classification(M, Q, labels, 1)
     q, full, limits = M.shape[1], Q.dim() == 3, torch.finfo(M.dtype)

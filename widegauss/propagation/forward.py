@@ -1,6 +1,7 @@
 """Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -168,7 +169,7 @@ class Forward(TorchFunctionMode):
                 self.graph.expect_unseen_use(record.parameter)
         left_by = records[0].left_by if lost else Record.left_by
         for tensor in results:
-            (self.records.get(tensor) or self.records.put(tensor, Record())).left_by = left_by
+            self.records.put(tensor, replace(self.records.get(tensor) or Record(), left_by=left_by))
         return result
 
     def _refuse_writing_to_a_parameter(self, name: str, target: Tensor) -> None:

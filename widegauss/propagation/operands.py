@@ -62,11 +62,6 @@ class Operand:
         return self.graph.hold(self._variance)
 
     @property
-    def variance_if_noisy(self) -> Tensor | None:
-        """For a rule that skips the terms that are zero."""
-        return self.variance if self.is_noisy else None
-
-    @property
     def mean_in_use(self) -> Tensor:
         """`mean`, for a rule that records a `Use` of this operand if it is a `Weight`."""
         return self.mean

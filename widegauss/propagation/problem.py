@@ -45,7 +45,8 @@ def _weight_stds(model: nn.Module, weight_std: WeightStd) -> dict[str, Tensor]:
         if not parameters:
             raise ValueError("weight_std is given, but the model has no parameters")
         return {name: _std("weight_std", weight_std, name, p) for name, p in parameters.items()}
-    for name in weight_std.keys() - parameters.keys():
+    if unknown := [name for name in weight_std if name not in parameters]:
+        name = unknown[0]
         tied = dict(model.named_parameters(remove_duplicate=False)).get(name)
         first = [f" It is tied to {own!r}." for own, p in parameters.items() if p is tied]
         raise ValueError(
@@ -67,8 +68,8 @@ def _input_stds(inputs: Inputs, input_std: InputStd) -> dict[int | str, Tensor]:
         return {}
     if isinstance(input_std, tuple | Mapping):
         stds = {key: std for key, std in _by_key(input_std).items() if std is not None}
-        for key in stds.keys() - inputs.keys():
-            raise ValueError(f"input_std has the entry {key!r}, but x has only {list(inputs)}")
+        if extra := [key for key in stds if key not in inputs]:
+            raise ValueError(f"input_std has the entry {extra[0]!r}, but x has only {list(inputs)}")
         return {
             k: _std(f"input_std[{k!r}]", std, f"x[{k!r}]", inputs[k]) for k, std in stds.items()
         }

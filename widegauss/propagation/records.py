@@ -57,9 +57,8 @@ class Records:
         """None if no noise has reached `tensor`."""
         return self._by_storage.get(storage_of(tensor))
 
-    def put(self, tensor: Tensor, record: Record) -> Record:
+    def put(self, tensor: Tensor, record: Record) -> None:
         self._by_storage[storage_of(tensor)] = record
-        return record
 
     def put_variance(self, tensor: Tensor, variance: Tensor | None) -> None:
         """Elements of the storage that lie outside `tensor` keep theirs."""

@@ -45,7 +45,7 @@ def plus_bias(result: Noisy, bias: Operand | None) -> Noisy:
     if bias is None:
         return result
     uses = [*result.uses, ElementwiseUse(bias)] if isinstance(bias, Weight) else result.uses
-    variance = total(result.variance, bias.variance_if_noisy)
+    variance = total(result.variance, bias.variance if bias.is_noisy else None)
     return replace(result, mean=result.mean + bias.mean_in_use, variance=variance, uses=uses)
 
 
