@@ -85,6 +85,12 @@ def dense(inputs=4, outputs=4):
     return nn.Linear(inputs, outputs)
 
 
+def tied_layers():
+    model = nn.Sequential(dense(), nn.Tanh(), dense())
+    model[2].weight = model[0].weight
+    return model
+
+
 def encoder(**options):
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, **options)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
@@ -131,6 +137,7 @@ BATCHED = {
     ),
     "tied": lambda: (Model(lambda m, x: m.a(m.a(x).tanh()) @ m.a.weight, a=dense()), (4,)),
     "shared": lambda: (nn.Sequential(a := dense(), nn.Softplus(2), a), (4,)),
+    "tied_layers": lambda: (tied_layers(), (4,)),
     "addmm": lambda: (
         Model(lambda m, x: torch.addmm(m.b, x, m.w, beta=2), w=torch.randn(4, 2), b=torch.randn(2)),
         (4,),

@@ -115,6 +115,7 @@ def test_the_module_is_left_as_it_was(device):
         return m.last[:, -1]
 
     model = Model(forward, rnn=nn.GRU(2, 3, batch_first=True)).to(device)
+    model.alias = model.rnn
     model.register_buffer("calls", torch.zeros((), device=device))
     before, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
     x = torch.randn(2, 3, 2, device=device)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from widegauss._utils import checks
 from widegauss.propagation.trees import leaves, mapped
@@ -105,6 +106,21 @@ def _logits(result: Any) -> Any:
     return getattr(result, "logits", result)
 
 
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """For each place that holds a parameter or a buffer, the first name of that tensor.
+
+    A module that is registered twice is one place. `functional_call` would not restore it if it
+    were given both names.
+    """
+    first = {tensor: name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
+    return {
+        name: first[tensor]
+        for path, module in model.named_modules()
+        for members in (module.named_parameters, module.named_buffers)
+        for name, tensor in members(path, recurse=False, remove_duplicate=False)
+    }
+
+
 @contextmanager
 def _attributes_restored(model: nn.Module) -> Iterator[None]:
     """A `forward` may store tensors on its module, as weight norm and recurrent layers do."""
@@ -123,6 +139,7 @@ class Problem:
     outputs: Callable[[Any], Tensor]
     dropout: bool
     state: dict[str, Tensor]  # the parameters and the buffers
+    first_names: dict[str, str]  # from each place in the model to its key in `state`
     weight_stds: dict[str, Tensor]
     inputs: Inputs
     input_stds: dict[int | str, Tensor]
@@ -160,7 +177,10 @@ class Problem:
             if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
                 raise TypeError(f"{name} has dtype {tensor.dtype}, but must be float32 or float64")
         weight_stds, input_stds = _weight_stds(model, weight_std), _input_stds(inputs, input_std)
-        return cls(model, outputs or _logits, dropout, state, weight_stds, inputs, input_stds)
+        names = _first_names(model)
+        return cls(
+            model, outputs or _logits, dropout, state, names, weight_stds, inputs, input_stds
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -189,8 +209,10 @@ class Problem:
         """The outputs [rows, q] of the model with these tensors, to which it may write."""
         args = tuple(value for key, value in inputs.items() if isinstance(key, int))
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
+        placed = {place: state[name] for place, name in self.first_names.items()}
         with _attributes_restored(self.model):
-            result = self.outputs(torch.func.functional_call(self.model, state, args, kwargs))
+            result = functional_call(self.model, placed, args, kwargs, tie_weights=False)
+            result = self.outputs(result)
         if not isinstance(result, Tensor):
             found = f"a {type(result).__name__}"
         elif result.dim() != 2 or not result.is_floating_point():
