@@ -1,6 +1,6 @@
 """Train wide stochastic networks on fused kernels, and certify how well they generalise."""
 
-from widegauss import diagnostics, distributed, features, nn, reference
+from widegauss import diagnostics, distributed, features, nn, propagation, reference
 from widegauss._utils.moved import forward_old_paths
 from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
 from widegauss.certificates import (
@@ -35,7 +35,9 @@ from widegauss.ops import (
     output_moments,
     pool_moments,
 )
+from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.kl_inverse import kl_inverse
+from widegauss.propagation import propagate
 from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
 from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
@@ -67,6 +69,7 @@ __all__ = [
     "certify",
     "certify_held_out",
     "certify_single",
+    "class_probabilities",
     "conv_moments",
     "deep_moments",
     "diagnostics",
@@ -90,6 +93,8 @@ __all__ = [
     "nn",
     "output_moments",
     "pool_moments",
+    "propagate",
+    "propagation",
     "reference",
     "save",
     "search_priors",
