@@ -28,8 +28,6 @@ SETTINGS = [
 ]
 VALUES_ONLY = "-gpgpu_ptx_sim_mode 1"
 LOWEST_LATENCY = "-ptx_opcode_latency_fp 1,1,1,1,39"
-# The simulator cannot parse `mma` or `cp.async`, even in a kernel that is never launched.
-LEFT_OUT = "output_moments_tensor"
 COPY_CONSTRUCTOR = "arg_buffer_t(const arg_buffer_t &a) : m_src_op(a.m_src_op) { make_copy(a); }"
 _COMPLAINT = re.compile(r".*(?:ERROR|Execution error|Syntax error|Parse error|unpredictable).*")
 
@@ -56,7 +54,7 @@ def compile_driver(simulator: Path, sources: Path, folder: Path) -> Path:
         )
     nvcc = [str(tools / "nvcc"), "-ccbin", str(tools / "x86_64-conda-linux-gnu-g++"), "-arch=sm_86"]
     flags = ["-std=c++20", "-O2", "-DNDEBUG", "-Xptxas=-v", f"-I{sources}", "-x", "cu", "-c"]
-    files = [path for path in sorted((sources / "cuda").glob("*.cu")) if path.stem != LEFT_OUT]
+    files = sorted((sources / "cuda").glob("*.cu"))
     objects = {
         f"{path.stem}.o": [*nvcc, *flags, str(path), "-o", f"{path.stem}.o"]
         for path in [*files, SHIM / "driver.cpp"]

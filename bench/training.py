@@ -25,22 +25,18 @@ from widegauss.certificates.inequalities import pac_bayes_bound
 from widegauss.cli.recipes import read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
 from widegauss.sklearn import CertifiedClassifier
-from widegauss.training.graph import GraphedStep, can_replay
 from widegauss.training.step import Step
 
 ROOT = Path(__file__).resolve().parents[1]
 Options = argparse.Namespace
 
 
-def step_of_fit(
-    net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "gaussian", *, graph: bool = True
-) -> Work:
+def step_of_fit(net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "gaussian") -> Work:
     """A step as `fit` takes it, the gathering of its batch included."""
     inputs, labels = net.prepare(net.place(x)), y.to(net.device)
     chosen = torch.randperm(len(x), device=net.device)[:batch]
     step = Step(net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16)
-    run = GraphedStep(step) if graph and can_replay(step, 10**6) else step
-    return lambda: run(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
+    return lambda: step(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
 
 
 def step(options: Options) -> Iterator[Row]:
@@ -61,13 +57,9 @@ def step(options: Options) -> Iterator[Row]:
         torch.mm(hidden.T, batch, out=by_weight)
 
     rivals = {"step": step_of_fit(net, x, y, size), "products": products}
-    if batch.is_cuda:
-        rivals["no graph"] = step_of_fit(net, x, y, size, graph=False)
-    times = interleaved(rivals, seconds=6, warmups=3, device=options.device)
+    times = interleaved(rivals, seconds=6, device=options.device)
     ratio = times["step"].median / times["products"].median
     yield Row(work, "milliseconds", 1e3 * times["step"].median)
-    if batch.is_cuda:
-        yield Row(work, "milliseconds with no CUDA graph", 1e3 * times["no graph"].median)
     yield Row(work, "time over its two bare products", ratio, at_most=1.4, details=times)
 
 
@@ -81,7 +73,7 @@ def many_classes(options: Options) -> Iterator[Row]:
         "sampled": step_with(1000, "surrogate"),
         "10,000": step_with(10_000),
     }
-    times = interleaved(steps, seconds=5, warmups=3, device=options.device)
+    times = interleaved(steps, seconds=5, device=options.device)
     work = "a step of `fit`: 1,000 classes, 512 inputs, width 2,048, batch 128"
     base = times["1,000"].median
     yield Row(

@@ -26,24 +26,11 @@ class Cuda final : cuda::Queue {
     return scratch_.emplace_back(at::empty({bytes}, options)).mutable_data_ptr();
   }
 
-  // The data-centre cards of sm_80 and sm_90, if they run code that was compiled for them. On
-  // consumer cards TF32 is no faster than float32.
-  static bool has_fast_tensor_cores(int card) {
-    int major = 0, minor = 0;
-    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, card);
-    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, card);
-    for (const int compiled : {__CUDA_ARCH_LIST__}) {
-      if (compiled == 100 * major + 10 * minor) return compiled == 800 || compiled == 900;
-    }
-    return false;
-  }
-
  public:
   static constexpr auto kKey = c10::DispatchKey::CUDA;
 
   explicit Cuda(const Tensor& lead) : guard_(card(lead)) {
     stream = c10::cuda::getCurrentCUDAStream(lead.device().index()).stream();
-    tensor_cores = has_fast_tensor_cores(lead.device().index());
   }
   template <class T>
   cuda::Kernels<T> kernels() const {

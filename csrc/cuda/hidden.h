@@ -107,11 +107,6 @@ class Reader<float, N, true> {
     if (wanted & one_var) var_[0] = *vars_;
     if (wanted & !one_var) var_ = *reinterpret_cast<const P*>(vars_);
   }
-  // Asks the L2 cache for what lies this far ahead.
-  WG_DEVICE void prefetch(const StoredHidden& in, int rows, int units) const {
-    prefetch_line(means_ + rows * in.mean.row_stride + units);
-    prefetch_line(vars_ + offset(in.var, rows, units));
-  }
 
   WG_DEVICE P mean(const StoredHidden&) const { return mean_; }
   WG_DEVICE P var(const StoredHidden& in) const {

@@ -13,7 +13,6 @@ struct Queue {
   // size, so that the order of every sum depends on the shapes alone.
   Index wanted_blocks = 2048;
   Index grid_limit = 0x7fffffff;
-  bool tensor_cores = false;  // whether they are much faster than the float32 units
 
   // Uninitialised, aligned to 16 bytes, and valid for all that this call enqueues.
   virtual void* scratch(Index bytes) const = 0;

@@ -187,10 +187,6 @@ void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weight
     launch(queue, kernel, blocks * slices.count, kThreads, p);
     p.finish(queue);
   };
-  if constexpr (is_single<T>) {
-    if (suits_tensor_cores(queue, in, q))
-      return output_moments_on_tensor_cores(queue, in, weights, diagonal, out);
-  }
   const bool few = with_few_outputs<T>(q, [&](auto capacity) {
     const int block_rows = in.rows <= 8 ? 8 : in.rows <= 16 ? 16 : 32;
     const Index blocks = ceil_div(in.rows, block_rows);

@@ -99,18 +99,4 @@ struct GradientProblem {
   }
 };
 
-// With fewer outputs the plain kernels keep up with the memory, and fewer rows do not repay the
-// table of the weights' products.
-inline bool suits_tensor_cores(const Queue& queue, const StoredHidden& in, Index outputs) {
-  return queue.tensor_cores && outputs > 4 && outputs <= 10 && in.rows >= 64 && is_dense_relu(in);
-}
-
-// In output_moments_tensor.cu.
-void output_moments_on_tensor_cores(const Queue& queue, const StoredHidden& in,
-                                    const Weights<float>& weights, bool diagonal, Pair<float> out);
-void output_moments_backward_on_tensor_cores(const Queue& queue, const StoredHidden& in,
-                                             const Weights<float>& weights,
-                                             const OutputGradient<float>& by_out,
-                                             StoredGradient by_hidden, Pair<float> by_weights);
-
 }  // namespace wg::cuda

@@ -248,11 +248,6 @@ void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T
     launch(queue, kernel, blocks * slices.count, kThreads, p);
     p.finish(queue);
   };
-  if constexpr (is_single<T>) {
-    if (suits_tensor_cores(queue, in, weights.outputs))
-      return output_moments_backward_on_tensor_cores(queue, in, weights, by_out, by_hidden,
-                                                     by_weights);
-  }
   const bool few = with_few_outputs<T>(weights.outputs, [&](auto capacity) {
     constexpr int kOutputs = capacity();
     with_density<T>(in, [&](auto dense) {

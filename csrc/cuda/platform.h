@@ -57,44 +57,4 @@ WG_DEVICE std::uint16_t to_half(float x) { return __half_as_ushort(__float2half_
 WG_DEVICE float from_bfloat(std::uint16_t bits) { return __uint_as_float(unsigned(bits) << 16); }
 WG_DEVICE std::uint16_t to_bfloat(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
 
-WG_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// The rest exists from sm_80 on, and runs only if `Queue::tensor_cores` is set.
-#if __CUDA_ARCH__ >= 800
-#define WG_SM80_ASM(...) asm(__VA_ARGS__)
-#else
-#define WG_SM80_ASM(...) __trap()
-#endif
-
-// Starts to copy 16 bytes from global to shared memory.
-WG_DEVICE void start_copy(void* to, const void* from) {
-  WG_SM80_ASM(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-      "l"(from) : "memory");
-}
-// Waits for this thread's copies.
-WG_DEVICE void finish_copies() { WG_SM80_ASM("cp.async.wait_all;" :: : "memory"); }
-
-// Two numbers rounded to bfloat16, the first in the low half.
-WG_DEVICE unsigned to_bfloats(float low, float high) {
-  unsigned word = 0;
-  WG_SM80_ASM("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
-}
-
-// c += a b for a whole warp, on words of one TF32 number or two bfloat16: see tensor_cores.h.
-#define WG_MMA(shape_and_types)                                                                \
-  WG_SM80_ASM("mma.sync.aligned." shape_and_types                                              \
-              ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(c[0]),       \
-              "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
-              "r"(b[0]), "r"(b[1]))
-WG_DEVICE void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  WG_MMA("m16n8k8.row.col.f32.tf32.tf32");
-}
-WG_DEVICE void mma_bfloat(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  WG_MMA("m16n8k16.row.col.f32.bf16.bf16");
-}
-
 }  // namespace wg::cuda

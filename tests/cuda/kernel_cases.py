@@ -99,17 +99,13 @@ def output_moments(compare, draw, rows, units, outputs):
     return compare.output_moments(layer(draw, rows, units, outputs), RELU)
 
 
-# Relu in float32 on whole, aligned packs has kernels of its own, and from 64 rows on, with 5 to 10
-# outputs, those of the tensor cores.
-@case(
-    (9, 260, 2), (33, 132, 3), (19, 524, 10), (17, 260, 16), (64, 4, 5), (131, 164, 10),
-    (81, 296, 7),
-)  # fmt: skip
+# Relu in float32 on whole, aligned packs has kernels of its own.
+@case((9, 260, 2), (33, 132, 3), (19, 524, 10), (17, 260, 16), (64, 4, 5))
 def output_dense(compare, draw, rows, units, outputs):
     return compare.output_moments(layer(draw, rows, units, outputs), RELU)
 
 
-@case((5, 15), (67, 15), (67, 6), (67, 9))
+@case((5, 15), (19, 6), (19, 9))
 def output_dense_broadcast(compare, draw, rows, needs):
     tensors = list(map(laid_out, layer(draw, rows, 36, 9), LAYOUTS["broadcast"][0]))
     return compare.output_moments(tensors, RELU, diagonal=needs == 6, needs=needs)

@@ -6,12 +6,10 @@ import pytest
 import torch
 from comparison import Comparison
 from kernel_cases import CASES, TOLERANCES, every_case, layer
-from tasks import blobs
 
 import widegauss as wg
 from widegauss import native
 from widegauss.ops.selftest import Inputs, relative_error
-from widegauss.training.graph import GraphedStep
 
 pytestmark = pytest.mark.card
 
@@ -55,7 +53,6 @@ def test_the_same_input_gives_the_same_bits(outputs, units):
 
 
 def test_long_sums_keep_the_accuracy_of_float32():
-    """Tensor cores round toward zero, which would show in sums of positive terms."""
     mean, var, weight_mean, weight_std = layer(Inputs(torch.float32), 2048, 2**15, 10)
     tensors = [t.cuda() for t in (mean, var, weight_mean.abs(), weight_std)]
 
@@ -95,50 +92,6 @@ def test_fit_waits_no_more_often_for_more_steps(classes):
 
     waits(120)  # loads the kernels
     assert 0 < waits(120) == waits(10)
-
-
-def fitted(monkeypatch, graph, width=300, classes=10, model=None, hook=None, **options):
-    """The trained network, and the number of replays. The batches have two sizes."""
-    x, y = blobs(1003, classes, classes)
-    net = wg.WideNet(classes, width, classes, **model or {}).cuda()
-    kept = net(x.cuda())  # a live graph ties the parameters to the default stream
-    if hook is not None:
-        net.head.register_forward_hook(hook)
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
-        if not graph:
-            patch.setattr(
-                GraphedStep, "_capture", lambda s, risk, _: lambda b: s._descend(risk, *b)
-            )
-        history = wg.fit(net, x, y, epochs=8, batch_size=70, progress=False, **options)
-    assert kept[0].requires_grad and history[-1]["risk"] < history[0]["risk"]
-    return list(net.parameters()), len(replays)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"classes": 2, "objective": "lambda", "class_weight": [1.0, 3.0]},
-        {"classes": 40},
-        {"risk": "surrogate", "objective": None},
-        {"width": [64, 64], "model": {"bias": True, "learn_std": True, "activation": "sin"}},
-    ],
-    ids=["default", "weights", "diagonal", "surrogate", "deep"],
-)
-def test_fit_gives_the_same_bits_from_a_graph(options, monkeypatch):
-    found, replays = fitted(monkeypatch, True, **options)
-    expected, none = fitted(monkeypatch, False, **options)
-    assert replays > 100 and none == 0 and same_bits(found, expected)
-
-
-def test_a_graph_trains_as_the_plain_step_does(monkeypatch):
-    """A hook must run in every step, so it rules the graph out."""
-    calls = []
-    expected, replays = fitted(monkeypatch, True, hook=lambda *_: calls.append(1))
-    assert replays == 0 and len(calls) >= 120
-    torch.testing.assert_close(fitted(monkeypatch, True)[0], expected, rtol=0, atol=1e-4)
 
 
 def test_kernels_run_on_the_current_stream():

@@ -79,8 +79,7 @@ def test_every_kernel_is_built_and_none_spills_in_float32(log, architecture):
     assert len(kernels) == sources.count("__global__")
     found = spills(log, architecture)
     for kernel in kernels:
-        on_tensor_cores = "tensor" in kernel or kernel == "result_gradients_kernel"
-        assert on_tensor_cores or any(f"{kernel}Id" in name for name in found), kernel
+        assert any(f"{kernel}Id" in name for name in found), f"no float64 {kernel}"
         single = {name: size for name, size in found.items() if f"{kernel}If" in name}
         assert set(single.values()) == {0}, single
     assert sum("_few_kernelIfLi16E" in name for name in found) == 4

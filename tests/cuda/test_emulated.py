@@ -85,7 +85,7 @@ def test_a_bad_label_gives_nan_in_its_own_row(emulators, classes):
 
 
 @pytest.mark.parametrize(("which", "value"), [(1, -1), (1, torch.nan), (0, torch.nan)])
-@pytest.mark.parametrize(("rows", "outputs"), [(3, 3), (3, 17), (65, 10)])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 3), (3, 10), (3, 17)])
 def test_an_invalid_unit_gives_nan_in_its_own_row(emulator, rows, outputs, which, value):
     tensors = layer(Inputs(torch.float32), rows, 40, outputs)
     tensors[which][1, 7] = value
@@ -108,7 +108,7 @@ MUTATIONS = {
         "ThreadSanitizer: data race",
     ),
     "one past the end": (
-        ("address", "output_moments.cu", "row < p.in.rows ? length", "row <= p.in.rows ? length"),
+        ("address", "output_moments.cu", "row() < p.in.rows ?", "row() <= p.in.rows ?"),
         "AddressSanitizer: heap-buffer-overflow",
     ),
 }

@@ -14,7 +14,6 @@ from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training import advice
 from widegauss.training.batches import Augment, Batches
 from widegauss.training.checkpoint import Checkpoint, History
-from widegauss.training.graph import GraphedStep, can_replay
 from widegauss.training.objectives import Objective
 from widegauss.training.optimiser import one_cycle
 from widegauss.training.risks import RISKS
@@ -28,7 +27,7 @@ def _generators(net: Network) -> list[torch.Generator]:
     return [torch.default_generator, *on_card]
 
 
-def _epoch(step: Step | GraphedStep, batches: Batches, risk: str, epoch: int, epochs: int) -> float:
+def _epoch(step: Step, batches: Batches, risk: str, epoch: int, epochs: int) -> float:
     """Returns the mean 0-1 risk. That is the one time that it waits for the device."""
     errors: list[Tensor] = []
     sizes: list[int] = []
@@ -152,7 +151,6 @@ def fit(
         if repeatable and epochs:
             network.provenance.record_training(examples)
 
-        run = GraphedStep(step) if can_replay(step, epochs * batches.steps) else step
         seeder = torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (epochs,), generator=seeder, device="cpu").tolist()
         shown = progress and ranks.rank == 0
@@ -161,7 +159,7 @@ def fit(
                 for generator in generators:
                     generator.manual_seed(seeds[epoch])
                 error = _epoch(
-                    run, batches, "log" if epoch < warmup_epochs else risk, epoch, epochs
+                    step, batches, "log" if epoch < warmup_epochs else risk, epoch, epochs
                 )
                 history.append(row := _summary(network, bound, epoch + 1, error))
                 if saved is not None and step.replicas.ranks.rank == 0:

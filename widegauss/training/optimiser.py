@@ -35,8 +35,10 @@ class Optimiser:
             fused=net.device.type in ("cpu", "cuda"),
         )
 
-    def update(self, rate: float | Tensor) -> None:
-        """One step along the parameters' gradients, at `rate` times the peak rates."""
+    def descend(self, loss: Tensor, rate: float) -> None:
+        """One step, at `rate` times the peak rates."""
+        self.adam.zero_grad()
+        loss.backward()
         for group in self.adam.param_groups:
             group["lr"] = rate * group["peak"]
         self.adam.step()

@@ -10,7 +10,7 @@ from widegauss.training.parallel import Replicas
 from widegauss.training.risks import RISKS
 
 COVARIANCES = ("auto", "full", "diagonal")
-MOST_CLASSES_IN_FULL = 16  # past this, the full form costs much more and certifies no better
+_MOST_CLASSES_IN_FULL = 16  # past this, the full form costs much more and certifies no better
 
 
 class Step:
@@ -30,7 +30,7 @@ class Step:
         self.optimiser = Optimiser(self.network, objective, lr, output_lr_factor)
         self.risks = {name: risk(points) for name, risk in RISKS.items()}
         if checks.choice("covariance", covariance, COVARIANCES) == "auto":
-            many = self.network.out_features > MOST_CLASSES_IN_FULL
+            many = self.network.out_features > _MOST_CLASSES_IN_FULL
             covariance = "diagonal" if many else "full"
         self.covariance = covariance
 
@@ -38,16 +38,6 @@ class Step:
         self, x: Tensor, y: Tensor, risk: str, rate: float, weights: Tensor | None = None
     ) -> Tensor:
         """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's 0-1 risk."""
-        loss, error = self.loss(x, y, risk, weights)
-        self.optimiser.adam.zero_grad()
-        loss.backward()
-        self.optimiser.update(rate)
-        return error
-
-    def loss(
-        self, x: Tensor, y: Tensor, risk: str, weights: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """What the step minimises, and the batch's 0-1 risk."""
         chosen = self.risks[risk]
         outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)
         one_vector_each(outputs[0])
@@ -58,4 +48,5 @@ class Step:
         error = loss.detach() if losses is errors else errors.detach().mean()
         if self.objective is not None:
             loss = chosen.with_kl(self.objective, loss, self.network.kl())
-        return loss, error
+        self.optimiser.descend(loss, rate)
+        return error

@@ -92,7 +92,6 @@ struct Request final : cuda::Queue {
     [[maybe_unused]] const bool reversed = read_integer();
 #ifndef __CUDACC__
     shim::set_reversed(reversed);
-    tensor_cores = true;
 #endif
     if (std::scanf("%lf", &parameter) != 1) std::abort();
     for (Index i = 0, count = read_integer(); i < count; ++i) integers[i] = read_integer();
@@ -202,21 +201,6 @@ void call(std::string_view op, const Request& r) {
 }
 
 }  // namespace
-
-// The simulator has no tensor cores, so their file is left out.
-#if defined(__CUDACC__) && __has_include("cuda/output_moments.h")
-namespace wg::cuda {
-void output_moments_on_tensor_cores(const Queue&, const StoredHidden&, const Weights<float>&, bool,
-                                    Pair<float>) {
-  std::abort();
-}
-void output_moments_backward_on_tensor_cores(const Queue&, const StoredHidden&,
-                                             const Weights<float>&, const OutputGradient<float>&,
-                                             StoredGradient, Pair<float>) {
-  std::abort();
-}
-}  // namespace wg::cuda
-#endif
 
 int main() {
   for (char op[64], name[16]; std::scanf("%63s %15s", op, name) == 2;) {

@@ -164,26 +164,6 @@ std::uint64_t exchange(unsigned mask, std::uint64_t bits, unsigned from_lane) {
   return fibers[current].received;
 }
 
-void multiply(float* c, const unsigned* a, const unsigned* b, bool bfloats) {
-  static unsigned left[16][8], right[8][8];
-  const unsigned g = current % kWarp / 4, t = current % 4;
-  for (int i = 0; i < 4; ++i) left[g + i % 2 * 8][t + i / 2 * 4] = a[i];
-  for (int i = 0; i < 2; ++i) right[t + i * 4][g] = b[i];
-  exchange(0xffffffffu, 0, 0);  // every lane has written
-  const auto real = [](unsigned bits) { return double(__builtin_bit_cast(float, bits)); };
-  const unsigned high = bfloats ? 0xffff0000u : 0xffffe000u;
-  for (int i = 0; i < 4; ++i) {
-    double sum = c[i];
-    for (int k = 0; k < 8; ++k) {
-      const unsigned x = left[g + i / 2 * 8][k], y = right[k][2 * t + i % 2];
-      sum += real(x & high) * real(y & high) + (bfloats ? real(x << 16) * real(y << 16) : 0);
-    }
-    c[i] = float(sum);
-    if (std::fabs(c[i]) > std::fabs(sum)) c[i] = std::nextafter(c[i], 0.0f);  // toward zero
-  }
-  exchange(0xffffffffu, 0, 0);  // every lane has read
-}
-
 // Each block gets its own, of the exact size and full of NaN.
 void* shared_memory(const void* key, std::size_t bytes) {
   for (unsigned i = 0; i < allocated; ++i) {

@@ -58,7 +58,6 @@ def output_moments(draw: Inputs) -> Calls:
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
         yield Call(*draw.layer(rows, 301, outputs))
         yield Call(*draw.layer(rows, 300, outputs))  # whole, aligned packs
-    yield Call(*draw.layer(131, 164, 10))  # on tensor cores
     mean, var, *weights = draw.layer(2, 21, 139)
     for covariance in ("full", "diagonal"):  # on the BLAS
         yield Call(mean, var, *weights, covariance=covariance)

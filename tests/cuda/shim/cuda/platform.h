@@ -25,8 +25,6 @@ dim3 thread_index();
 dim3 block_index();
 void barrier();
 std::uint64_t exchange(unsigned mask, std::uint64_t bits, unsigned from_lane);
-// A tensor core's product, for a whole warp, on words of one TF32 number or of two bfloat16.
-void multiply(float* c, const unsigned* a, const unsigned* b, bool bfloats);
 void* shared_memory(const void* key, std::size_t bytes);
 bool run_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* context);
 // Runs blocks, and threads between barriers, from the last to the first.
@@ -107,21 +105,6 @@ inline float from_bfloat(std::uint16_t bits) { return same_bits<float>(unsigned(
 inline std::uint16_t to_bfloat(float x) {
   const auto bits = same_bits<std::uint32_t>(x);
   return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
-}
-inline unsigned to_bfloats(float low, float high) {
-  return to_bfloat(low) | unsigned(to_bfloat(high)) << 16;
-}
-
-// It reads, so that AddressSanitizer checks the address.
-inline void prefetch_line(const void* address) { *static_cast<const volatile char*>(address); }
-inline void start_copy(void* to, const void* from) { std::memcpy(to, from, 16); }
-inline void finish_copies() {}
-
-inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  shim::multiply(c, a, b, false);
-}
-inline void mma_bfloat(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  shim::multiply(c, a, b, true);
 }
 
 }  // namespace wg::cuda
