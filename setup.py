@@ -8,8 +8,8 @@ setup(
     package_data={
         "widegauss": ["py.typed"],
         "widegauss.csrc": ["**/*.h", "**/*.cpp", "**/*.cu", "**/*.cuh"],
-        "widegauss.cli.recipes": ["*.toml"],
-        "widegauss.cli.runs": ["*.html"],
+        "widegauss.apps.cli.recipes": ["*.toml"],
+        "widegauss.apps.cli.runs": ["*.html"],
     },
     include_package_data=False,
 )

@@ -104,12 +104,12 @@ def bare_products(widths: Sequence[int], learn_std: bool) -> Work:
     products: list[tuple[Callable[..., Tensor], Tensor, Tensor]] = []
 
     def dense(rows: int, inputs: int, outputs: int, *, input_gradient: bool = True) -> None:
-        x, weight, by_result = (
+        x, weight, grad_result = (
             torch.randn(shape) for shape in [(rows, inputs), (outputs, inputs), (rows, outputs)]
         )
-        products.extend([(torch.mm, x, weight.T), (torch.mm, by_result.T, x)])
+        products.extend([(torch.mm, x, weight.T), (torch.mm, grad_result.T, x)])
         if input_gradient:
-            products.append((torch.mm, by_result, weight))
+            products.append((torch.mm, grad_result, weight))
 
     sizes = [PIXELS, *widths, CLASSES]
     for layer in range(len(sizes) - 1):
@@ -120,8 +120,8 @@ def bare_products(widths: Sequence[int], learn_std: bool) -> Work:
             dense(BATCH, inputs, outputs)  # the inherited variance
             dense(BATCH * CLASSES, outputs, inputs)  # G
     for width in widths:
-        G, by_Q = torch.randn(BATCH, CLASSES, width), torch.randn(BATCH, CLASSES, CLASSES)
-        products.extend([(torch.bmm, G, G.mT), (torch.bmm, by_Q, G)])
+        G, grad_Q = torch.randn(BATCH, CLASSES, width), torch.randn(BATCH, CLASSES, CLASSES)
+        products.extend([(torch.bmm, G, G.mT), (torch.bmm, grad_Q, G)])
     results = [multiply(left, right) for multiply, left, right in products]
     return lambda: [f(a, b, out=out) for (f, a, b), out in zip(products, results, strict=True)]
 

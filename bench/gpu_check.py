@@ -3,7 +3,7 @@
     python -m bench.gpu_check --out gpu-check.json [--data MNIST] [--only STAGE ...]
 
 It builds the kernels, runs the GPU tests and compute-sanitizer side by side, and then, with the
-card to itself, a recipe and the timings. The exit status is 0 only if every step ran and passed.
+GPU to itself, a recipe and the timings. The exit status is 0 only if every step ran and passed.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from widegauss.native import BuildError, cuda_plan
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", "-p", "no:cacheprovider"]
-KERNEL_TESTS = "tests/cuda/test_card.py::test_matches_the_reference"
+KERNEL_TESTS = "tests/cuda/test_gpu.py::test_matches_the_reference"
 WIDEGAUSS = [sys.executable, "-m", "widegauss"]
 # Seconds from the start by which each stage must end. What one leaves over goes to the next.
 DEADLINES = {
@@ -90,7 +90,7 @@ def build(deadline: float) -> Step:
 def tests(deadline: float) -> Step:
     """All that need a GPU. Three cores are left to the sanitizers."""
     workers = min(max((os.cpu_count() or 1) - 3, 1), 13)
-    command = [*PYTEST, "-m", "card", "-n", str(workers), "--dist", "worksteal"]
+    command = [*PYTEST, "-m", "gpu", "-n", str(workers), "--dist", "worksteal"]
     return run(command, deadline, OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
 
 

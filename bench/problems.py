@@ -65,10 +65,10 @@ class Problem:
 
     @functools.cached_property
     def incoming(self) -> list[Tensor]:
-        by_M = torch.randn(self.batch, self.classes, device=self.device)
+        grad_M = torch.randn(self.batch, self.classes, device=self.device)
         if self.covariance == "diagonal":
-            return [by_M, torch.randn_like(by_M)]
-        return [by_M, torch.randn(*by_M.shape, self.classes, device=self.device)]
+            return [grad_M, torch.randn_like(grad_M)]
+        return [grad_M, torch.randn(*grad_M.shape, self.classes, device=self.device)]
 
     def step(self, contender: str) -> Step:
         """Gives M, Q and the gradients, by "fused", "eager", "compiled" or "broadcast"."""

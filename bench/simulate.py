@@ -29,7 +29,7 @@ from widegauss.reference.lattice import steps_on
 from comparison import Comparison
 from emulator import EmulatorError
 from kernel_cases import CASES
-from pretend_card import CARD, PretendCard
+from pretend_gpu import GPU, PretendGpu
 
 Start = Callable[..., Simulator]
 # Rows, units, outputs, activation, and the most cycles over the released kernel's. The simulator
@@ -43,7 +43,7 @@ LAYERS = [
     (32, 512, 10, "sin", 1.0),
     (8, 1024, 10, "relu", 1.0),
 ]
-# Rows and classes, on the 16 points of `fit`. A batch of 500 gives the simulated card's
+# Rows and classes, on the 16 points of `fit`. A batch of 500 gives the simulated GPU's
 # multiprocessors about 11 rows each.
 CLASSIFICATIONS = [(11, 10, 0.6), (11, 40, 0.6)]
 
@@ -116,10 +116,10 @@ def train(start: Start, options: argparse.Namespace) -> Iterator[Row]:
 
     warnings.simplefilter("ignore", wg.RedrawWarning)
     expected, on_cpu = run(torch.device("cpu"))
-    with closing(start(VALUES_ONLY, wanted_blocks=8)) as simulator, PretendCard(simulator) as card:
-        found, simulated = run(CARD)
+    with closing(start(VALUES_ONLY, wanted_blocks=8)) as simulator, PretendGpu(simulator) as gpu:
+        found, simulated = run(GPU)
     name = "600 digits, width 32"
-    yield Row(name, "ops served from PTX", len(card.launches), at_least=100)
+    yield Row(name, "ops served from PTX", len(gpu.launches), at_least=100)
     gap = max(float((a - b).abs().max()) for a, b in zip(found, expected, strict=True))
     yield Row(name, "largest gap from the CPU's weights", gap, at_most=1e-3)
     yield Row(name, "certificate", simulated.bound)

@@ -18,8 +18,8 @@ TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path[:0] = [str(TESTS), str(TESTS / "cuda")]
 from emulator import SHIM, Emulator, EmulatorError  # noqa: E402
 
-CARD = "configs/tested-cfgs/SM86_RTX3070/gpgpusim.config"
-# One multiprocessor, and no time for the launch. The card's file leaves a shuffle's timing unset.
+GPU = "configs/tested-cfgs/SM86_RTX3070/gpgpusim.config"
+# One multiprocessor, and no time for the launch. The GPU's file leaves a shuffle's timing unset.
 SETTINGS = [
     "-gpgpu_n_clusters 1",
     "-gpgpu_kernel_launch_latency 0",
@@ -44,8 +44,8 @@ class Launch:
 def compile_driver(simulator: Path, sources: Path, folder: Path) -> Path:
     """The emulator's driver and the kernels in `sources`, as one program in `folder`."""
     tools = simulator / "toolchain" / "bin"
-    if not (tools / "nvcc").is_file() or not (simulator / "gpgpu-sim" / CARD).is_file():
-        raise FileNotFoundError(f"{simulator} must hold toolchain/bin/nvcc and gpgpu-sim/{CARD}")
+    if not (tools / "nvcc").is_file() or not (simulator / "gpgpu-sim" / GPU).is_file():
+        raise FileNotFoundError(f"{simulator} must hold toolchain/bin/nvcc and gpgpu-sim/{GPU}")
     header = simulator / "gpgpu-sim" / "src" / "cuda-sim" / "ptx_ir.h"
     if not re.search(r"arg_buffer_t\(const arg_buffer_t &\w+\)", header.read_text()):
         raise ValueError(
@@ -81,8 +81,8 @@ class Simulator(Emulator):
         self.simulator, self.folder = simulator, program.parent
         self.log, self.log_read = self.folder / "simulator.log", 0
         self.launches: list[Launch] = []
-        card = (simulator / "gpgpu-sim" / CARD).read_text()
-        (self.folder / "gpgpusim.config").write_text("\n".join([card, *SETTINGS, *settings, ""]))
+        gpu = (simulator / "gpgpu-sim" / GPU).read_text()
+        (self.folder / "gpgpusim.config").write_text("\n".join([gpu, *SETTINGS, *settings, ""]))
 
     def _start(self, **pipes: Any) -> subprocess.Popen[bytes]:
         self.log.write_bytes(b"")

@@ -21,11 +21,11 @@ import widegauss as wg
 from bench import machine, rows
 from bench.rows import Row
 from bench.timing import Work, interleaved
+from widegauss.apps.cli.recipes import read_recipe
+from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
 from widegauss.certificates.inequalities import pac_bayes_bound
-from widegauss.cli.recipes import read_recipe
-from widegauss.cli.recipes.building import recipe_data, recipe_network
 from widegauss.sklearn import CertifiedClassifier
-from widegauss.training.step import Step
+from widegauss.training.step import TrainingStep
 
 ROOT = Path(__file__).resolve().parents[1]
 Options = argparse.Namespace
@@ -35,7 +35,7 @@ def step_of_fit(net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "
     """A step as `fit` takes it, the gathering of its batch included."""
     inputs, labels = net.prepare(net.place(x)), y.to(net.device)
     chosen = torch.randperm(len(x), device=net.device)[:batch]
-    step = Step(net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16)
+    step = TrainingStep(net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16)
     return lambda: step(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
 
 
@@ -50,11 +50,11 @@ def step(options: Options) -> Iterator[Row]:
         net, (x, y) = recipe_network(recipe, data), data.train
     net, size = net.to(options.device), recipe.fit["batch_size"]
     batch, weight = net.prepare(net.place(x[:size])), net.weights()[0].detach().clone()
-    hidden, by_weight = batch @ weight.T, torch.empty_like(weight)
+    hidden, grad_weight = batch @ weight.T, torch.empty_like(weight)
 
     def products() -> None:
         torch.mm(batch, weight.T, out=hidden)
-        torch.mm(hidden.T, batch, out=by_weight)
+        torch.mm(hidden.T, batch, out=grad_weight)
 
     rivals = {"step": step_of_fit(net, x, y, size), "products": products}
     times = interleaved(rivals, seconds=6, device=options.device)

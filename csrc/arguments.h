@@ -90,7 +90,7 @@ struct GaussianTensor {
   const T *mean, *log_std_ratio, *prior_mean;  // contiguous; a fixed deviation has a null ratio
   const T* prior_std;                          // one number
   Index size;
-  Pair<T> by;  // going back, the gradients of the mean and of the ratio, if there is one
+  Pair<T> grad;  // going back, the gradients of the mean and of the ratio, if there is one
 };
 
 template <class T>

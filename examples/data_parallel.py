@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 import widegauss as wg
 
 device = torch.device("cpu")
-if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):  # a card for each process
+if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):  # a GPU for each process
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -15,19 +15,19 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    """So that `-m card` selects all that runs on a GPU."""
+    """So that `-m gpu` selects all that runs on a GPU."""
     if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
-        item.add_marker(pytest.mark.card)
+        item.add_marker(pytest.mark.gpu)
 
 
 def pytest_collection_modifyitems(config, items):
     """Deselects what cannot run here, so that a skip in the report always means something."""
-    card, toolchain = torch.cuda.is_available(), config.getoption("--toolchain")
+    gpu, toolchain = torch.cuda.is_available(), config.getoption("--toolchain")
 
     def runs(item):
         if item.get_closest_marker("toolchain") and not toolchain:
             return False
-        return card or not item.get_closest_marker("card")
+        return gpu or not item.get_closest_marker("gpu")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)

@@ -1,26 +1,15 @@
-"""Train wide stochastic networks on fused kernels, and certify how well they generalise."""
+"""Train wide stochastic networks on fused kernels, and certify how well they generalise.
 
-from widegauss import diagnostics, distributed, features, nn, propagation, reference
-from widegauss._utils.moved import forward_old_paths
+Importing it loads the ops. Every other name is imported on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+from widegauss import reference
+from widegauss._compat.paths import forward_old_paths
+from widegauss._utils.lazy import lazy_names
 from widegauss.activations import ACTIVATIONS, Activation, LeakyReLU
-from widegauss.certificates import (
-    Certificate,
-    DeclaredRowsWarning,
-    DependenceWarning,
-    RedrawWarning,
-    RepeatsWarning,
-    Single,
-    VerificationError,
-    certify,
-    certify_held_out,
-    certify_single,
-    evaluate,
-    verify,
-)
-from widegauss.export import export
 from widegauss.native import BuildError, FallbackWarning, backend_info
-from widegauss.nn import WideNet, kl, stochastic
-from widegauss.nn.saving import load, save
 from widegauss.ops import (
     activation_moments,
     conv_moments,
@@ -37,11 +26,47 @@ from widegauss.ops import (
 )
 from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.kl_inverse import kl_inverse
-from widegauss.propagation import propagate
-from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
-from widegauss.training.objectives import Objective, surrogate_loss
 from widegauss.version import __version__
-from widegauss.workflows import Certified, learn_and_certify, search_priors
+
+if TYPE_CHECKING:
+    from widegauss import diagnostics, distributed, features, nn, propagation
+    from widegauss.apps.conversion.stochastic import stochastic
+    from widegauss.apps.export import export
+    from widegauss.apps.saving import load, save
+    from widegauss.certificates import (
+        Certificate,
+        DeclaredRowsWarning,
+        DependenceWarning,
+        RedrawWarning,
+        RepeatsWarning,
+        Single,
+        VerificationError,
+    )
+    from widegauss.certificates.certify import certify, certify_held_out, certify_single, evaluate
+    from widegauss.certificates.verify import verify
+    from widegauss.nn import WideNet, kl
+    from widegauss.propagation.propagate import propagate
+    from widegauss.training import Jitter, TrainingWarning, fit, learn_prior
+    from widegauss.training.objectives import Objective, surrogate_loss
+    from widegauss.workflows import Certified, learn_and_certify, search_priors
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            "apps.conversion": "stochastic",
+            "apps.export": "export",
+            "apps.saving": "load save",
+            "certificates": (
+                "Certificate DeclaredRowsWarning DependenceWarning RedrawWarning RepeatsWarning "
+                "Single VerificationError certify certify_held_out certify_single evaluate verify"
+            ),
+            "nn": "WideNet kl",
+            "propagation": "propagate",
+            "training": "Jitter TrainingWarning fit learn_prior",
+            "training.objectives": "Objective surrogate_loss",
+            "workflows": "Certified learn_and_certify search_priors",
+        },
+    )
 
 forward_old_paths()
 

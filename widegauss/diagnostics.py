@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from widegauss import ops
 from widegauss._utils import checks
+from widegauss._utils.precision import to_float64
 from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moments
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
+from widegauss.ops.arguments import Seed
 from widegauss.propagation import propagate
 from widegauss.propagation.draws import draw_outputs
 from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
-from widegauss.reference.arguments import Seed, exact
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class MomentError:
     @classmethod
     def of(cls, M: Tensor, Q: Tensor, draws: Tensor) -> "MomentError":
         """For M [B, q] and Q [B, q, q] from any method, against `draws` [n, B, q]."""
-        n, (M, Q, draws) = len(draws), (exact(t.detach()) for t in (M, Q, draws))
+        n, (M, Q, draws) = len(draws), (to_float64(t.detach()) for t in (M, Q, draws))
         varies = (draws != draws[0]).any(0).any(1)
         if not varies.all():
             raise ValueError(
@@ -84,14 +85,20 @@ def moment_error(
     draws: int = 1000,
     seed: int | None = None,
 ) -> MomentError:
-    """Compares `propagate` with `draws` runs of the real noisy model, on the examples `x`.
+    """Compares `propagate` with runs of the real noisy model.
 
-    The first six arguments are those of `propagate`. With no `seed`, the draws come from torch's
-    global generator. Where `covariance` is near `floor`, the draws cannot tell Q from the truth.
+    Args:
+        model, x, weight_std, input_std, dropout, outputs: as in `propagate`.
+        draws: how many runs.
+        seed: fixes them. None draws from torch's global generator.
+
+    Returns:
+        A `MomentError`. Where its `covariance` is near its `floor`, the draws cannot tell Q from
+        the truth.
     """
     checks.size("draws", draws, "draws", least=4)
     if seed is not None:
-        checks.whole("seed", seed, 0, 2**64 - 1)
+        checks.integer("seed", seed, 0, 2**64 - 1)
     arguments = (model, x, weight_std, input_std, dropout, outputs)
     M, Q = propagate(*arguments)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
@@ -108,7 +115,17 @@ def _with_independent_units(net: Network) -> None:
 
 @torch.no_grad()
 def central_limit_bound(net: Network, x: Any) -> CentralLimit:
-    """B = sqrt(q) H / Theta^(3/2), with E|phi|^3 in H replaced by an upper bound."""
+    """Bounds how far the outputs are from Gaussian, by the paper's central limit theorem.
+
+    B = sqrt(q) H / Theta^(3/2), with E|phi|^3 in H replaced by an upper bound.
+
+    Args:
+        net: a network with one hidden layer.
+        x: the inputs, [rows, ...].
+
+    Returns:
+        A `CentralLimit`, of tensors [rows].
+    """
     _with_independent_units(net)
     inputs = net.head.check_input(net.prepare(net.place(x))).double()
     n, q = len(net.head.units), net.out_features
@@ -128,13 +145,20 @@ def central_limit_bound(net: Network, x: Any) -> CentralLimit:
 
 @torch.no_grad()
 def gaussian_distance(net: Network, x: Any, *, draws: int = 10_000, seed: Seed = None) -> Tensor:
-    """For each row, the largest Kolmogorov distance of an output, or a difference of two, from
-    its Gaussian.
+    """Measures how far the outputs are from Gaussian.
 
-    These are half-spaces, so up to sampling noise (about 1.2 / sqrt(draws)) it is a lower bound on
-    what `central_limit_bound` bounds from above. With several hidden layers, it also counts the
-    error of their approximate M and Q. Stochastic layers below the head leave no closed form, so
-    the Gaussian then has the draws' own mean and covariance.
+    With several hidden layers, it also counts the error of their approximate M and Q. Stochastic
+    layers below the head leave no closed form, so the Gaussian then has the draws' own moments.
+
+    Args:
+        net: a stochastic network.
+        x: the inputs, [rows, ...].
+        draws, seed: as in `Network.sample`.
+
+    Returns:
+        [rows]: the largest Kolmogorov distance of an output, or of a difference of two. These are
+        half-spaces, so up to sampling noise (about 1.2 / sqrt(draws)) it is a lower bound on what
+        `central_limit_bound` bounds from above.
     """
     checks.size("draws", draws, "draws")
     x = net.place(x)
@@ -157,7 +181,14 @@ def gaussian_distance(net: Network, x: Any, *, draws: int = 10_000, seed: Seed =
 
 @torch.no_grad()
 def distance_moved(net: Network) -> Movement:
-    """The two sides of ||m - m0||^2 + ||s - s0||^2 <= 2 KL, which shows that training is lazy."""
+    """How far training has moved the weights, which shows that it is lazy.
+
+    Args:
+        net: a stochastic network.
+
+    Returns:
+        A `Movement`, with the two sides of ||m - m0||^2 + ||s - s0||^2 <= 2 KL.
+    """
     if net.shards.size > 1:
         raise ValueError("this diagnostic needs the whole network: use net.whole()")
     moved = sum(

@@ -10,7 +10,7 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.files import StrPath
 from widegauss._utils.ranks import Ranks
-from widegauss.nn import saving
+from widegauss.apps import saving
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
 from widegauss.nn.heads import GaussianHead, Head
 from widegauss.nn.scalers import Scaler
@@ -58,7 +58,7 @@ class ShardedWideNet(WideNet):
     def _make_head(self, inputs: int, widths: list[Any], outputs: int, **options: Any) -> Head:
         if len(widths) > 1:
             raise ValueError(f"width is {widths}, but only one hidden layer can be sharded")
-        units = self._ranks.share(checks.whole("width", widths[0], self._ranks.size))
+        units = self._ranks.share(checks.integer("width", widths[0], self._ranks.size))
         return GaussianHead(inputs, widths[0], outputs, units=units, **options)
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:

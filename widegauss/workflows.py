@@ -1,8 +1,12 @@
-"""From data to a certificate in one call, with a prior that is learned or searched for."""
+"""From data to a certificate: split, learn a prior, fit and certify.
+
+`run_pipeline` serves `learn_and_certify`, the recipes and the estimator alike.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,21 +14,97 @@ from torch import nn
 
 from widegauss._utils import checks
 from widegauss.certificates import Certificate, certify, evaluate
-from widegauss.certificates.certify import check_confidence
+from widegauss.certificates.certify import Single, certify_single, check_confidence, issue
 from widegauss.certificates.inequalities import pac_bayes_bound
-from widegauss.data.examples import as_examples
-from widegauss.data.split import random_split
+from widegauss.certificates.kind import Request
+from widegauss.certificates.stochastic import counted_sample
+from widegauss.data.examples import Examples, as_examples
+from widegauss.data.split import Split
 from widegauss.nn.network import Network, as_network
-from widegauss.training import History, fit, learn_prior, weights
+from widegauss.nn.single import SingleNet
+from widegauss.training import History, fit, weights
+from widegauss.training.priors import learn_means, untrained
 
 Options = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class Certified:
+    """A trained network, its certificate, and the `history` of `fit`."""
+
     net: Network
     certificate: Certificate
     history: History
+    single: SingleNet | None = None  # what the certificate covers, if it is a single network's
+    prior_history: History = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LearnedPrior:
+    """How to make a network whose prior is learned on one part of the rows."""
+
+    split: Split
+    # From the prior's rows, the rest and `sample_weight=`, to the network and its history.
+    learn: Callable[..., tuple[nn.Module, History]]
+    sample_weight: Any = None  # one for each row of the whole sample
+
+
+def _certify_single(
+    net: nn.Module, examples: Examples, split: Split | None, **options: Any
+) -> Single:
+    if split is None or split.groups is None:
+        return certify_single(net, examples, **options)
+    return Single(
+        *issue("grouped", Request(net, examples, groups=split.groups, split=split, **options))
+    )
+
+
+def run_pipeline(
+    prior: nn.Module | LearnedPrior,
+    examples: Examples,
+    posterior: Options,
+    certifying: Mapping[str, Any],
+    *,
+    single: bool = False,
+    after_training: Callable[[nn.Module], object] | None = None,
+) -> Certified:
+    """Learns the prior if need be, and then fits and certifies on the rows that it did not see.
+
+    Args:
+        prior: a network at its prior, or how to learn one.
+        examples: the whole sample.
+        posterior: the options of `fit`, or None to train no posterior.
+        certifying: the options of `certify`, or with `single` those of `certify_single`.
+        after_training: gets the network before it is certified.
+    """
+    counted, split, prior_history = examples, None, History()
+    if isinstance(prior, LearnedPrior):
+        split, count = prior.split, len(examples)
+        prior_rows, rest = split.rows(count)
+        counted = examples.subset(rest)
+        if posterior is not None:
+            weight = weights.of_rows(posterior.get("sample_weight"), count, rest)
+            posterior = {"warmup_epochs": 0, **posterior, "sample_weight": weight}
+        weight = weights.of_rows(prior.sample_weight, count, prior_rows)
+        net, prior_history = prior.learn(examples.subset(prior_rows), counted, sample_weight=weight)
+    else:
+        net = prior
+    history = [] if posterior is None else fit(net, counted, **posterior)
+    if after_training is not None:
+        after_training(net)
+    if not single:
+        cert = certify(net, examples, **certifying)
+        return Certified(as_network(net), cert, history, None, prior_history)
+    result = _certify_single(net, examples, split, **certifying)
+    return Certified(as_network(net), result.certificate, history, result.net, prior_history)
+
+
+def learned_means(
+    net: nn.Module, *, share: float = 0.5, seed: int = 0, sample_weight: Any = None, **options: Any
+) -> LearnedPrior:
+    """What `learn_prior` does with these options."""
+    learn = partial(learn_means, net, seed=seed, **options)
+    return LearnedPrior(Split(share, seed), learn, sample_weight)
 
 
 def _with_defaults(function: Callable[..., Any], options: Options) -> dict[str, Any]:
@@ -53,17 +133,19 @@ def learn_and_certify(
 ) -> Certified:
     """`learn_prior` on one part of the data, then `fit` and `certify` on the other part only.
 
-    `prior`, `posterior` and `certifying` are the options of those three. A `sample_weight` in
-    either of the first two has one for each row given here.
+    Args:
+        net: an untrained `WideNet` or `DeepNet`. It is trained in place.
+        x, y: the whole sample, as in `certify`.
+        prior, posterior: the options of `learn_prior` and of `fit`. A `sample_weight` in either has
+            one for each row given here.
+        certifying: the options of `certify`.
+
+    Returns:
+        A `Certified`, with the `net`, its `certificate` and the `history` of `fit`.
     """
     _check_before_training(posterior, certifying)
-    prior, posterior = dict(prior or {}), {"warmup_epochs": 0, **(posterior or {})}
-    if posterior.get("sample_weight") is not None:
-        count, split = len(as_examples(x, y)), _with_defaults(learn_prior, prior)
-        _, rest = random_split(count, split["share"], split["seed"])
-        posterior["sample_weight"] = weights.of_rows(posterior["sample_weight"], count, rest)
-    history = fit(net, learn_prior(net, x, y, **prior), **posterior)
-    return Certified(as_network(net), certify(net, x, y, **certifying), history)
+    examples = as_examples(x, y, untrained(net).out_features)
+    return run_pipeline(learned_means(net, **(prior or {})), examples, posterior or {}, certifying)
 
 
 def search_priors(
@@ -77,12 +159,20 @@ def search_priors(
     delta: float = 0.025,
     **certifying: Any,
 ) -> Certified:
-    """Trains `make(**candidate)` for each candidate, and certifies the best, paying for them all.
+    """Trains a network for each candidate prior, and certifies the best, paying for them all.
 
-    The list must be fixed before seeing the data; if it is one of several, give their number as
-    `prior_choices`. The winner records the product, and its certificate uses fresh draws.
+    Args:
+        make: `make(**candidate)` gives an untrained network.
+        candidates: dictionaries of its arguments. The list must be fixed before seeing the data.
+        x, y: the sample, as in `certify`.
+        posterior: the options of `fit`.
+        prior_choices: if the list is one of several, their number. The winner records the product.
+        delta, certifying: the options of `certify`, which uses fresh draws.
+
+    Returns:
+        The `Certified` of the best candidate.
     """
-    choices = checks.whole("the number of candidates", len(candidates)) * checks.whole(
+    choices = checks.integer("the number of candidates", len(candidates)) * checks.integer(
         "prior_choices", prior_choices
     )
     _check_before_training(posterior, {"delta": delta, **certifying})
@@ -91,7 +181,9 @@ def search_priors(
         net = make(**candidate)
         net.provenance.prior_choices *= choices
         given = as_examples(x, y, net.out_features)
-        examples = net.prior.count(given, fresh=certifying.get("fresh", False)).examples
+        sample = counted_sample(net, given, fresh=certifying.get("fresh", False))
+        sample.refuse_overlap()  # now, and not after all the training
+        examples = sample.examples
         history = fit(net, examples, **{"delta": delta, **(posterior or {})})
         with torch.no_grad():
             score = pac_bayes_bound(

@@ -80,21 +80,21 @@ std::tuple<Tensor, Tensor> network_moments(const Tensor& x, const Tensor& mean0,
   return {M, Q};
 }
 
-Tensors network_moments_backward(const Tensor& by_M, const Tensor& by_Q, const Tensor& x,
+Tensors network_moments_backward(const Tensor& grad_M, const Tensor& grad_Q, const Tensor& x,
                                  const Tensor& mean0, const Tensor& std0, const Tensor& mean1,
                                  const Tensor& std1, const Bias& bias_mean, const Bias& bias_std,
                                  Index kind, double parameter, bool diagonal, Index needs) {
-  const Gradients by({x, mean0, std0, mean1, std1, bias_mean, bias_std}, needs);
+  const Gradients grad({x, mean0, std0, mean1, std1, bias_mean, bias_std}, needs);
   with_real(x, [&]<class T>(T) {
     const auto in =
         first_layer<T>(x, mean0, std0, bias_mean, bias_std, activation(kind, parameter));
     const auto layer = weights<T>(mean1, std1, in.weights.outputs, x);
-    const MomentGradients by_out(by_M, by_Q, in.rows, mean1, diagonal);
-    Cpu(x).kernels<T>().network_moments_backward(in, layer, by_out.pointers<T>(),
-                                                 {by.at<T>(0), by.pair<T>(1), by.pair<T>(5)},
-                                                 by.pair<T>(3));
+    const MomentGradients grad_out(grad_M, grad_Q, in.rows, mean1, diagonal);
+    Cpu(x).kernels<T>().network_moments_backward(in, layer, grad_out.pointers<T>(),
+                                                 {grad.at<T>(0), grad.pair<T>(1), grad.pair<T>(5)},
+                                                 grad.pair<T>(3));
   });
-  return by.defined();
+  return grad.defined();
 }
 
 TORCH_LIBRARY(widegauss_cpu, library) {

@@ -8,12 +8,12 @@
 namespace wg::bindings {
 namespace {
 
-// Makes the tensor's card current, and queues on torch's current stream there.
+// Makes the tensor's GPU current, and queues on torch's current stream there.
 class Cuda final : cuda::Queue {
   c10::DeviceGuard guard_;
   mutable Tensors scratch_;
 
-  static c10::Device card(const Tensor& lead) {
+  static c10::Device gpu(const Tensor& lead) {
     TORCH_CHECK_VALUE(lead.is_cuda(), "the first tensor is on ", lead.device(),
                       ", but must be on a CUDA device");
     return lead.device();
@@ -29,7 +29,7 @@ class Cuda final : cuda::Queue {
  public:
   static constexpr auto kKey = c10::DispatchKey::CUDA;
 
-  explicit Cuda(const Tensor& lead) : guard_(card(lead)) {
+  explicit Cuda(const Tensor& lead) : guard_(gpu(lead)) {
     stream = c10::cuda::getCurrentCUDAStream(lead.device().index()).stream();
   }
   template <class T>
@@ -42,7 +42,7 @@ class Cuda final : cuda::Queue {
     if (mean.scalar_type() == at::kBFloat16) return f(cuda::BFloat{}, float{});
     with_real(mean, [&](auto real) { f(real, real); });
   }
-  // Reading the labels would wait for the card. The kernel gives NaN for a bad one.
+  // Reading the labels would wait for the GPU. The kernel gives NaN for a bad one.
   static void check_labels(const Tensor&, Index) {}
 };
 

@@ -134,18 +134,18 @@ struct MomentGradients {
   Tensor M, Q;
   bool diagonal;
 
-  MomentGradients(const Tensor& by_M, const Tensor& by_Q, Index rows, const Tensor& weight_mean,
+  MomentGradients(const Tensor& grad_M, const Tensor& grad_Q, Index rows, const Tensor& weight_mean,
                   bool diagonal)
       : diagonal(diagonal) {
     const Index q = weight_mean.size(0);
     TORCH_CHECK_VALUE(q > 0, "weight_mean has no rows, but there must be at least one output");
-    expect("the gradient of M", by_M, {rows, q}, weight_mean);
+    expect("the gradient of M", grad_M, {rows, q}, weight_mean);
     if (diagonal)
-      expect("the gradient of Q", by_Q, {rows, q}, weight_mean);
+      expect("the gradient of Q", grad_Q, {rows, q}, weight_mean);
     else
-      expect("the gradient of Q", by_Q, {rows, q, q}, weight_mean);
-    M = by_M.contiguous();
-    Q = (diagonal ? by_Q : by_Q.add(by_Q.transpose(1, 2))).contiguous();
+      expect("the gradient of Q", grad_Q, {rows, q, q}, weight_mean);
+    M = grad_M.contiguous();
+    Q = (diagonal ? grad_Q : grad_Q.add(grad_Q.transpose(1, 2))).contiguous();
   }
   template <class T>
   OutputGradient<T> pointers() const {

@@ -135,7 +135,7 @@ struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Mixed<Phi>, Phi>>> : 
 // template parameter, which would compile each formula twice more.
 template <class T, class Phi, bool Backward>
 __attribute__((noinline)) void sweep(const T* mu, const T* v, Index count, T parameter,
-                                     const Block<T> rows, const Pair<T> by,
+                                     const Block<T> rows, const Pair<T> grad,
                                      const typename ActivationRows<T>::Ahead& ahead, bool slope) {
   using V = typename Prepared<T, Phi>::V;
   Prepared<T, Phi> prepared;
@@ -146,12 +146,13 @@ __attribute__((noinline)) void sweep(const T* mu, const T* v, Index count, T par
       const V mu_j = V::load(mu + j), v_j = V::load(v + j);
       const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, V(parameter)), mu_j, v_j);
       if constexpr (Backward) {
-        const V by_mean = V::load(rows[kMean] + j), by_variance = V::load(rows[kVariance] + j),
-                by_third = V::load(rows[kSecond] + j);
-        const InputGradient<V> by_input = slope ? pull_back_layer(m, by_mean, by_variance, by_third)
-                                                : pull_back(m, by_mean, by_variance, by_third);
-        by_input.mu.store(by.first + j);
-        by_input.v.store(by.second + j);
+        const V grad_mean = V::load(rows[kMean] + j), grad_variance = V::load(rows[kVariance] + j),
+                grad_third = V::load(rows[kSecond] + j);
+        const InputGradient<V> grad_input =
+            slope ? pull_back_layer(m, grad_mean, grad_variance, grad_third)
+                  : pull_back(m, grad_mean, grad_variance, grad_third);
+        grad_input.mu.store(grad.first + j);
+        grad_input.v.store(grad.second + j);
       }
       m.mean.store(rows[kMean] + j);
       m.variance.store(rows[kVariance] + j);
@@ -167,9 +168,9 @@ void moments(const T* mu, const T* v, Index count, T parameter, Block<T> out,
 }
 
 template <class T, class Phi, bool Slope>
-void gradients(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> by,
+void gradients(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> grad,
                const typename ActivationRows<T>::Ahead& ahead) {
-  sweep<T, Phi, true>(mu, v, count, parameter, both, by, ahead, Slope);
+  sweep<T, Phi, true>(mu, v, count, parameter, both, grad, ahead, Slope);
 }
 
 template <class T, class Phi>
@@ -201,14 +202,15 @@ void for_each_tile(const Hidden<T>& in, int threads, F body) {
   });
 }
 
-// Takes the gradients in the first rows of `scratch` back to mu and v, at `offset` in `by_hidden`.
+// Takes the gradients in the first rows of `scratch` back to mu and v, at `offset` in
+// `grad_hidden`.
 template <class T>
 void pull_back_tile(decltype(ActivationRows<T>::pull_back) pull_back, const T* mu, const T* v,
-                    Index count, T parameter, Block<T> scratch, Pair<T> by_hidden, Index offset) {
-  const Pair<T> by{scratch[kMomentRows], scratch[kMomentRows + 1]};
-  pull_back(mu, v, padded<T>(count), parameter, scratch, by, {mu, v, mu, v});
-  if (by_hidden.first) std::copy_n(by.first, count, by_hidden.first + offset);
-  if (by_hidden.second) std::copy_n(by.second, count, by_hidden.second + offset);
+                    Index count, T parameter, Block<T> scratch, Pair<T> grad_hidden, Index offset) {
+  const Pair<T> grad{scratch[kMomentRows], scratch[kMomentRows + 1]};
+  pull_back(mu, v, padded<T>(count), parameter, scratch, grad, {mu, v, mu, v});
+  if (grad_hidden.first) std::copy_n(grad.first, count, grad_hidden.first + offset);
+  if (grad_hidden.second) std::copy_n(grad.second, count, grad_hidden.second + offset);
 }
 
 }  // namespace
@@ -236,17 +238,17 @@ void Kernels<T>::activation_moments(const Hidden<T>& in, bool central, Pair<T> o
 }
 
 template <class T>
-void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
-                                             View<T> by_second, Pair<T> by_hidden) const {
+void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> grad_first,
+                                             View<T> grad_second, Pair<T> grad_hidden) const {
   const auto phi = activation_rows<T>(in.activation.kind);
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
-        gather(by_first, row, 1, column, count, {scratch[kMean], 0});
-        gather(by_second, row, 1, column, count, {scratch[central ? kVariance : kSecond], 0});
+        gather(grad_first, row, 1, column, count, {scratch[kMean], 0});
+        gather(grad_second, row, 1, column, count, {scratch[central ? kVariance : kSecond], 0});
         std::fill_n(scratch[central ? kSecond : kVariance], padded<T>(count), T(0));
-        pull_back_tile(phi.pull_back, mu, v, count, T(in.activation.parameter), scratch, by_hidden,
-                       row * in.units + column);
+        pull_back_tile(phi.pull_back, mu, v, count, T(in.activation.parameter), scratch,
+                       grad_hidden, row * in.units + column);
       });
 }
 
@@ -265,17 +267,17 @@ void Kernels<T>::layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const 
 }
 
 template <class T>
-void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
-                                        Pair<T> by_hidden) const {
+void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& grad_out,
+                                        Pair<T> grad_hidden) const {
   const auto phi = activation_rows<T>(in.activation.kind);
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
-        gather(by_out.mean, row, 1, column, count, {scratch[kMean], 0});
-        gather(by_out.variance, row, 1, column, count, {scratch[kVariance], 0});
-        gather(by_out.slope, row, 1, column, count, {scratch[kSecond], 0});
+        gather(grad_out.mean, row, 1, column, count, {scratch[kMean], 0});
+        gather(grad_out.variance, row, 1, column, count, {scratch[kVariance], 0});
+        gather(grad_out.slope, row, 1, column, count, {scratch[kSecond], 0});
         pull_back_tile(phi.layer_pull_back, mu, v, count, T(in.activation.parameter), scratch,
-                       by_hidden, row * in.units + column);
+                       grad_hidden, row * in.units + column);
       });
 }
 

@@ -13,14 +13,14 @@ enum MomentRow { kMean, kVariance, kSecond, kMomentRows };
 
 template <class T>
 struct ActivationRows {
-  // Rows to fetch while the arithmetic runs: a later call's mu and v and, going back, by_mu and
-  // by_v.
+  // Rows to fetch while the arithmetic runs: a later call's mu and v and, going back, grad_mu and
+  // grad_v.
   using Ahead = std::array<const T*, 4>;
   void (*moments)(const T* mu, const T* v, Index count, T parameter, Block<T> out,
                   const Ahead& ahead);
   // The chain rule. `both` holds the moments' gradients, and is left holding the moments. The
   // gradients of mu and v may be written over them.
-  void (*pull_back)(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> by,
+  void (*pull_back)(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> grad,
                     const Ahead& ahead);
   // The same two, with the slope E[phi'] in row kSecond.
   decltype(moments) layer_moments;

@@ -30,7 +30,7 @@ struct Source {
   virtual Preactivations<T> rows(Index row, Index rows) = 0;
   // Where the gradients of these rows should be written, which may be over mu and v.
   virtual std::array<Block<T>, 2> destination(Index row) = 0;
-  virtual void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) = 0;
+  virtual void take(Index row, Index rows, Block<T> grad_mu, Block<T> grad_v) = 0;
   virtual void end() {}
 };
 
@@ -63,8 +63,8 @@ void contract(const Grid& grid, const MakeSource<T>& source_of, Activation activ
 
 template <class T>
 void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activation activation,
-                       const Weights<T>& weights, const OutputGradient<T>& by_out,
-                       Pair<T> by_weights, Index span_bytes = 1024);
+                       const Weights<T>& weights, const OutputGradient<T>& grad_out,
+                       Pair<T> grad_weights, Index span_bytes = 1024);
 
 // The moments of a few rows, or their gradients: one block per moment.
 template <class T>
@@ -88,12 +88,12 @@ class MomentTile {
       phi_.moments(in.mu[r], in.v[r], count, parameter_, of_row(r), {in.next_mu[r], in.next_v[r]});
   }
   // Turns the gradients that it holds into those of mu and v, and then holds the moments.
-  void pull_back(const Preactivations<T>& in, Index rows, Index count, Block<T> by_mu,
-                 Block<T> by_v) const {
+  void pull_back(const Preactivations<T>& in, Index rows, Index count, Block<T> grad_mu,
+                 Block<T> grad_v) const {
     for (Index r = 0; r < rows; ++r) {
       const Index next = std::min(r + 1, rows - 1);
-      phi_.pull_back(in.mu[r], in.v[r], count, parameter_, of_row(r), {by_mu[r], by_v[r]},
-                     {in.next_mu[r], in.next_v[r], by_mu[next], by_v[next]});
+      phi_.pull_back(in.mu[r], in.v[r], count, parameter_, of_row(r), {grad_mu[r], grad_v[r]},
+                     {in.next_mu[r], in.next_v[r], grad_mu[next], grad_v[next]});
     }
   }
 };

@@ -48,9 +48,10 @@ void Kernels<T>::diagonal_error_probability(const DiagonalClassification<T>& in,
     Tile<T> workspace(kDiagonalArrays, padded<T>(q));
     const Range rows = share(in.rows, tasks, task);
     for (Index row = rows.begin; row < rows.end; ++row) {
-      T* by_M = slopes.first ? slopes.first + row * q : nullptr;
-      T* by_D = slopes.first ? slopes.second + row * q : nullptr;
-      out[row] = DiagonalExample(lanes, in, row, workspace.data, workspace.stride).run(by_M, by_D);
+      T* grad_M = slopes.first ? slopes.first + row * q : nullptr;
+      T* grad_D = slopes.first ? slopes.second + row * q : nullptr;
+      out[row] =
+          DiagonalExample(lanes, in, row, workspace.data, workspace.stride).run(grad_M, grad_D);
     }
   });
 }

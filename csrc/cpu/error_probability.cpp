@@ -38,31 +38,31 @@ class Example {
   const Classification<T>& in_;
   Index count_ = in_.classes - 1, size_ = count_ + lower(count_, 0);
   std::vector<Index> rival_;
-  std::vector<double> values_, by_values_;  // the means, then the factor
+  std::vector<double> values_, grad_values_;  // the means, then the factor
   std::vector<std::uint32_t> shift_;
   std::vector<Step<V>> steps_;
-  std::vector<V> by_;  // by_values_ for each lane; empty with many classes
+  std::vector<V> grad_;  // grad_values_ for each lane; empty with many classes
   Margins margins_{count_, rival_.data(), values_.data(), values_.data() + count_};
 
   WG_INLINE void add(Index i, V gradient) {
-    if (by_.empty())
-      by_values_[i] += P::total(gradient);
+    if (grad_.empty())
+      grad_values_[i] += P::total(gradient);
     else
-      by_[i] = by_[i] + gradient;
+      grad_[i] = grad_[i] + gradient;
   }
 
   void scale_gradients(double factor) {
-    for (V& lanes : by_) lanes = lanes * V(factor);
-    for (double& total : by_values_) total *= factor;
+    for (V& lanes : grad_) lanes = lanes * V(factor);
+    for (double& total : grad_values_) total *= factor;
   }
 
-  // Tallies every point and, if `gradient`, leaves the result's gradients in by_values_.
+  // Tallies every point and, if `gradient`, leaves the result's gradients in grad_values_.
   __attribute__((noinline)) Tally integrate(Index row, bool gradient) {
     for (Index i = 0; i + 1 < count_; i += 4)
       lattice_shifts(*in_.seed, in_.first_example + row, i, count_, shift_.data());
     if (gradient) {
-      by_values_.assign(size_, 0);
-      if (in_.classes < kManyClasses) by_.assign(size_, V(0));
+      grad_values_.assign(size_, 0);
+      if (in_.classes < kManyClasses) grad_.assign(size_, V(0));
     }
     Tally tally;
     for (Index first = 0; first < in_.points; first += P::size) {
@@ -90,8 +90,8 @@ class Example {
       }
     }
     const double scale = tally.gradient_scale(in_.points, in_.log_correct);
-    for (std::size_t i = 0; i < by_.size(); ++i) by_values_[i] = P::total(by_[i]);
-    for (double& total : by_values_) total = scaled_sum(total, scale);
+    for (std::size_t i = 0; i < grad_.size(); ++i) grad_values_[i] = P::total(grad_[i]);
+    for (double& total : grad_values_) total = scaled_sum(total, scale);
     return tally;
   }
 
@@ -105,7 +105,7 @@ class Example {
     const Tally tally = integrate(row, slopes.first);
     out[row] = T(tally.result(in_.points, in_.log_correct));
     if (!slopes.first) return;
-    margins_.hand_back(by_values_.data(), by_values_.data() + count_, 1,
+    margins_.hand_back(grad_values_.data(), grad_values_.data() + count_, 1,
                        slopes.first + row * count_, slopes.second + row * square);
   }
 
@@ -116,13 +116,14 @@ class Example {
     const Tally tally = valid ? integrate(row, slopes.first) : Tally{};
     out[row] = valid ? T(tally.result(in_.points, in_.log_correct)) : T(NAN);
     if (!slopes.first) return;
-    T *by_M = slopes.first + row * q, *by_Q = slopes.second + row * q * q;
+    T *grad_M = slopes.first + row * q, *grad_Q = slopes.second + row * q * q;
     if (!valid) {
-      std::fill_n(by_M, q, T(NAN));
-      std::fill_n(by_Q, q * q, T(NAN));
+      std::fill_n(grad_M, q, T(NAN));
+      std::fill_n(grad_Q, q * q, T(NAN));
       return;
     }
-    margins_.pull_back(by_values_.data(), by_values_.data() + count_, in_.target[row], by_M, by_Q);
+    margins_.pull_back(grad_values_.data(), grad_values_.data() + count_, in_.target[row], grad_M,
+                       grad_Q);
   }
 };
 

@@ -73,39 +73,39 @@ void Kernels<T>::gaussian_kl(const KlOperands<T>& in, T* out) const {
 }
 
 template <class T>
-void Kernels<T>::gaussian_kl_backward(const KlOperands<T>& in, const T* by_out,
-                                      T* const by_operand[4]) const {
+void Kernels<T>::gaussian_kl_backward(const KlOperands<T>& in, const T* grad_out,
+                                      T* const grad_operand[4]) const {
   using V = Wide<T>;
-  const bool stds = by_operand[1] || by_operand[3];
+  const bool stds = grad_operand[1] || grad_operand[3];
   const Sums total = over_blocks(
-      in, threads, [&](Index first, Index count, const T* const* x, Tile<T>& by, Sums& sums) {
-        const V scale(*by_out);
+      in, threads, [&](Index first, Index count, const T* const* x, Tile<T>& grad, Sums& sums) {
+        const V scale(*grad_out);
         const auto sweep = [&](auto with_stds) {
           for (Index j = 0; j < count; j += V::size) {
             const auto g = kl_gradient(V::load(x[0] + j), V::load(x[1] + j), V::load(x[2] + j),
                                        V::load(x[3] + j));
-            (scale * g.mean).store(by[0] + j);
-            (-scale * g.mean).store(by[2] + j);
+            (scale * g.mean).store(grad[0] + j);
+            (-scale * g.mean).store(grad[2] + j);
             if constexpr (with_stds) {
-              (scale * g.std).store(by[1] + j);
-              (scale * g.prior_std).store(by[3] + j);
+              (scale * g.std).store(grad[1] + j);
+              (scale * g.prior_std).store(grad[3] + j);
             }
           }
         };
         stds ? sweep(std::true_type{}) : sweep(std::false_type{});
         for (int i = 0; i < 4; ++i) {
-          if (!by_operand[i]) continue;
+          if (!grad_operand[i]) continue;
           if (in.stride[i] != 0) {
-            std::copy_n(by[i], count, by_operand[i] + first);
+            std::copy_n(grad[i], count, grad_operand[i] + first);
             continue;
           }
           V block(0);
-          for (Index j = 0; j < count; j += V::size) block = block + V::load(by[i] + j);
+          for (Index j = 0; j < count; j += V::size) block = block + V::load(grad[i] + j);
           sums[i] += sum(block);
         }
       });
   for (int i = 0; i < 4; ++i) {
-    if (by_operand[i] && in.stride[i] == 0) *by_operand[i] = T(total[i]);
+    if (grad_operand[i] && in.stride[i] == 0) *grad_operand[i] = T(total[i]);
   }
 }
 

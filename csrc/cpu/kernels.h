@@ -30,24 +30,25 @@ struct Kernels {
   int threads;
 
   void activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const;
-  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
-                                   View<T> by_second, Pair<T> by_hidden) const;
+  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> grad_first,
+                                   View<T> grad_second, Pair<T> grad_hidden) const;
 
   void layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const;
-  void layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
-                              Pair<T> by_hidden) const;
+  void layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& grad_out,
+                              Pair<T> grad_hidden) const;
 
   void output_moments(const Hidden<T>& in, const Weights<T>& weights, bool diagonal,
                       Pair<T> out) const;
   void output_moments_backward(const Hidden<T>& in, const Weights<T>& weights,
-                               const OutputGradient<T>& by_out, Pair<T> by_hidden,
-                               Pair<T> by_weights) const;
+                               const OutputGradient<T>& grad_out, Pair<T> grad_hidden,
+                               Pair<T> grad_weights) const;
 
   void network_moments(const FirstLayer<T>& in, const Weights<T>& weights, bool diagonal,
                        Pair<T> out) const;
   void network_moments_backward(const FirstLayer<T>& in, const Weights<T>& weights,
-                                const OutputGradient<T>& by_out,
-                                const FirstLayerGradient<T>& by_first, Pair<T> by_weights) const;
+                                const OutputGradient<T>& grad_out,
+                                const FirstLayerGradient<T>& grad_first,
+                                Pair<T> grad_weights) const;
 
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
@@ -56,10 +57,11 @@ struct Kernels {
 
   // The gradient of an operand of stride 0 is one number.
   void gaussian_kl(const KlOperands<T>& in, T* out) const;
-  void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;
+  void gaussian_kl_backward(const KlOperands<T>& in, const T* grad_out,
+                            T* const grad_operand[4]) const;
   void total_gaussian_kl(const GaussianTensor<T>* tensors, Index count, T* out) const;
   void total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
-                                  const T* by_out) const;
+                                  const T* grad_out) const;
 
   // `slopes` get the derivatives by the risk and by the budget.
   void kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) const;

@@ -7,7 +7,7 @@ namespace {
 template <class T>
 class Stored final : public Source<T> {
   const Hidden<T>& in_;
-  Pair<T> by_;
+  Pair<T> grad_;
   Tile<T> mu_, v_;
   Index unit_ = 0, count_ = 0;
 
@@ -21,8 +21,8 @@ class Stored final : public Source<T> {
   bool in_place(const T* out) const { return out && count_ == padded<T>(count_); }
 
  public:
-  Stored(const Hidden<T>& in, Pair<T> by, TileShape shape)
-      : in_(in), by_(by), mu_(shape.rows, shape.span), v_(shape.rows, shape.span) {}
+  Stored(const Hidden<T>& in, Pair<T> grad, TileShape shape)
+      : in_(in), grad_(grad), mu_(shape.rows, shape.span), v_(shape.rows, shape.span) {}
   void begin(Index unit, Index count) override { unit_ = unit, count_ = count; }
   Preactivations<T> rows(Index row, Index rows) override {
     const Block<const T> mu = window<T>(in_.mean, row, rows, unit_, count_, mu_);
@@ -31,14 +31,15 @@ class Stored final : public Source<T> {
   }
   std::array<Block<T>, 2> destination(Index row) override {
     const Index at = row * in_.units + unit_;
-    return {in_place(by_.first) ? Block<T>{by_.first + at, in_.units} : mu_,
-            in_place(by_.second) ? Block<T>{by_.second + at, in_.units} : v_};
+    return {in_place(grad_.first) ? Block<T>{grad_.first + at, in_.units} : mu_,
+            in_place(grad_.second) ? Block<T>{grad_.second + at, in_.units} : v_};
   }
-  void take(Index row, Index rows, Block<T> by_mu, Block<T> by_v) override {
+  void take(Index row, Index rows, Block<T> grad_mu, Block<T> grad_v) override {
     for (Index r = 0; r < rows; ++r) {
       const Index at = (row + r) * in_.units + unit_;
-      if (by_.first && !in_place(by_.first)) std::copy_n(by_mu[r], count_, by_.first + at);
-      if (by_.second && !in_place(by_.second)) std::copy_n(by_v[r], count_, by_.second + at);
+      if (grad_.first && !in_place(grad_.first)) std::copy_n(grad_mu[r], count_, grad_.first + at);
+      if (grad_.second && !in_place(grad_.second))
+        std::copy_n(grad_v[r], count_, grad_.second + at);
     }
   }
 };
@@ -57,15 +58,15 @@ void Kernels<T>::output_moments(const Hidden<T>& in, const Weights<T>& weights, 
 
 template <class T>
 void Kernels<T>::output_moments_backward(const Hidden<T>& in, const Weights<T>& weights,
-                                         const OutputGradient<T>& by_out, Pair<T> by_hidden,
-                                         Pair<T> by_weights) const {
+                                         const OutputGradient<T>& grad_out, Pair<T> grad_hidden,
+                                         Pair<T> grad_weights) const {
   const auto source = [&](Index, TileShape shape) {
-    return std::make_unique<Stored<T>>(in, by_hidden, shape);
+    return std::make_unique<Stored<T>>(in, grad_hidden, shape);
   };
   // A short table leaves room in the cache for longer runs of each row, which memory serves faster.
   const Index span_bytes = weights.outputs <= 4 ? 2048 : 1024;
   contract_backward<T>(Grid(in.rows, in.units, weights.outputs, threads, false), source,
-                       in.activation, weights, by_out, by_weights, span_bytes);
+                       in.activation, weights, grad_out, grad_weights, span_bytes);
 }
 
 template struct Kernels<float>;

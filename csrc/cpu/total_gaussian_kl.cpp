@@ -79,17 +79,17 @@ void Kernels<T>::total_gaussian_kl(const GaussianTensor<T>* tensors, Index count
 
 template <class T>
 void Kernels<T>::total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
-                                            const T* by_out) const {
+                                            const T* grad_out) const {
   using V = Wide<T>;
   const Index tasks = tasks_for(tensors, count, threads);
   over_stretches(
       tensors, count, tasks, [&](Index, const GaussianTensor<T>& tensor, const Stretch<T> x) {
-        const V scale(*by_out), inverse(inverse_of_prior_std(*tensor.prior_std));
-        write(tensor.by.first + x.first, x.count, [&](Index j) {
+        const V scale(*grad_out), inverse(inverse_of_prior_std(*tensor.prior_std));
+        write(tensor.grad.first + x.first, x.count, [&](Index j) {
           return scale * kl_slope_of_means(V::load(x.mean + j), V::load(x.prior_mean + j), inverse);
         });
         if (!x.log_std_ratio) return;
-        write(tensor.by.second + x.first, x.count,
+        write(tensor.grad.second + x.first, x.count,
               [&](Index j) { return scale * kl_slope_of_log_ratio(V::load(x.log_std_ratio + j)); });
       });
 }

@@ -41,15 +41,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    activation_moments_backward_kernel(Grid grid, Hidden<T> in, bool central, View<T> by_first,
-                                       View<T> by_second, StoredGradient by_hidden) {
+    activation_moments_backward_kernel(Grid grid, Hidden<T> in, bool central, View<T> grad_first,
+                                       View<T> grad_second, StoredGradient grad_hidden) {
   const Place<T> at(grid, in);
   if (at.count == 0) return;
-  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), other = at.read(by_second), zero{};
-  const MomentGradient<T> by{at.read(by_first), central ? other : zero, central ? zero : other};
+  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), other = at.read(grad_second), zero{};
+  const MomentGradient<T> grad{at.read(grad_first), central ? other : zero, central ? zero : other};
   Moments<T> m[kPack<T>];
   moments(in.activation, mu, v, m);
-  by.store(m, Format::kReal, by_hidden, at.row * in.units + at.unit, at.count);
+  grad.store(m, Format::kReal, grad_hidden, at.row * in.units + at.unit, at.count);
 }
 
 template <class T>
@@ -69,22 +69,23 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    layer_moments_backward_kernel(Grid grid, Hidden<T> in, LayerMoments<View<T>> by_out,
-                                  Pair<T> by_hidden) {
+    layer_moments_backward_kernel(Grid grid, Hidden<T> in, LayerMoments<View<T>> grad_out,
+                                  Pair<T> grad_hidden) {
   const Place<T> at(grid, in);
   if (at.count == 0) return;
-  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), by_mean = at.read(by_out.mean),
-                by_variance = at.read(by_out.variance), by_slope = at.read(by_out.slope);
+  const Pack<T> mu = at.read(in.mean), v = at.read(in.var), grad_mean = at.read(grad_out.mean),
+                grad_variance = at.read(grad_out.variance), grad_slope = at.read(grad_out.slope);
   Moments<T> m[kPack<T>];
   moments(in.activation, mu, v, m);
-  Pack<T> by_mu, by_v;
+  Pack<T> grad_mu, grad_v;
   WG_FOR(u, kPack<T>) {
-    const InputGradient<T> by = pull_back_layer(m[u], by_mean[u], by_variance[u], by_slope[u]);
-    by_mu[u] = by.mu, by_v[u] = by.v;
+    const InputGradient<T> grad =
+        pull_back_layer(m[u], grad_mean[u], grad_variance[u], grad_slope[u]);
+    grad_mu[u] = grad.mu, grad_v[u] = grad.v;
   }
   const Index offset = at.row * in.units + at.unit;
-  if (by_hidden.first) store(by_hidden.first + offset, by_mu, at.count);
-  if (by_hidden.second) store(by_hidden.second + offset, by_v, at.count);
+  if (grad_hidden.first) store(grad_hidden.first + offset, grad_mu, at.count);
+  if (grad_hidden.second) store(grad_hidden.second + offset, grad_v, at.count);
 }
 
 }  // namespace
@@ -95,10 +96,10 @@ void Kernels<T>::activation_moments(const Hidden<T>& in, bool central, Pair<T> o
 }
 
 template <class T>
-void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
-                                             View<T> by_second, Pair<T> by_hidden) const {
-  launch(queue, activation_moments_backward_kernel<T>, blocks(in), kThreads, in, central, by_first,
-         by_second, StoredGradient(by_hidden));
+void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> grad_first,
+                                             View<T> grad_second, Pair<T> grad_hidden) const {
+  launch(queue, activation_moments_backward_kernel<T>, blocks(in), kThreads, in, central,
+         grad_first, grad_second, StoredGradient(grad_hidden));
 }
 
 template <class T>
@@ -107,9 +108,9 @@ void Kernels<T>::layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const 
 }
 
 template <class T>
-void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
-                                        Pair<T> by_hidden) const {
-  launch(queue, layer_moments_backward_kernel<T>, blocks(in), kThreads, in, by_out, by_hidden);
+void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& grad_out,
+                                        Pair<T> grad_hidden) const {
+  launch(queue, layer_moments_backward_kernel<T>, blocks(in), kThreads, in, grad_out, grad_hidden);
 }
 
 template struct Kernels<float>;

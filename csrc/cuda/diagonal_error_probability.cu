@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(Threads, 1)
   const Lanes<T, Threads> lanes{q};
   T* workspace = workspaces + grid.block() * kDiagonalArrays * q;
   for (Index row = grid.block(); row < in.rows; row += grid.blocks) {
-    T* by_M = slopes.first ? slopes.first + row * q : nullptr;
-    T* by_D = slopes.first ? slopes.second + row * q : nullptr;
-    const T result = DiagonalExample(lanes, in, row, workspace, q).run(by_M, by_D);
+    T* grad_M = slopes.first ? slopes.first + row * q : nullptr;
+    T* grad_D = slopes.first ? slopes.second + row * q : nullptr;
+    const T result = DiagonalExample(lanes, in, row, workspace, q).run(grad_M, grad_D);
     if (threadIdx.x == 0) out[row] = result;
   }
 }

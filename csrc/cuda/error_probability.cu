@@ -39,7 +39,7 @@ struct LaneSteps {
 template <class V>
 struct Workspace {
   Margins margins;
-  double* by_values;  // the gradients of the means, then of the factor
+  double* grad_values;  // the gradients of the means, then of the factor
   std::uint32_t* shift;
   Step<V>* steps;
   int stride;
@@ -53,14 +53,14 @@ WG_DEVICE V highest(V x) {
   return x;
 }
 
-// Sets `by_values` to `kept` times itself, plus the gradients that `walk_back` left in the steps of
-// the first `points` lanes.
+// Sets `grad_values` to `kept` times itself, plus the gradients that `walk_back` left in the steps
+// of the first `points` lanes.
 template <class Team, class V>
 WG_DEVICE void add_gradients(const Team& team, const Workspace<V>& w, int points, double kept) {
   const auto add = [&](Index at, auto of_point) {
     V sum = 0;
     for (int point = 0; point < points; ++point) sum += of_point(w.steps_of(point));
-    w.by_values[at] = kept * w.by_values[at] + sum;
+    w.grad_values[at] = kept * w.grad_values[at] + sum;
   };
   const Index count = w.margins.count;
   for (Index i = team.lane; i < count; i += Team::kLanes)
@@ -72,14 +72,14 @@ WG_DEVICE void add_gradients(const Team& team, const Workspace<V>& w, int points
   });
 }
 
-// Every lane gets the same tally. The points' gradients are summed in `by_values`.
+// Every lane gets the same tally. The points' gradients are summed in `grad_values`.
 template <class Team, class T, class V>
 WG_DEVICE Tally integrate(const Team& team, const Problem<T>& p, const Workspace<V>& w, Index row) {
   constexpr int kLanes = Team::kLanes;
   const Index count = w.margins.count;
   for (Index i = 4 * team.lane; i + 1 < count; i += 4 * kLanes)
     lattice_shifts(*p.in.seed, p.in.first_example + row, i, count, w.shift);
-  for (Index i = team.lane; i < count + lower(count, 0); i += kLanes) w.by_values[i] = 0;
+  for (Index i = team.lane; i < count + lower(count, 0); i += kLanes) w.grad_values[i] = 0;
   team.wait();  // the margins and the shifts are ready
   Tally tally;
   for (Index first = 0; first < p.in.points; first += kLanes) {
@@ -114,17 +114,17 @@ WG_DEVICE void run_example(const Team& team, const Problem<T>& p, Workspace<V> w
   const Tally tally = valid ? integrate(team, p, w, row) : Tally{};
   if (team.lane == 0) p.out[row] = valid ? T(tally.result(p.in.points, p.in.log_correct)) : T(NAN);
   if (!p.slopes.first) return;
-  T *by_M = p.slopes.first + row * q, *by_Q = p.slopes.second + row * q * q;
+  T *grad_M = p.slopes.first + row * q, *grad_Q = p.slopes.second + row * q * q;
   if (!valid) {
-    for (Index i = team.lane; i < q; i += Team::kLanes) by_M[i] = T(NAN);
-    for (Index i = team.lane; i < q * q; i += Team::kLanes) by_Q[i] = T(NAN);
+    for (Index i = team.lane; i < q; i += Team::kLanes) grad_M[i] = T(NAN);
+    for (Index i = team.lane; i < q * q; i += Team::kLanes) grad_Q[i] = T(NAN);
     return;
   }
   const double scale = tally.gradient_scale(p.in.points, p.in.log_correct);
   for (Index i = team.lane; i < count + lower(count, 0); i += Team::kLanes)
-    w.by_values[i] = scaled_sum(w.by_values[i], scale);
+    w.grad_values[i] = scaled_sum(w.grad_values[i], scale);
   team.wait();  // the gradients are scaled
-  w.margins.pull_back(w.by_values, w.by_values + count, y, by_M, by_Q, team);
+  w.margins.pull_back(w.grad_values, w.grad_values + count, y, grad_M, grad_Q, team);
 }
 
 template <class T>
@@ -134,7 +134,7 @@ WG_DEVICE void run_factored(const Warp& team, const Problem<T>& p, Workspace<T> 
   const Tally tally = integrate(team, p, w, row);
   if (team.lane == 0) p.out[row] = T(tally.result(p.in.points, p.in.log_correct));
   if (!p.slopes.first) return;
-  w.margins.hand_back(w.by_values, w.by_values + count,
+  w.margins.hand_back(w.grad_values, w.grad_values + count,
                       tally.gradient_scale(p.in.points, p.in.log_correct),
                       p.slopes.first + row * count, p.slopes.second + row * square, team);
 }
@@ -145,30 +145,30 @@ __global__ void __launch_bounds__(kBinaryThreads)
   const Index row = grid.block() * kBinaryThreads + threadIdx.x;
   if (row >= p.in.rows) return;
   Index rival;
-  double mean, factor, by_values[2];
+  double mean, factor, grad_values[2];
   Step<double> step;
-  const Workspace<double> w{{1, &rival, &mean, &factor}, by_values, nullptr, &step, 1};
+  const Workspace<double> w{{1, &rival, &mean, &factor}, grad_values, nullptr, &step, 1};
   run_example(OneLane{}, p, w, row);
 }
 
 // Where a warp's arrays start, in bytes.
 template <class T>
 struct Layout {
-  Index count, stride, values, by_values, rival, shift, bytes;
+  Index count, stride, values, grad_values, rival, shift, bytes;
 
   Layout(Index classes, Index points) : count(classes - 1) {
     const Index size = count + lower(count, 0);
     stride = smaller<Index>(points, kWarp) | 1;  // an odd one spreads the margins over the banks
     values = count * stride * Index(sizeof(Step<T>));
-    by_values = values + 8 * size;
-    rival = by_values + 8 * size;
+    grad_values = values + 8 * size;
+    rival = grad_values + 8 * size;
     shift = rival + 8 * count;
     bytes = ceil_div(shift + 4 * count, 16) * 16;
   }
   WG_DEVICE Workspace<T> at(char* start) const {
     double* mean = reinterpret_cast<double*>(start + values);
     return {{count, reinterpret_cast<Index*>(start + rival), mean, mean + count},
-            reinterpret_cast<double*>(start + by_values),
+            reinterpret_cast<double*>(start + grad_values),
             reinterpret_cast<std::uint32_t*>(start + shift),
             reinterpret_cast<Step<T>*>(start),
             int(stride)};

@@ -63,20 +63,20 @@ struct Gradients {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    gaussian_kl_backward_kernel(Grid grid, KlOperands<T> in, const T* by_out, Gradients<T> out) {
-  const T scale = *by_out;
+    gaussian_kl_backward_kernel(Grid grid, KlOperands<T> in, const T* grad_out, Gradients<T> out) {
+  const T scale = *grad_out;
   double sums[kSums] = {};
   for_each_pack(grid, in, [&](Index first, int count, const Pack<T>(&x)[4]) {
-    Pack<T> by[kSums] = {};
+    Pack<T> grad[kSums] = {};
     WG_FOR(u, kPack<T>) {
       if (u >= count) continue;
       const KlGradient<T> g = kl_gradient(x[0][u], x[1][u], x[2][u], x[3][u]);
-      by[0][u] = scale * g.mean, by[1][u] = scale * g.std;
-      by[2][u] = -scale * g.mean, by[3][u] = scale * g.prior_std;
+      grad[0][u] = scale * g.mean, grad[1][u] = scale * g.std;
+      grad[2][u] = -scale * g.mean, grad[3][u] = scale * g.prior_std;
     }
     WG_FOR(i, kSums) {
-      if (out.elements[i]) store(out.elements[i] + first, by[i], count);
-      if (out.parts[i]) WG_FOR(u, kPack<T>) sums[i] += by[i][u];
+      if (out.elements[i]) store(out.elements[i] + first, grad[i], count);
+      if (out.parts[i]) WG_FOR(u, kPack<T>) sums[i] += grad[i][u];
     }
   });
   WG_FOR(i, kSums) {
@@ -95,20 +95,20 @@ void Kernels<T>::gaussian_kl(const KlOperands<T>& in, T* out) const {
 }
 
 template <class T>
-void Kernels<T>::gaussian_kl_backward(const KlOperands<T>& in, const T* by_out,
-                                      T* const by_operand[4]) const {
+void Kernels<T>::gaussian_kl_backward(const KlOperands<T>& in, const T* grad_out,
+                                      T* const grad_operand[4]) const {
   const Index blocks = blocks_for(queue, in);
-  const auto summed = [&](int i) { return by_operand[i] && in.stride[i] == 0; };
+  const auto summed = [&](int i) { return grad_operand[i] && in.stride[i] == 0; };
   Gradients<T> out{};
   for (int i = 0; i < kSums; ++i) {
     if (summed(i))
       out.parts[i] = scratch<double>(queue, blocks);
     else
-      out.elements[i] = by_operand[i];
+      out.elements[i] = grad_operand[i];
   }
-  launch(queue, gaussian_kl_backward_kernel<T>, blocks, kThreads, in, by_out, out);
+  launch(queue, gaussian_kl_backward_kernel<T>, blocks, kThreads, in, grad_out, out);
   for (int i = 0; i < kSums; ++i) {
-    if (summed(i)) sum_slices(queue, out.parts[i], blocks, 1, by_operand[i]);
+    if (summed(i)) sum_slices(queue, out.parts[i], blocks, 1, grad_operand[i]);
   }
 }
 

@@ -189,13 +189,13 @@ struct MomentGradient {
   template <bool DenseRelu = false>
   WG_DEVICE void store(const Moments<T> (&m)[N], Format format, StoredGradient to, Index offset,
                        int count) const {
-    Pack<T, N> by_mu, by_v;
+    Pack<T, N> grad_mu, grad_v;
     WG_FOR(u, N) {
-      const InputGradient<T> by = pull_back(m[u], mean[u], variance[u], second[u]);
-      by_mu[u] = by.mu, by_v[u] = by.v;
+      const InputGradient<T> grad = pull_back(m[u], mean[u], variance[u], second[u]);
+      grad_mu[u] = grad.mu, grad_v[u] = grad.v;
     }
-    store_as<DenseRelu>(format, to.mean, offset, by_mu, count);
-    store_as<DenseRelu>(format, to.var, offset, by_v, count);
+    store_as<DenseRelu>(format, to.mean, offset, grad_mu, count);
+    store_as<DenseRelu>(format, to.var, offset, grad_v, count);
   }
 };
 

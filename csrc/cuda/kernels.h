@@ -9,7 +9,7 @@ namespace wg::cuda {
 // Where one call's kernels run. The bindings supply it.
 struct Queue {
   void* stream = nullptr;
-  // Work is split into about this many blocks. It is a constant, not a multiple of the card's
+  // Work is split into about this many blocks. It is a constant, not a multiple of the GPU's
   // size, so that the order of every sum depends on the shapes alone.
   Index wanted_blocks = 2048;
   Index grid_limit = 0x7fffffff;
@@ -55,7 +55,7 @@ struct StoredGradient {
   void *mean, *var;
 
   template <class S>
-  StoredGradient(Pair<S> by) : mean(by.first), var(by.second) {}
+  StoredGradient(Pair<S> grad) : mean(grad.first), var(grad.second) {}
 };
 
 // cpu/kernels.h describes the arguments.
@@ -64,18 +64,18 @@ struct Kernels {
   const Queue& queue;
 
   void activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const;
-  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> by_first,
-                                   View<T> by_second, Pair<T> by_hidden) const;
+  void activation_moments_backward(const Hidden<T>& in, bool central, View<T> grad_first,
+                                   View<T> grad_second, Pair<T> grad_hidden) const;
 
   void layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const;
-  void layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& by_out,
-                              Pair<T> by_hidden) const;
+  void layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& grad_out,
+                              Pair<T> grad_hidden) const;
 
   void output_moments(const StoredHidden& in, const Weights<T>& weights, bool diagonal,
                       Pair<T> out) const;
   void output_moments_backward(const StoredHidden& in, const Weights<T>& weights,
-                               const OutputGradient<T>& by_out, StoredGradient by_hidden,
-                               Pair<T> by_weights) const;
+                               const OutputGradient<T>& grad_out, StoredGradient grad_hidden,
+                               Pair<T> grad_weights) const;
 
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
@@ -83,11 +83,12 @@ struct Kernels {
                                   Pair<T> slopes) const;
 
   void gaussian_kl(const KlOperands<T>& in, T* out) const;
-  void gaussian_kl_backward(const KlOperands<T>& in, const T* by_out, T* const by_operand[4]) const;
+  void gaussian_kl_backward(const KlOperands<T>& in, const T* grad_out,
+                            T* const grad_operand[4]) const;
   // `tensors` is an array on the host.
   void total_gaussian_kl(const GaussianTensor<T>* tensors, Index count, T* out) const;
   void total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
-                                  const T* by_out) const;
+                                  const T* grad_out) const;
 
   void kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) const;
 

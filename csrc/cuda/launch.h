@@ -1,4 +1,4 @@
-// Launch geometry: how work is cut into blocks, and how blocks reach the card.
+// Launch geometry: how work is cut into blocks, and how blocks reach the GPU.
 #pragma once
 
 #include <algorithm>
@@ -61,7 +61,7 @@ struct Slices {
   WG_INLINE Index end(Index slice) const { return smaller(extent, (slice + 1) * length); }
 };
 
-// Enough slices to fill the card, if each takes `blocks` blocks. `longest`, a multiple of `grain`,
+// Enough slices to fill the GPU, if each takes `blocks` blocks. `longest`, a multiple of `grain`,
 // bounds the rounding error that a running sum gathers.
 inline Slices slices_of(const Queue& queue, Index extent, Index blocks, Index grain,
                         Index longest) {

@@ -56,25 +56,25 @@ template <class T>
 struct GradientProblem {
   StoredHidden in;
   Weights<T> weights;
-  OutputGradient<T> by_out;
-  StoredGradient by_hidden;
+  OutputGradient<T> grad_out;
+  StoredGradient grad_hidden;
   Index unit_blocks;
   Slices slices;
-  Parts<T> by_mean, by_std;
+  Parts<T> grad_mean, grad_std;
 
   GradientProblem(const Queue& queue, const StoredHidden& in, const Weights<T>& weights,
-                  const OutputGradient<T>& by_out, StoredGradient by_hidden, Index unit_blocks,
-                  const Slices& slices, Pair<T> by_weights)
+                  const OutputGradient<T>& grad_out, StoredGradient grad_hidden, Index unit_blocks,
+                  const Slices& slices, Pair<T> grad_weights)
       : in(in),
         weights(weights),
-        by_out(by_out),
-        by_hidden(by_hidden),
+        grad_out(grad_out),
+        grad_hidden(grad_hidden),
         unit_blocks(unit_blocks),
         slices(slices),
-        by_mean(queue, by_weights.first, slices.count, weights.outputs * in.units),
-        by_std(queue, by_weights.second, slices.count, by_mean.size) {}
+        grad_mean(queue, grad_weights.first, slices.count, weights.outputs * in.units),
+        grad_std(queue, grad_weights.second, slices.count, grad_mean.size) {}
 
-  void finish(const Queue& queue) const { by_mean.finish(queue), by_std.finish(queue); }
+  void finish(const Queue& queue) const { grad_mean.finish(queue), grad_std.finish(queue); }
 
   // One entry, down the rows. One that does not exist is zero.
   struct Column {
@@ -83,19 +83,19 @@ struct GradientProblem {
     T scale = 1;
     WG_DEVICE T operator[](Index row) const { return data ? scale * data[row * stride] : T(0); }
   };
-  WG_DEVICE Column by_M_column(Index i) const {
-    return i < weights.outputs ? Column{by_out.M + i, weights.outputs} : Column{};
+  WG_DEVICE Column grad_M_column(Index i) const {
+    return i < weights.outputs ? Column{grad_out.M + i, weights.outputs} : Column{};
   }
   WG_DEVICE Column G_column(Index i, Index k) const {  // k <= i
     const Index q = weights.outputs;
-    if (i >= q || (by_out.diagonal && i != k)) return {};
-    return by_out.diagonal ? Column{by_out.Q + i, q, 2} : Column{by_out.Q + i * q + k, q * q};
+    if (i >= q || (grad_out.diagonal && i != k)) return {};
+    return grad_out.diagonal ? Column{grad_out.Q + i, q, 2} : Column{grad_out.Q + i * q + k, q * q};
   }
 
-  WG_DEVICE T by_M(Index row, Index i) const { return by_out.M[row * weights.outputs + i]; }
+  WG_DEVICE T grad_M(Index row, Index i) const { return grad_out.M[row * weights.outputs + i]; }
   WG_DEVICE T G_diagonal(Index row, Index i) const {
     const Index q = weights.outputs;
-    return by_out.diagonal ? T(2) * by_out.Q[row * q + i] : by_out.Q[(row * q + i) * q + i];
+    return grad_out.diagonal ? T(2) * grad_out.Q[row * q + i] : grad_out.Q[(row * q + i) * q + i];
   }
 };
 

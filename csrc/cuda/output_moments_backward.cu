@@ -1,12 +1,12 @@
 // All four gradients in one pass over `mean` and `var`, whose moments are made again. With G the
 // gradient of Q plus its transpose, a unit with weights N(a, b^2) has t = G a, and then
-//   by E[phi] = by_M . a     by Var[phi] = t . a / 2     by E[phi^2] = diag(G) . b^2 / 2
-//   by a = by_M E[phi] + t Var[phi]     by b = diag(G) b E[phi^2]     (summed over the rows)
+//   by E[phi] = grad_M . a     by Var[phi] = t . a / 2     by E[phi^2] = diag(G) . b^2 / 2
+//   by a = grad_M E[phi] + t Var[phi]     by b = diag(G) b E[phi^2]     (summed over the rows)
 // Both kernels cut the rows into slices, and leave each slice's part of the last two for
 // `sum_slices`.
 //
 // Few outputs: a thread owns one pack of units down a slice, with their weights and the weights'
-// gradients in registers. The block keeps by_M and G for a few rows in shared memory.
+// gradients in registers. The block keeps grad_M and G for a few rows in shared memory.
 //
 // Many outputs: a warp owns 8 packs of units down a slice, 4 rows at a time. Each quarter of the
 // warp owns one of those rows for the moments, and 8 of every 32 outputs for the products.
@@ -36,14 +36,14 @@ struct Staged {
   static constexpr int N = kPack<T>, kByM = int(lower(Outputs, 0));
   static constexpr int kChunks = (kByM + Outputs + N - 1) / N;
 
-  Pack<T> rows[kStagedRows][kChunks];                       // G's lower triangle, then by_M
+  Pack<T> rows[kStagedRows][kChunks];                       // G's lower triangle, then grad_M
   Pack<T, kUnits<T, Outputs>> variance[Outputs][kThreads];  // b^2; each thread reads its own
 
   WG_DEVICE void fill(const GradientProblem<T>& p, Index first_row, int count) {
     for (int at = threadIdx.x; at < kChunks * N; at += kThreads) {
       int i = 0, k = at;
       while (k > i && i < Outputs) k -= ++i;
-      const auto column = i < Outputs ? p.G_column(i, k) : p.by_M_column(k);
+      const auto column = i < Outputs ? p.G_column(i, k) : p.grad_M_column(k);
       T entries[kStagedRows] = {};  // all are asked for before any is waited for
       if (column.data) {
         const T* entry = column.data + first_row * column.stride;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
   const int q = int(p.weights.outputs), count = items_before(p.in.units, unit(), N);
   const int length = int(block.end - block.begin);
 
-  Pack<T, N> a[Outputs], by_a[Outputs] = {}, by_b[Outputs] = {};
+  Pack<T, N> a[Outputs], grad_a[Outputs] = {}, grad_b[Outputs] = {};
   WG_FOR(i, Outputs) {
     a[i] = load<N>(p.weights.mean, i, unit(), i < q ? count : 0);
     Pack<T, N> b = load<N>(p.weights.std, i, unit(), i < q ? count : 0);
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
         if (at % Shared::N == 0) chunk = staged.rows[r][at / Shared::N];
         return chunk[at % Shared::N];
       };
-      MomentGradient<T, N> by;
+      MomentGradient<T, N> grad;
       Pack<T, N> t[Outputs];
       WG_FOR(i, Outputs) {
         WG_FOR(k, i) {
@@ -104,21 +104,21 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
         const Pack<T, N> variance = staged.variance[i][threadIdx.x];
         WG_FOR(u, N) {
           t[i][u] = i == 0 ? g * a[i][u] : t[i][u] + g * a[i][u];
-          by.second[u] += g * variance[u];
-          by_b[i][u] += g * (m[u].variance + m[u].mean * m[u].mean);
+          grad.second[u] += g * variance[u];
+          grad_b[i][u] += g * (m[u].variance + m[u].mean * m[u].mean);
         }
       }
       WG_FOR(i, Outputs) {
-        const T by_M = read(Shared::kByM + i);
+        const T grad_M = read(Shared::kByM + i);
         WG_FOR(u, N) {
-          by.mean[u] += by_M * a[i][u];
-          by.variance[u] += t[i][u] * a[i][u];
-          by_a[i][u] += by_M * m[u].mean;
-          by_a[i][u] += t[i][u] * m[u].variance;
+          grad.mean[u] += grad_M * a[i][u];
+          grad.variance[u] += t[i][u] * a[i][u];
+          grad_a[i][u] += grad_M * m[u].mean;
+          grad_a[i][u] += t[i][u] * m[u].variance;
         }
       }
-      WG_FOR(u, N) by.variance[u] *= T(0.5), by.second[u] *= T(0.5);
-      by.template store<DenseRelu>(m, p.in.format, p.by_hidden, offset, count);
+      WG_FOR(u, N) grad.variance[u] *= T(0.5), grad.second[u] *= T(0.5);
+      grad.template store<DenseRelu>(m, p.in.format, p.grad_hidden, offset, count);
       offset += p.in.units;
     }
     __syncthreads();  // the staged rows are free
@@ -127,11 +127,11 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
   WG_FOR(i, Outputs) {
     if (i >= q) continue;
     const Index at = i * p.in.units + unit();
-    if (p.by_mean.data) store(p.by_mean.of(block.slice) + at, by_a[i], count);
-    if (!p.by_std.data) continue;
+    if (p.grad_mean.data) store(p.grad_mean.of(block.slice) + at, grad_a[i], count);
+    if (!p.grad_std.data) continue;
     const Pack<T, N> b = load<N>(p.weights.std, i, unit(), count);
-    WG_FOR(u, N) by_b[i][u] *= b[u];
-    store(p.by_std.of(block.slice) + at, by_b[i], count);
+    WG_FOR(u, N) grad_b[i][u] *= b[u];
+    store(p.grad_std.of(block.slice) + at, grad_b[i], count);
   }
 }
 
@@ -150,7 +150,7 @@ WG_DEVICE void multiply(const GradientProblem<T>& p, Index row, Index first_outp
   constexpr int N = kPack<T>;
   const Index q = p.weights.outputs;
   const int last = items_before(q, first_output, kGroup) - 1;
-  const T* column = p.by_out.Q + row * q * q + first_output;  // G is symmetric
+  const T* column = p.grad_out.Q + row * q * q + first_output;  // G is symmetric
   for (Index k = 0; k < q; ++k, column += q) {
     const Pack<T> a = load<N>(p.weights.mean, k, unit, count);
     WG_FOR(i, kGroup) {
@@ -186,11 +186,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     Moments<T> m[N];
     moments(p.in, pack, m);
 
-    MomentGradient<T> by;
+    MomentGradient<T> grad;
     for (Index base = 0; base < q; base += kQuarters * kGroup) {
       const Index top = base + quarter * kGroup;
       const int outputs = count > 0 ? items_before(q, top, kGroup) : 0;
-      Pack<T> by_a[kGroup] = {}, by_b[kGroup] = {};
+      Pack<T> grad_a[kGroup] = {}, grad_b[kGroup] = {};
       WG_ROLLED
       for (int r = 0; r < rows; ++r) {
         Spread<T> of_row[N];
@@ -199,37 +199,40 @@ __global__ void __launch_bounds__(kThreads, 1)
                        __shfl_sync(kAllLanes, m[u].variance, r * kQuarter + lane)};
         }
         Pack<T> t[kGroup] = {};
-        if (outputs > 0 && !p.by_out.diagonal) multiply(p, first + r, top, unit, count, t);
+        if (outputs > 0 && !p.grad_out.diagonal) multiply(p, first + r, top, unit, count, t);
         MomentGradient<T> share;
         WG_FOR(i, kGroup) {
           if (i >= outputs) continue;
           const Pack<T> a = load<N>(p.weights.mean, top + i, unit, count);
           const Pack<T> b = load<N>(p.weights.std, top + i, unit, count);
-          const T by_M = p.by_M(first + r, top + i), g = p.G_diagonal(first + r, top + i);
+          const T grad_M = p.grad_M(first + r, top + i), g = p.G_diagonal(first + r, top + i);
           WG_FOR(u, N) {
-            const T product = p.by_out.diagonal ? g * a[u] : t[i][u];
-            share.mean[u] += by_M * a[u];
+            const T product = p.grad_out.diagonal ? g * a[u] : t[i][u];
+            share.mean[u] += grad_M * a[u];
             share.variance[u] += product * a[u];
             share.second[u] += g * b[u] * b[u];
-            by_a[i][u] += by_M * of_row[u].mean + product * of_row[u].variance;
-            by_b[i][u] += g * b[u] * of_row[u].second();
+            grad_a[i][u] += grad_M * of_row[u].mean + product * of_row[u].variance;
+            grad_b[i][u] += g * b[u] * of_row[u].second();
           }
         }
         WG_FOR(u, N) {
           const T mean = sum_quarters(share.mean[u]), variance = sum_quarters(share.variance[u]);
           const T second = sum_quarters(share.second[u]);
           if (r != quarter) continue;
-          by.mean[u] += mean, by.variance[u] += T(0.5) * variance, by.second[u] += T(0.5) * second;
+          grad.mean[u] += mean, grad.variance[u] += T(0.5) * variance,
+              grad.second[u] += T(0.5) * second;
         }
       }
       WG_FOR(i, kGroup) {
         if (i >= outputs) continue;
         const Index offset = (top + i) * p.in.units + unit;
-        if (p.by_mean.data) add_to(p.by_mean.of(slice) + offset, by_a[i], count, first == begin);
-        if (p.by_std.data) add_to(p.by_std.of(slice) + offset, by_b[i], count, first == begin);
+        if (p.grad_mean.data)
+          add_to(p.grad_mean.of(slice) + offset, grad_a[i], count, first == begin);
+        if (p.grad_std.data)
+          add_to(p.grad_std.of(slice) + offset, grad_b[i], count, first == begin);
       }
     }
-    by.store(m, p.in.format, p.by_hidden, (first + quarter) * p.in.units + unit, mine);
+    grad.store(m, p.in.format, p.grad_hidden, (first + quarter) * p.in.units + unit, mine);
   }
 }
 
@@ -237,14 +240,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T>& weights,
-                                         const OutputGradient<T>& by_out, StoredGradient by_hidden,
-                                         Pair<T> by_weights) const {
+                                         const OutputGradient<T>& grad_out,
+                                         StoredGradient grad_hidden, Pair<T> grad_weights) const {
   const auto run = [&](auto kernel, int block_units) {
     const Index blocks = ceil_div(in.units, block_units);
     // With at least as many rows as outputs, a slice's parts are no larger than what it reads.
     const Index grain = smaller<Index>(ceil_div(weights.outputs, 8), 16) * 8;
     const Slices slices = slices_of(queue, in.rows, blocks, grain, 512 * grain);
-    const GradientProblem<T> p(queue, in, weights, by_out, by_hidden, blocks, slices, by_weights);
+    const GradientProblem<T> p(queue, in, weights, grad_out, grad_hidden, blocks, slices,
+                               grad_weights);
     launch(queue, kernel, blocks * slices.count, kThreads, p);
     p.finish(queue);
   };

@@ -166,7 +166,7 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
     contract(conditional_moments_kernel<T, capacity(), false>, capacity());
   });
   if (!few) {
-    // On a card the draws of a group take 16 MB in float32, unless one block's items need more.
+    // On a GPU the draws of a group take 16 MB in float32, unless one block's items need more.
     const Index fitting = queue.wanted_blocks * kDrawnPerBlock / std::max<Index>(in.units, 1);
     const Index group = std::max<Index>(fitting / kItems, 1) * kItems;
     p.drawn = scratch<Four<T>>(queue, smaller(group, items) * in.units);

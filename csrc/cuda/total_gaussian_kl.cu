@@ -1,5 +1,5 @@
 // A block owns a stretch of one tensor, and its threads take turns at the 16-byte packs. The table
-// of tensors is the kernel's parameter, so nothing is copied to the card. Going forward, each
+// of tensors is the kernel's parameter, so nothing is copied to the GPU. Going forward, each
 // block leaves one part for `sum_slices`.
 #include <vector>
 
@@ -83,17 +83,17 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    total_gaussian_kl_backward_kernel(Grid grid, const Table<T> table, const T* by_out) {
-  const T scale = *by_out;
+    total_gaussian_kl_backward_kernel(Grid grid, const Table<T> table, const T* grad_out) {
+  const T scale = *grad_out;
   for_each_pack(grid, table, [&](const GaussianTensor<T>& tensor, const Packs<T>& x) {
-    Pack<T> by;
+    Pack<T> grad;
     WG_FOR(u, kPack<T>) {
-      by[u] = scale * kl_slope_of_means(x.mean[u], x.prior_mean[u], x.inverse_prior_std);
+      grad[u] = scale * kl_slope_of_means(x.mean[u], x.prior_mean[u], x.inverse_prior_std);
     }
-    store(tensor.by.first + x.first, by, x.count);
+    store(tensor.grad.first + x.first, grad, x.count);
     if (!tensor.log_std_ratio) return;
-    WG_FOR(u, kPack<T>) by[u] = scale * kl_slope_of_log_ratio(x.log_std_ratio[u]);
-    store(tensor.by.second + x.first, by, x.count);
+    WG_FOR(u, kPack<T>) grad[u] = scale * kl_slope_of_log_ratio(x.log_std_ratio[u]);
+    store(tensor.grad.second + x.first, grad, x.count);
   });
 }
 
@@ -115,9 +115,9 @@ void Kernels<T>::total_gaussian_kl(const GaussianTensor<T>* tensors, Index count
 
 template <class T>
 void Kernels<T>::total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
-                                            const T* by_out) const {
+                                            const T* grad_out) const {
   for (const Table<T>& table : tables_of(queue, tensors, count))
-    launch(queue, total_gaussian_kl_backward_kernel<T>, table.blocks, kThreads, table, by_out);
+    launch(queue, total_gaussian_kl_backward_kernel<T>, table.blocks, kThreads, table, grad_out);
 }
 
 template struct Kernels<float>;

@@ -220,10 +220,10 @@ struct Gelu {
     V older = (h * h - V(1)) * d, old = h * (V(3) - h * h) * d;  // d^(k+1) and d^(k+2)
     V scale = w, weight = V(1);                                  // r^(k+1), v^(k-1) / (k-1)!
     for (int k = 1; k <= (is_single<V> ? 12 : 24); ++k) {
-      sum.by_v = sum.by_v + weight * m1 * m1;
+      sum.grad_v = sum.grad_v + weight * m1 * m1;
       weight = weight * v * V(T(1) / T(k));
       const V term = weight * m1;
-      sum = {sum.value + term * m1, sum.by_mu + V(2) * term * m2, sum.by_v + term * m3};
+      sum = {sum.value + term * m1, sum.grad_mu + V(2) * term * m2, sum.grad_v + term * m3};
       const V next = -h * old - V(T(k + 2)) * older;
       scale = scale * r;
       m1 = m2, m2 = m3, m3 = scale * (older - w * next);

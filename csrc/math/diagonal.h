@@ -196,29 +196,29 @@ class DiagonalExample {
   }
 
   // A variance that is zero, or that was raised, has the slope 0.
-  WG_INLINE void write_slopes(double scale, T* by_M, T* by_D) const {
-    V by_own_mean = V(0), by_own_sigma = V(0);
+  WG_INLINE void write_slopes(double scale, T* grad_M, T* grad_D) const {
+    V grad_own_mean = V(0), grad_own_sigma = V(0);
     team_.each([&](Index k) {
       const V own = own_sigma(k), sigma = at_least(own, V(least_sigma_));
       const V inverse = select(sigma > V(0), V(1) / sigma, V(0));
-      const V by_a = V(scale) * team_.load(mean_hazard_ + k);
-      const V by_b = V(scale) * team_.load(mean_hazard_t_ + k);
-      const V by_variance = V(-0.5) * (by_a * a(k) + by_b * b(k)) * inverse * inverse;
-      team_.write(by_M, k, -by_a * inverse);
-      team_.write(by_D, k, select(own > V(least_sigma_), by_variance, V(0)));
-      by_own_mean = by_own_mean + by_a * inverse;
-      by_own_sigma = by_own_sigma + by_b * inverse;
+      const V grad_a = V(scale) * team_.load(mean_hazard_ + k);
+      const V grad_b = V(scale) * team_.load(mean_hazard_t_ + k);
+      const V grad_variance = V(-0.5) * (grad_a * a(k) + grad_b * b(k)) * inverse * inverse;
+      team_.write(grad_M, k, -grad_a * inverse);
+      team_.write(grad_D, k, select(own > V(least_sigma_), grad_variance, V(0)));
+      grad_own_mean = grad_own_mean + grad_a * inverse;
+      grad_own_sigma = grad_own_sigma + grad_b * inverse;
     });
-    const double mean_total = team_.sum(by_own_mean), sigma_total = team_.sum(by_own_sigma);
+    const double mean_total = team_.sum(grad_own_mean), sigma_total = team_.sum(grad_own_sigma);
     if (!team_.owns(y_)) return;
-    by_M[y_] = T(mean_total);
-    by_D[y_] = sigma_y_ > 0 ? T(0.5 * sigma_total / sigma_y_) : T(0);
+    grad_M[y_] = T(mean_total);
+    grad_D[y_] = sigma_y_ > 0 ? T(0.5 * sigma_total / sigma_y_) : T(0);
   }
 
-  WG_INLINE void fill_slopes(T value, T* by_M, T* by_D) const {
+  WG_INLINE void fill_slopes(T value, T* grad_M, T* grad_D) const {
     team_.each([&](Index k) {
-      team_.write(by_M, k, V(value));
-      team_.write(by_D, k, V(value));
+      team_.write(grad_M, k, V(value));
+      team_.write(grad_D, k, V(value));
     });
   }
 
@@ -237,21 +237,21 @@ class DiagonalExample {
         mean_hazard_(workspace + 3 * stride),
         mean_hazard_t_(workspace + 4 * stride) {}
 
-  // The result. `by_M` and `by_D` are this example's rows, or null.
-  WG_INLINE T run(T* by_M, T* by_D) {
+  // The result. `grad_M` and `grad_D` are this example's rows, or null.
+  WG_INLINE T run(T* grad_M, T* grad_D) {
     if (!is_valid()) {
-      if (by_M) fill_slopes(T(NAN), by_M, by_D);
+      if (grad_M) fill_slopes(T(NAN), grad_M, grad_D);
       return T(NAN);
     }
     if (!prepare()) {
-      if (by_M) fill_slopes(T(0), by_M, by_D);
+      if (grad_M) fill_slopes(T(0), grad_M, grad_D);
       return in_.log_correct ? T(-INFINITY) : T(1);
     }
     const double union_bound = sum([&](Index k) { return normal_cdf(-margin(k)); });
     const Rule rule = union_bound < kRareError ? over_errors() : over_support();
     double scale;
-    const double log_p = integrate(rule, by_M != nullptr, scale);
-    if (by_M) write_slopes(in_.log_correct ? scale : -exp(log_p) * scale, by_M, by_D);
+    const double log_p = integrate(rule, grad_M != nullptr, scale);
+    if (grad_M) write_slopes(in_.log_correct ? scale : -exp(log_p) * scale, grad_M, grad_D);
     return T(in_.log_correct ? log_p : abs(expm1(log_p)));
   }
 };

@@ -11,7 +11,7 @@ inline constexpr double kTinyRisk = 1e-300;
 inline constexpr double kFlatShare = 0.01;
 
 struct Bound {
-  double value, by_risk, by_budget;
+  double value, grad_risk, grad_budget;
 };
 
 // Solves for w = log((1 - p) / (1 - u)). The divergence is convex in w, so Newton's method from
@@ -41,8 +41,8 @@ WG_INLINE Bound kl_inverse(double risk, double budget) {
   if (u == 1) return {u, 0, 0};
   if (u <= risk) return {u, 1, 0};
   const double p = at_least(risk, double(kTinyRisk)), gap = u - p, rest = 1 - u;
-  const double by_budget = u * rest / gap;
-  return {u, by_budget * (std::log1p(gap / p) + std::log1p(gap / rest)), by_budget};
+  const double grad_budget = u * rest / gap;
+  return {u, grad_budget * (std::log1p(gap / p) + std::log1p(gap / rest)), grad_budget};
 }
 
 // The same bound while it has a gradient to train on, and McAllester's beyond. A surrogate's risk
@@ -65,13 +65,13 @@ WG_INLINE void invert_element(const KlInversion<T>& in, Index i, T* out, Pair<T>
   Bound bound;
   if (in.examples > 0) {
     bound = invkl_objective(in.risk[i], (in.budget[i] + in.cost) / double(in.examples));
-    bound.by_budget /= double(in.examples);
+    bound.grad_budget /= double(in.examples);
   } else {
     bound = kl_inverse(in.risk[i], in.budget[i]);
   }
   out[i] = is_single<T> || in.single ? T(rounded_up(bound.value)) : T(bound.value);
-  slopes.first[i] = T(bound.by_risk);
-  slopes.second[i] = T(bound.by_budget);
+  slopes.first[i] = T(bound.grad_risk);
+  slopes.second[i] = T(bound.grad_budget);
 }
 
 }  // namespace wg

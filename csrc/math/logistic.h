@@ -132,11 +132,11 @@ WG_INLINE Variance<V> variance_of(const Expected<V, N>& phi, const Expected<V, S
   V weight = V(1);
   WG_UNROLL
   for (int k = 1; k <= kSeriesTerms<V>; ++k) {
-    series.by_v = series.by_v + weight * m[k] * m[k];
+    series.grad_v = series.grad_v + weight * m[k] * m[k];
     weight = weight * narrow * V(T(1) / T(k));
     const V term = weight * m[k];
-    series = {series.value + term * m[k], series.by_mu + V(2) * term * m[k + 1],
-              series.by_v + term * m[k + 2]};
+    series = {series.value + term * m[k], series.grad_mu + V(2) * term * m[k + 1],
+              series.grad_v + term * m[k + 2]};
   }
   const Variance<V> difference{s[0] - m[0] * m[0], s[1] - V(2) * m[0] * m[1],
                                V(0.5) * s[2] - m[0] * m[2]};
@@ -159,8 +159,8 @@ struct Sigmoid : Mixed<Sigmoid> {
             at_least(variance.value, V(0)),
             m.at[1],
             V(0.5) * flip * m.at[2],
-            flip * variance.by_mu,
-            variance.by_v,
+            flip * variance.grad_mu,
+            variance.grad_v,
             V(0.5) * m.at[3]};
   }
 };

@@ -15,13 +15,13 @@ struct Moments {
 // A variance, and its derivatives.
 template <class V>
 struct Variance {
-  V value, by_mu, by_v;
+  V value, grad_mu, grad_v;
 };
 
 template <class Mask, class V>
 WG_INLINE Variance<V> either(const Mask& mask, const Variance<V>& a, const Variance<V>& b) {
-  return {select(mask, a.value, b.value), select(mask, a.by_mu, b.by_mu),
-          select(mask, a.by_v, b.by_v)};
+  return {select(mask, a.value, b.value), select(mask, a.grad_mu, b.grad_mu),
+          select(mask, a.grad_v, b.grad_v)};
 }
 
 // The moments of a phi with phi(y) = y + phi(-y), from those at -|mu|, where they are small: the
@@ -33,8 +33,8 @@ WG_INLINE Moments<V> ramp_moments(V mu, V v, V m0, V m1, V m2, V m3, const Varia
           at_least(select(right, left.value + v * (V(1) - V(2) * m1), left.value), V(0)),
           select(right, V(1) - m1, m1),
           V(0.5) * m2,
-          select(right, V(2) * v * m2 - left.by_mu, left.by_mu),
-          select(right, left.by_v + V(1) - V(2) * m1 - v * m3, left.by_v),
+          select(right, V(2) * v * m2 - left.grad_mu, left.grad_mu),
+          select(right, left.grad_v + V(1) - V(2) * m1 - v * m3, left.grad_v),
           select(right, V(-0.5), V(0.5)) * m3};
 }
 
@@ -60,21 +60,22 @@ struct InputGradient {
 
 // The chain rule from the gradients of E[phi], Var[phi] and E[phi^2] = Var[phi] + E[phi]^2.
 template <class V>
-WG_INLINE InputGradient<V> pull_back(const Moments<V>& m, V by_mean, V by_variance, V by_second) {
-  by_mean = by_mean + V(2) * m.mean * by_second;  // NaN in the mean reaches both gradients
-  by_variance = by_variance + by_second;
-  return {by_mean * m.mean_mu + by_variance * m.variance_mu,
-          by_mean * m.mean_v + by_variance * m.variance_v};
+WG_INLINE InputGradient<V> pull_back(const Moments<V>& m, V grad_mean, V grad_variance,
+                                     V grad_second) {
+  grad_mean = grad_mean + V(2) * m.mean * grad_second;  // NaN in the mean reaches both gradients
+  grad_variance = grad_variance + grad_second;
+  return {grad_mean * m.mean_mu + grad_variance * m.variance_mu,
+          grad_mean * m.mean_v + grad_variance * m.variance_v};
 }
 
 // The chain rule from the gradients of E[phi], Var[phi] and E[phi']. By the heat equation, the
 // slope's derivative by mu is twice the mean's by v.
 template <class V>
-WG_INLINE InputGradient<V> pull_back_layer(const Moments<V>& m, V by_mean, V by_variance,
-                                           V by_slope) {
-  by_mean = nan_unless(m.mean == m.mean, by_mean);
-  return {by_mean * m.mean_mu + by_variance * m.variance_mu + V(2) * by_slope * m.mean_v,
-          by_mean * m.mean_v + by_variance * m.variance_v + by_slope * m.slope_v};
+WG_INLINE InputGradient<V> pull_back_layer(const Moments<V>& m, V grad_mean, V grad_variance,
+                                           V grad_slope) {
+  grad_mean = nan_unless(m.mean == m.mean, grad_mean);
+  return {grad_mean * m.mean_mu + grad_variance * m.variance_mu + V(2) * grad_slope * m.mean_v,
+          grad_mean * m.mean_v + grad_variance * m.variance_v + grad_slope * m.slope_v};
 }
 
 }  // namespace wg

@@ -103,55 +103,55 @@ struct Margins {
 
   // In place of `pull_back`, leaves the rest of the chain rule to that library.
   template <class T, class Team = OneLane>
-  WG_INLINE void hand_back(const double* by_mean, const double* by_factor, double scale,
-                           T* by_means, T* by_L, const Team& team = {}) const {
+  WG_INLINE void hand_back(const double* grad_mean, const double* grad_factor, double scale,
+                           T* grad_means, T* grad_L, const Team& team = {}) const {
     for (Index i = team.lane; i < count; i += Team::kLanes)
-      by_means[i] = T(scaled_sum(by_mean[i], scale));
+      grad_means[i] = T(scaled_sum(grad_mean[i], scale));
     for (Index i = 0; i < count; ++i) {
       for (Index k = team.lane; k < count; k += Team::kLanes)
-        by_L[i * count + k] = k <= i ? T(scaled_sum(by_factor[lower(i, k)], scale)) : T(0);
+        grad_L[i * count + k] = k <= i ? T(scaled_sum(grad_factor[lower(i, k)], scale)) : T(0);
     }
   }
 
   // From the gradients of `mean` and `factor` (which it overwrites) to those of M and Q.
   template <class T, class Team = OneLane>
-  WG_INLINE void pull_back(const double* by_mean, double* by_factor, Index y, T* by_M, T* by_Q,
-                           const Team& team = {}) const {
+  WG_INLINE void pull_back(const double* grad_mean, double* grad_factor, Index y, T* grad_M,
+                           T* grad_Q, const Team& team = {}) const {
     const Index q = count + 1;
     for (Index k = count - 1; k >= 0; --k) {  // the factorisation, in reverse
       const double* top = factor + lower(k, 0);
-      double* by_top = by_factor + lower(k, 0);
+      double* grad_top = grad_factor + lower(k, 0);
       const double inverse = top[k] > 0 ? 1 / top[k] : 0.0;
-      double by_pivot = by_top[k];
+      double grad_pivot = grad_top[k];
       for (Index i = count - 1; i >= k; --i) {
         const double* row = factor + lower(i, 0);
-        double* by_row = by_factor + lower(i, 0);
-        const double by_sum = k == i ? by_pivot * (0.5 * inverse) : by_row[k] * inverse;
-        by_pivot = k == i ? by_sum : by_pivot - by_sum * row[k];
+        double* by_row = grad_factor + lower(i, 0);
+        const double grad_sum = k == i ? grad_pivot * (0.5 * inverse) : by_row[k] * inverse;
+        grad_pivot = k == i ? grad_sum : grad_pivot - grad_sum * row[k];
         for (Index j = team.lane; j < k; j += Team::kLanes) {
-          by_row[j] -= by_sum * top[j];
-          by_top[j] -= by_sum * row[j];
+          by_row[j] -= grad_sum * top[j];
+          grad_top[j] -= grad_sum * row[j];
         }
       }
       team.wait();
       for (Index i = k + team.lane; i < count; i += Team::kLanes)
-        by_factor[lower(i, k)] = k == i ? by_pivot : by_factor[lower(i, k)] * inverse;
+        grad_factor[lower(i, k)] = k == i ? grad_pivot : grad_factor[lower(i, k)] * inverse;
     }
     team.wait();
     double mean_total = 0, total = 0;
     for (Index i = team.lane; i < count; i += Team::kLanes) {
       double row = 0;
       for (Index k = 0; k < count; ++k) {
-        const double share = (i == k ? 1.0 : 0.5) * by_factor[k < i ? lower(i, k) : lower(k, i)];
-        by_Q[rival[i] * q + rival[k]] = T(share);
+        const double share = (i == k ? 1.0 : 0.5) * grad_factor[k < i ? lower(i, k) : lower(k, i)];
+        grad_Q[rival[i] * q + rival[k]] = T(share);
         row += share;
       }
-      by_Q[rival[i] * q + y] = by_Q[y * q + rival[i]] = T(-row);
-      by_M[rival[i]] = T(-by_mean[i]);
-      total += row, mean_total += by_mean[i];
+      grad_Q[rival[i] * q + y] = grad_Q[y * q + rival[i]] = T(-row);
+      grad_M[rival[i]] = T(-grad_mean[i]);
+      total += row, mean_total += grad_mean[i];
     }
     total = team.sum(total), mean_total = team.sum(mean_total);
-    if (team.lane == 0) by_Q[y * q + y] = T(total), by_M[y] = T(mean_total);
+    if (team.lane == 0) grad_Q[y * q + y] = T(total), grad_M[y] = T(mean_total);
   }
 };
 
@@ -215,20 +215,20 @@ WG_INLINE auto walk(const Margins& margins, Steps steps, Word word) {
 
 // Calls add_mean(i, g) and add_factor(lower(i, k), g) with this point's share of each gradient.
 template <class Steps, class V, class AddMean, class AddFactor>
-WG_INLINE void walk_back(const Margins& margins, Steps steps, V by_log_weight, AddMean add_mean,
+WG_INLINE void walk_back(const Margins& margins, Steps steps, V grad_log_weight, AddMean add_mean,
                          AddFactor add_factor) {
   for (Index i = margins.count - 1; i >= 0; --i) {
-    V by_noise = V(0);
+    V grad_noise = V(0);
     for (Index k = i + 1; k < margins.count; ++k) {
-      by_noise = by_noise + V(margins.factor[lower(k, i)]) * steps[k].response;
+      grad_noise = grad_noise + V(margins.factor[lower(k, i)]) * steps[k].response;
     }
     const double pivot = margins.factor[lower(i, i)];
-    const V by_centre = (by_log_weight + by_noise * steps[i].response) * steps[i].hazard *
-                        V(pivot > 0 ? 1 / pivot : 0.0);
-    steps[i].response = by_centre;
-    add_mean(i, by_centre);
-    for (Index k = 0; k < i; ++k) add_factor(lower(i, k), by_centre * steps[k].noise);
-    add_factor(lower(i, i), -by_centre * steps[i].score);
+    const V grad_centre = (grad_log_weight + grad_noise * steps[i].response) * steps[i].hazard *
+                          V(pivot > 0 ? 1 / pivot : 0.0);
+    steps[i].response = grad_centre;
+    add_mean(i, grad_centre);
+    for (Index k = 0; k < i; ++k) add_factor(lower(i, k), grad_centre * steps[k].noise);
+    add_factor(lower(i, i), -grad_centre * steps[i].score);
   }
 }
 

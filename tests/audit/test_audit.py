@@ -77,7 +77,7 @@ def test_the_caution_is_kept_and_checked_with_no_detector(tmp_path):
     assert caught[0].filename == __file__
     cert = wg.Certificate.load(tmp_path / "cert")
     assert re.search("time series.*not independent", " ".join(str(cert).split()))
-    with mock.patch.multiple(audit_package, copied_rows=None, Cells=None):
+    with mock.patch.multiple(audit_package, audit=None, refuse_overlap=None, holds_some=None):
         assert wg.verify(cert, model, x, y)
     for edit in ({"dependence": ()}, {"copied_rows": 5}):
         with pytest.raises(wg.VerificationError, match="cautions about dependent rows"):

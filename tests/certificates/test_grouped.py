@@ -14,8 +14,7 @@ from torch import nn
 import widegauss as wg
 from widegauss.certificates.kind import Kind
 from widegauss.data.examples import Examples
-from widegauss.data.groups import GroupSplit, group_numbers
-from widegauss.data.split import random_split
+from widegauss.data.split import Split, group_numbers, random_split
 from widegauss.sklearn import CertifiedClassifier
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::widegauss.RedrawWarning")
@@ -85,8 +84,8 @@ def test_a_forgery_whose_arithmetic_is_right_fails(plain, key, factor, cause):
 
 
 def test_the_estimator_holds_whole_groups_out_and_its_bound_is_true(fitted):
-    cert, rest = fitted.certificate_, GroupSplit(group_numbers(GROUPS, len(X)), 0.5, fitted.seed_)
-    counted = np.isin(range(len(X)), rest.rows()[1])
+    cert, rest = fitted.certificate_, Split(0.5, fitted.seed_, group_numbers(GROUPS, len(X)))
+    counted = np.isin(range(len(X)), rest.rows(len(X))[1])
     assert GROUPS[counted].nunique() == 100 == GROUPS[~counted].nunique()
     wrong = fitted.predict(X) != Y
     assert cert.bound == pytest.approx(chernoff(wrong[counted], GROUPS[counted], 0.035))

@@ -14,7 +14,8 @@ import widegauss as wg
 from widegauss.certificates.inequalities import binomial_bound
 from widegauss.certificates.kind import Kind
 from widegauss.certificates.kinds import draw
-from widegauss.data.examples import UNKNOWN, Examples
+from widegauss.data.examples import Examples
+from widegauss.data.tensors import UNKNOWN
 from widegauss.nn.gaussian import gaussians
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.TrainingWarning")

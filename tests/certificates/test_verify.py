@@ -8,7 +8,7 @@ from tasks import trained
 
 import widegauss as wg
 from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
-from widegauss.nn.formats.format2 import weights_hash
+from widegauss.nn.description import weights_hash
 
 
 @pytest.fixture(scope="module")

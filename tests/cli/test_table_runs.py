@@ -13,8 +13,8 @@ from loans import loans
 from scipy.stats import beta
 
 import widegauss as wg
-from widegauss.cli.recipes import built_in_recipes
-from widegauss.data import table
+from widegauss.apps.cli.recipes import built_in_recipes
+from widegauss.apps.tables import csv_file as table
 from widegauss.data.split import random_split
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import Activation
-from widegauss.ops._registration.dispatch import wanted
 from widegauss.ops.selftest import Inputs, relative_error
 from widegauss.reference.lattice import lattice_steps
 
@@ -37,15 +36,15 @@ class Comparison:
         name: str,
         tensors: Sequence[Tensor],
         options: Sequence[Any],
-        twin: Callable[..., Any],
+        plain: Callable[..., Any],
         needs: int,
     ) -> float:
         leaves = [t.detach().double().requires_grad_() for t in tensors]
-        exact = twin(*leaves)
+        exact = plain(*leaves)
         exact = [exact] if isinstance(exact, Tensor) else list(exact)
         draw = Inputs(tensors[-1].dtype, seed=1)
         incoming = [draw.normal(*result.shape) for result in exact]
-        chosen = [leaves[i] for i in wanted(needs)]
+        chosen = [leaf for i, leaf in enumerate(leaves) if needs >> i & 1]
         gradients = torch.autograd.grad(exact, chosen, [by.double() for by in incoming])
         found = self._call(name, *tensors, *options)
         found += self._call(f"{name}_backward", *incoming, *tensors, *options, needs)
@@ -67,7 +66,7 @@ class Comparison:
             "layer_moments",
             hidden,
             (phi.kind, phi.parameter),
-            lambda *t: reference.activations.layer_moments(*t, phi),
+            lambda *t: reference.activation.layer_moments(*t, phi),
             needs,
         )
 
@@ -89,9 +88,9 @@ class Comparison:
         M, Q, target = problem
         seed = torch.tensor(-(2**40) - 3)
         steps = torch.tensor(lattice_steps(points, M.shape[1] - 2), dtype=torch.int64)
-        twin = reference.log_correct_probability if log_correct else reference.error_probability
+        plain = reference.log_correct_probability if log_correct else reference.error_probability
         leaves = [t.detach().double().requires_grad_() for t in (M, Q)]
-        exact = twin(leaves[0], leaves[1], target, points=points, seed=seed)
+        exact = plain(leaves[0], leaves[1], target, points=points, seed=seed)
         args = (M, Q, target, seed, steps, points, log_correct)
         found = [t for on in (False, True) for t in self._call("error_probability", *args, on)]
         return relative_error(found, [exact, exact, *torch.autograd.grad(exact.sum(), leaves)])

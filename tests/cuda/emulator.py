@@ -172,9 +172,13 @@ class Emulator:
         out = [_like(layer[2], *shape), _like(layer[2], *shape, *(() if diagonal else shape[1:]))]
         return self._run("output_moments", layer[0].dtype, layer, out, (kind, diagonal), parameter)
 
-    def output_moments_backward(self, by_M, by_Q, *args):
+    def output_moments_backward(self, grad_M, grad_Q, *args):
         *layer, kind, parameter, diagonal, needs = args
-        tensors = (by_M.contiguous(), (by_Q if diagonal else by_Q + by_Q.mT).contiguous(), *layer)
+        tensors = (
+            grad_M.contiguous(),
+            (grad_Q if diagonal else grad_Q + grad_Q.mT).contiguous(),
+            *layer,
+        )
         out, op = _gradients(layer, needs), "output_moments_backward"
         return self._run(op, layer[0].dtype, tensors, out, (kind, diagonal), parameter)
 
@@ -213,11 +217,14 @@ class Emulator:
         inputs = _by_tensor(means, *lists)
         return self._run("total_gaussian_kl", means[0].dtype, inputs, out, [len(means)])[0]
 
-    def total_gaussian_kl_backward(self, by_out, means, ratios, *priors):
-        by_means, by_ratios = _gradients(means, -1), _gradients(ratios, -1)
-        inputs, out = [by_out, *_by_tensor(means, ratios, *priors)], _by_tensor(by_means, by_ratios)
-        self._run("total_gaussian_kl_backward", by_out.dtype, inputs, out, [len(means)])
-        return [*by_means, *by_ratios]
+    def total_gaussian_kl_backward(self, grad_out, means, ratios, *priors):
+        grad_means, grad_ratios = _gradients(means, -1), _gradients(ratios, -1)
+        inputs, out = (
+            [grad_out, *_by_tensor(means, ratios, *priors)],
+            _by_tensor(grad_means, grad_ratios),
+        )
+        self._run("total_gaussian_kl_backward", grad_out.dtype, inputs, out, [len(means)])
+        return [*grad_means, *grad_ratios]
 
     def _kl(self, op, incoming, operands, out):
         size = next((t.numel() for t in operands if t.dim()), 1)
@@ -227,9 +234,9 @@ class Emulator:
     def gaussian_kl(self, *operands):
         return self._kl("gaussian_kl", (), operands, [_like(operands[0])])[0]
 
-    def gaussian_kl_backward(self, by_out, *args):
+    def gaussian_kl_backward(self, grad_out, *args):
         *operands, needs = args
-        return self._kl("gaussian_kl_backward", (by_out,), operands, _gradients(operands, needs))
+        return self._kl("gaussian_kl_backward", (grad_out,), operands, _gradients(operands, needs))
 
     def standard_normal(self, seed, where, rows, count, units, dtype):
         out = [torch.empty(rows, count, units, dtype=dtype)]

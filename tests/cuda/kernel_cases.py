@@ -1,4 +1,4 @@
-"""Awkward inputs for every kernel, shared by the emulator's tests and the card's.
+"""Awkward inputs for every kernel, shared by the emulator's tests and the GPU's.
 
 Each case takes a `Comparison` and an `Inputs`, and returns its relative error.
 """
@@ -9,9 +9,10 @@ import torch
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
 from widegauss.ops.selftest import relative_error
-from widegauss.reference.kl_inverse import invkl_objective, upper_bound
+from widegauss.reference.divergence import invkl_objective
+from widegauss.reference.divergence import kl_inverse as upper_bound
 from widegauss.reference.lattice import steps_on
-from widegauss.reference.probability import margins
+from widegauss.reference.orthant import margins
 
 RELU = resolve("relu")
 PHIS = [LeakyReLU(0.2) if name == "leaky_relu" else resolve(name) for name in ACTIVATIONS]
@@ -175,14 +176,14 @@ def log_correct_far_in_the_tail(compare, draw, classes):
     return compare.error_probability((M, Q, target), 70, True)
 
 
-def with_slopes(twin, first, second, *rest, **options):
+def with_slopes(plain, first, second, *rest, **options):
     """The twin's result in float64, and its derivatives by the first two arguments."""
     pair = [t.detach().double().requires_grad_() for t in (first, second)]
-    result = twin(*pair, *rest, **options)
+    result = plain(*pair, *rest, **options)
     return [result, *torch.autograd.grad(result.sum(), pair)]
 
 
-TWINS = {False: reference.error_probability, True: reference.log_correct_probability}
+REFERENCES = {False: reference.error_probability, True: reference.log_correct_probability}
 
 
 @case((3, 4, 33, False), (4, 37, 7, True))
@@ -190,7 +191,7 @@ def factored_error_probability(compare, draw, rows, classes, points, log_correct
     """The kernel is given all but the first row."""
     M, Q, target = draw.classification(rows, classes)
     seed, steps = torch.tensor(5), steps_on(M.device, points, classes - 2)
-    exact = with_slopes(TWINS[log_correct], M, Q, target, points=points, seed=seed)
+    exact = with_slopes(REFERENCES[log_correct], M, Q, target, points=points, seed=seed)
     pair = [t[1:].double().requires_grad_() for t in (M, Q)]
     means, covariance = margins(*pair, target[1:])
     factored = [means, torch.linalg.cholesky(covariance)]
@@ -209,7 +210,7 @@ def diagonal_error_probability(compare, draw, rows, classes, points, lead):
     M[torch.arange(rows), target] += lead
     errors = []
     for log_correct in (False, True) if lead >= 0 else (True,):
-        exact = with_slopes(TWINS[log_correct], M, D + 1, target, points=points)
+        exact = with_slopes(REFERENCES[log_correct], M, D + 1, target, points=points)
         args = ("diagonal_error_probability", M, D + 1, target, points, log_correct)
         found = compare._call(*args, False) + compare._call(*args, True)
         errors.append(relative_error(found, [exact[0], *exact]))

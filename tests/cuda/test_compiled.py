@@ -1,4 +1,4 @@
-"""With no card, pip's nvcc builds the library that a card would get, and a later run loads it."""
+"""With no GPU, pip's nvcc builds the library that a GPU would get, and a later run loads it."""
 
 import json
 import re
@@ -33,8 +33,8 @@ print(json.dumps([name for name in names if has_kernel(name, "CUDA")]))
 def library():
     if cuda_plan.pip_nvcc() is None:
         missing(f"there is no nvcc from {cuda_plan.INSTALL}")
-    cards = ";".join(f"{number / 10:.1f}" for number in ARCHITECTURES)
-    variables = {"TORCH_CUDA_ARCH_LIST": cards, "CUDA_HOME": "", "CUDA_PATH": ""}
+    gpus = ";".join(f"{number / 10:.1f}" for number in ARCHITECTURES)
+    variables = {"TORCH_CUDA_ARCH_LIST": gpus, "CUDA_HOME": "", "CUDA_PATH": ""}
     output = python("-m", "widegauss", "build", "--device", "cuda", **variables)
     return Path(output.splitlines()[0].partition(" are in ")[2])
 

@@ -15,9 +15,9 @@ from widegauss.ops.selftest import Inputs
 
 pytestmark = pytest.mark.toolchain
 
-# The first is a card's. The second gives small inputs long slices, as large ones have on a card,
+# The first is a GPU's. The second gives small inputs long slices, as large ones have on a GPU,
 # and a grid that overflows.
-GEOMETRIES = {"card": {}, "narrow": {"wanted_blocks": 2, "grid_limit": 3}}
+GEOMETRIES = {"gpu": {}, "narrow": {"wanted_blocks": 2, "grid_limit": 3}}
 
 
 @pytest.fixture(scope="module")

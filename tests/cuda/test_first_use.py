@@ -7,7 +7,7 @@ from contextlib import closing
 import emulator
 import pytest
 import torch
-from pretend_card import CARD, PretendCard
+from pretend_gpu import GPU, PretendGpu
 
 from widegauss import native
 from widegauss.ops import selftest
@@ -16,8 +16,8 @@ from widegauss.ops import selftest
 @pytest.mark.toolchain
 def test_it_launches_every_compiled_kernel_and_passes(plain_program, tmp_path, monkeypatch):
     monkeypatch.setitem(emulator.OPTIONS, "SHIM_LAUNCHES", str(tmp_path / "launches"))
-    with closing(emulator.Emulator(plain_program)) as library, PretendCard(library):
-        assert selftest.faults(CARD) == []
+    with closing(emulator.Emulator(plain_program)) as library, PretendGpu(library):
+        assert selftest.faults(GPU) == []
     launched = {int(address, 16) for address in (tmp_path / "launches").read_text().split()}
     symbols = subprocess.check_output(["nm", "--demangle", plain_program], text=True)
     kernels = re.findall(r"^(\w+) \w void [\w: ()]+::(\w+_kernel\b[^(]*)\(.*\)$", symbols, re.M)
@@ -56,7 +56,7 @@ FAULTS = {
     "bfloat16": (FORWARD, lambda mean, *_: mean.dtype == torch.bfloat16, 1e-3),
     "stride-0 var": (FORWARD, lambda mean, var, *_: var.stride(1) == 0, 1e-3),
     "scalar deviation": (BACKWARD, lambda *args: args[5].stride() == (0, 0), 1e-3),
-    "diagonal": (BACKWARD, lambda by_M, by_Q, *_: by_Q.dim() == 2, 1e-3),
+    "diagonal": (BACKWARD, lambda grad_M, grad_Q, *_: grad_Q.dim() == 2, 1e-3),
     "two panels": (FORWARD, lambda mean, var, weight, *_: len(weight) > 128, 1e-3),
     "transposed": ("activation_moments", lambda mean, *_: mean.stride(0) == 1, 1e-3),
     "no slopes": ("error_probability", lambda *args: not args[-1], 1e-3),
@@ -71,6 +71,6 @@ def test_it_finds_a_planted_fault(fault, monkeypatch):
     name, dtype = op.removesuffix("_backward"), torch.float64 if "64" in fault else torch.float32
     monkeypatch.setattr(selftest, "TOLERANCES", {dtype: selftest.TOLERANCES[dtype]})
     monkeypatch.setattr(selftest, "CHECKS", {name: selftest.CHECKS[name]})
-    with PretendCard(Faulty(op, condition, size)):
-        faults = selftest.faults(CARD)
+    with PretendGpu(Faulty(op, condition, size)):
+        faults = selftest.faults(GPU)
     assert [found.partition(" is off by ")[0] for found in faults] == ([name] if size else [])

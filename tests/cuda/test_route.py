@@ -1,4 +1,4 @@
-"""The Python that a card would take: whole runs on the emulated kernels, and the cost of a step."""
+"""The Python that a GPU would take: whole runs on the emulated kernels, and the cost of a step."""
 
 from collections import Counter
 from contextlib import closing
@@ -6,13 +6,13 @@ from contextlib import closing
 import pytest
 import torch
 from emulator import Emulator
-from pretend_card import CARD, PretendCard
+from pretend_gpu import GPU, PretendGpu
 from sklearn.datasets import load_digits
 
 import widegauss as wg
 from widegauss import native
-from widegauss.cli import runs
-from widegauss.cli.recipes import read_recipe
+from widegauss.apps.cli import runs
+from widegauss.apps.cli.recipes import read_recipe
 from widegauss.reference import lattice
 
 pytestmark = pytest.mark.filterwarnings(
@@ -49,7 +49,7 @@ def digits():
 
 @pytest.fixture
 def cpu_kernels():
-    """They stand in for the card's where only the Python around them is on test."""
+    """They stand in for the GPU's where only the Python around them is on test."""
     return native.kernels(torch.device("cpu"))
 
 
@@ -58,35 +58,35 @@ def test_a_recipe_trains_and_certifies_on_the_emulated_kernels(plain_program, tm
     (tmp_path / "small.toml").write_text(RECIPE)
     recipe = read_recipe(tmp_path / "small.toml")
     on_cpu = runs.train_run(recipe, out=tmp_path / "cpu", progress=False)
-    with closing(Emulator(plain_program)) as library, PretendCard(library) as card:
-        on_card = runs.train_run(recipe, out=tmp_path / "card", device="cuda", progress=False)
+    with closing(Emulator(plain_program)) as library, PretendGpu(library) as gpu:
+        on_gpu = runs.train_run(recipe, out=tmp_path / "gpu", device="cuda", progress=False)
         runs.verify_run(on_cpu.folder, device="cuda")
-    runs.verify_run(on_card.folder)
+    runs.verify_run(on_gpu.folder)
 
-    launches = Counter(card.launches)
+    launches = Counter(gpu.launches)
     steps = launches["output_moments_backward"]
     assert steps >= 50 and launches["error_probability"] >= steps
     assert launches["conditional_moments"] > 0 and any("kl" in name for name in launches)
 
-    nets = [wg.load(run.folder / "model.safetensors") for run in (on_card, on_cpu)]
+    nets = [wg.load(run.folder / "model.safetensors") for run in (on_gpu, on_cpu)]
     torch.testing.assert_close(nets[0].weights(), nets[1].weights(), rtol=0, atol=1e-3)
-    assert on_card.certificate.kl == pytest.approx(on_cpu.certificate.kl, rel=1e-3)
+    assert on_gpu.certificate.kl == pytest.approx(on_cpu.certificate.kl, rel=1e-3)
     # Each certificate makes its own draws: five deviations of the gap between two.
-    assert on_card.certificate.bound == pytest.approx(on_cpu.certificate.bound, abs=0.03)
-    assert on_card.certificate.bound < 0.5
+    assert on_gpu.certificate.bound == pytest.approx(on_cpu.certificate.bound, abs=0.03)
+    assert on_gpu.certificate.bound < 0.5
 
     x, y = load_digits(return_X_y=True)
-    with closing(Emulator(plain_program)) as library, PretendCard(library):
-        error = wg.evaluate(nets[1].to(CARD), x, y, passes=4, seed=1)
+    with closing(Emulator(plain_program)) as library, PretendGpu(library):
+        error = wg.evaluate(nets[1].to(GPU), x, y, passes=4, seed=1)
     same_net = wg.load(on_cpu.folder / "model.safetensors")
     assert error == pytest.approx(wg.evaluate(same_net, x, y, passes=4, seed=1), abs=3e-4)
 
 
 def log_of_fit(library, x, y, steps, model, options):
-    with PretendCard(library) as card:
-        net = wg.WideNet(64, 32, int(y.max()) + 1, seed=0, **model).to(CARD)
+    with PretendGpu(library) as gpu:
+        net = wg.WideNet(64, 32, int(y.max()) + 1, seed=0, **model).to(GPU)
         wg.fit(net, x, y, epochs=1, batch_size=len(x) // steps, progress=False, **options)
-    return Counter(card.ops), Counter(card.waits)
+    return Counter(gpu.ops), Counter(gpu.waits)
 
 
 def cost_of_a_step(library, x, y, model=None, **options):
@@ -117,7 +117,7 @@ def test_a_step_is_at_most_40_ops(case, classes, digits, cpu_kernels):
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("case", STEPS)
-def test_a_step_never_waits_for_the_card(case, backend, digits, cpu_kernels, monkeypatch):
+def test_a_step_never_waits_for_the_gpu(case, backend, digits, cpu_kernels, monkeypatch):
     monkeypatch.setenv("WIDEGAUSS_BACKEND", backend)
     ops, waits = cost_of_a_step(cpu_kernels, digits[0], digits[1] % 3, **STEPS[case])
     assert ops and not waits
@@ -138,14 +138,14 @@ def test_a_planted_wait_is_seen(wait, digits, cpu_kernels):
 
 
 def test_tensors_from_both_devices_are_refused():
-    with PretendCard(), pytest.raises(RuntimeError, match="same device"):
-        torch.ones(2, device=CARD) + torch.ones(2)
+    with PretendGpu(), pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=GPU) + torch.ones(2)
 
 
 @pytest.mark.parametrize("data_on", ["cpu", "cuda"])
-def test_the_card_may_be_the_default_device(data_on, digits, cpu_kernels):
+def test_the_gpu_may_be_the_default_device(data_on, digits, cpu_kernels):
     def run(device):
-        x, y = (t[:400].to(data_on if device == CARD else device) for t in digits)
+        x, y = (t[:400].to(data_on if device == GPU else device) for t in digits)
         with torch.device(device):  # what torch.set_default_device enters for good
             net = wg.WideNet(64, 32, 10, prior_std=0.1, seed=0)
             rest = wg.learn_prior(net, x, y, standardize=True, epochs=2, lr=0.05, progress=False)
@@ -155,8 +155,8 @@ def test_the_card_may_be_the_default_device(data_on, digits, cpu_kernels):
         assert net.device == device
         return certificate.kl
 
-    with PretendCard(cpu_kernels):
-        kl = run(CARD)
+    with PretendGpu(cpu_kernels):
+        kl = run(GPU)
     assert kl == pytest.approx(run(torch.device("cpu")), rel=1e-2)
 
 

@@ -1,4 +1,4 @@
-"""Each feature keeps its tensors on one device, and gives on a card what it gives on the CPU."""
+"""Each feature keeps its tensors on one device, and gives on a GPU what it gives on the CPU."""
 
 import copy
 from contextlib import nullcontext
@@ -7,13 +7,13 @@ import pytest
 import tasks
 import torch
 from loans import loans
-from pretend_card import CARD, PretendCard
+from pretend_gpu import GPU, PretendGpu
 from torch.utils.data import DataLoader, TensorDataset
 
 import widegauss as wg
 from widegauss import native
-from widegauss.cli import runs
-from widegauss.cli.recipes import read_recipe
+from widegauss.apps.cli import runs
+from widegauss.apps.cli.recipes import read_recipe
 from widegauss.sklearn import CertifiedClassifier
 
 pytestmark = pytest.mark.filterwarnings(
@@ -147,37 +147,37 @@ every_feature = pytest.mark.parametrize(
 
 
 @every_feature
-def test_a_card_gives_what_the_cpu_gives(feature, tmp_path, monkeypatch):
+def test_a_gpu_gives_what_the_cpu_gives(feature, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cpu = torch.device("cpu")
-    with PretendCard(native.kernels(cpu)) as card:
-        found = on_cpu(feature(CARD))
-    assert card.ops or feature is estimator
+    with PretendGpu(native.kernels(cpu)) as gpu:
+        found = on_cpu(feature(GPU))
+    assert gpu.ops or feature is estimator
     torch.testing.assert_close(found, feature(cpu), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("feature", [table_run, estimator])
-def test_tables_with_the_card_as_the_default_device(feature, tmp_path, monkeypatch):
+def test_tables_with_the_gpu_as_the_default_device(feature, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cpu = torch.device("cpu")
-    with PretendCard(native.kernels(cpu)), torch.device(CARD):
-        found = feature(CARD)
+    with PretendGpu(native.kernels(cpu)), torch.device(GPU):
+        found = feature(GPU)
     assert found == feature(cpu)
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("setting", ["default device", "fallback"])
 @every_feature
-def test_on_a_real_card(feature, setting, tmp_path, monkeypatch):
-    """Its random numbers are not the CPU's, so both runs are on the card."""
+def test_on_a_real_gpu(feature, setting, tmp_path, monkeypatch):
+    """Its random numbers are not the CPU's, so both runs are on the GPU."""
     monkeypatch.chdir(tmp_path)
-    expected = on_cpu(feature(CARD))
+    expected = on_cpu(feature(GPU))
     for checkpoint in tmp_path.glob("*.ckpt"):
         checkpoint.unlink()
     if setting == "fallback":
         monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
-    with torch.device(CARD) if setting == "default device" else nullcontext():
-        found = on_cpu(feature(CARD))
+    with torch.device(GPU) if setting == "default device" else nullcontext():
+        found = on_cpu(feature(GPU))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 

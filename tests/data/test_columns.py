@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from widegauss.data.schema import Column, Schema, learn_classes, learn_columns
+from widegauss.apps.tables.columns import Column, learn_columns
+from widegauss.apps.tables.schema import Schema, learn_classes
 
 pytestmark = pytest.mark.filterwarnings("error")
 DAYS = 17_000 + 37 * np.arange(40)

@@ -10,8 +10,8 @@ from torch.utils import data
 
 import widegauss as wg
 from widegauss._utils.tails import log_binomial_tail, log_hypergeometric_tail
+from widegauss.audit.overlap import check_split_is_random
 from widegauss.data.examples import as_examples
-from widegauss.data.split import check_split_is_random
 
 X, Y = blobs(40)
 PAIRS = data.TensorDataset(X, Y)

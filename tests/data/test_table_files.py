@@ -5,10 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from widegauss.data import table
-from widegauss.data.cells import as_number, as_spreadsheet_text
-from widegauss.data.schema import Column, Schema, learn_classes, learn_columns
-from widegauss.data.table import TableFile
+from widegauss.apps.tables import csv_file as table
+from widegauss.apps.tables.cells import as_number, as_spreadsheet_text
+from widegauss.apps.tables.columns import Column, learn_columns
+from widegauss.apps.tables.csv_file import TableFile
+from widegauss.apps.tables.schema import Schema, learn_classes
 
 CLEAN = """\
 age,income,member,city,label

@@ -40,9 +40,9 @@ struct Driver {
 
     const Pair<T> out{result(kRows * q), result(kRows * q * q)};
     kernels.output_moments(hidden, top, false, out);
-    const OutputGradient<T> by_out{out.first, out.second, false};
-    const Pair<T> by_hidden = two(kRows * kUnits);
-    kernels.output_moments_backward(hidden, top, by_out, by_hidden, two(q * kUnits));
+    const OutputGradient<T> grad_out{out.first, out.second, false};
+    const Pair<T> grad_hidden = two(kRows * kUnits);
+    kernels.output_moments_backward(hidden, top, grad_out, grad_hidden, two(q * kUnits));
     kernels.network_moments(first, top, true, two(kRows * q));
     kernels.conditional_moments(hidden, top, {&kSeed, 0, 0, 0, 0, 6}, two(kRows * 6 * q));
 

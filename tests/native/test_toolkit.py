@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from widegauss.cli import kernels as commands
+from widegauss.apps.cli import kernels as commands
 from widegauss.native import (
     BuildError,
     FallbackWarning,
@@ -16,7 +16,7 @@ from widegauss.native import (
     trial,
 )
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 def script(path, body):
@@ -85,14 +85,14 @@ def test_the_extra_is_not_offered_to_a_torch_that_it_cannot_serve(monkeypatch):
         cuda_plan.find_toolkit()
 
 
-def test_an_unknown_card_gets_ptx_and_an_old_one_nothing(tmp_path):
+def test_an_unknown_gpu_gets_ptx_and_an_old_one_nothing(tmp_path):
     toolkit(tmp_path, "13.0")
     library = cuda_library.built_for([70, 80, 120])
     assert re.findall(r"-gencode=(\S+)", library.path.read_text()) == [
         "arch=compute_80,code=sm_80",
         "arch=compute_90,code=compute_90",
     ]
-    assert [card for card in (70, 75, 80, 86, 90, 120) if library.runs_on(card)] == [
+    assert [gpu for gpu in (70, 75, 80, 86, 90, 120) if library.runs_on(gpu)] == [
         80,
         86,
         90,
@@ -103,16 +103,16 @@ def test_an_unknown_card_gets_ptx_and_an_old_one_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "cards", "with_ptx"),
+    ("given", "gpus", "with_ptx"),
     [
         ("8.0;9.0", [80, 90], []),
         (" 7.5 9.0a, 12.0+PTX;", [75, 90, 120], [120]),
         ("Ampere;9.0", [80, 86, 90], [86]),
     ],
 )
-def test_the_list_of_architectures(given, cards, with_ptx, monkeypatch):
+def test_the_list_of_architectures(given, gpus, with_ptx, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", given)
-    assert architectures.listed() == (cards, with_ptx)
+    assert architectures.listed() == (gpus, with_ptx)
 
 
 def test_the_glibc_clash_is_named(tmp_path):
@@ -132,8 +132,8 @@ def test_nvcc_gets_the_compiler_behind_a_launcher(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """The capability of each card. Any file loads as a library, and passes its self-test."""
+def gpus(monkeypatch):
+    """The capability of each GPU. Any file loads as a library, and passes its self-test."""
     capabilities = [(9, 0)]
     monkeypatch.setattr(loader, "_backends", {})
     monkeypatch.setattr(loader, "_cuda_library", loader._cuda_library.__wrapped__)
@@ -142,7 +142,7 @@ def cards(monkeypatch):
     for name, stand_in in {
         "device_count": lambda: len(capabilities),
         "get_device_capability": lambda device: capabilities[getattr(device, "index", device)],
-        "get_device_name": lambda device: "a card",
+        "get_device_name": lambda device: "a GPU",
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device: None,
     }.items():
@@ -151,7 +151,7 @@ def cards(monkeypatch):
 
 
 @pytest.fixture
-def build_with_no_card(monkeypatch):
+def build_with_no_gpu(monkeypatch):
     """Runs `widegauss build --device cuda`, and lists the devices that it went on to load."""
 
     def run(listed):
@@ -169,26 +169,26 @@ def build_with_no_card(monkeypatch):
 def falls_back_or_raises(monkeypatch, reason):
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "auto")
     with pytest.warns(FallbackWarning, match=reason):
-        assert loader.kernels(CARD) is None
+        assert loader.kernels(GPU) is None
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "native")
     with pytest.raises(BuildError, match=reason):
-        loader.kernels(CARD)
+        loader.kernels(GPU)
 
 
-def test_with_no_toolkit_the_warning_gives_the_command(cards, monkeypatch):
+def test_with_no_toolkit_the_warning_gives_the_command(gpus, monkeypatch):
     falls_back_or_raises(monkeypatch, r'there is no nvcc .* `pip install torch "cuda-toolkit\[')
 
 
-def test_a_failed_self_test_falls_back_or_raises(cards, monkeypatch, tmp_path):
+def test_a_failed_self_test_falls_back_or_raises(gpus, monkeypatch, tmp_path):
     toolkit(tmp_path, "13.0")
     monkeypatch.setattr(trial, "_find_faults", lambda device: ["gaussian_kl is off by inf"])
-    falls_back_or_raises(monkeypatch, "self-test on a card: gaussian_kl is off by inf")
+    falls_back_or_raises(monkeypatch, "self-test on a GPU: gaussian_kl is off by inf")
 
 
 @pytest.mark.parametrize("built_ahead", [False, True])
-def test_an_old_card_does_not_disable_the_others(built_ahead, cards, monkeypatch, tmp_path):
+def test_an_old_gpu_does_not_disable_the_others(built_ahead, gpus, monkeypatch, tmp_path):
     nvcc = toolkit(tmp_path, "13.0")
-    cards[:] = [(6, 1), (9, 0)]
+    gpus[:] = [(6, 1), (9, 0)]
     if built_ahead:
         cuda_library.built_for([90])
         nvcc.unlink()
@@ -196,40 +196,40 @@ def test_an_old_card_does_not_disable_the_others(built_ahead, cards, monkeypatch
     assert loader.kernels(torch.device("cuda", 1)) is torch.ops.widegauss_cuda
 
 
-@pytest.mark.parametrize(("card", "served"), [((8, 6), True), ((12, 0), True), ((7, 5), False)])
-def test_a_build_with_no_card_serves_a_run_with_no_compiler(
-    card, served, cards, build_with_no_card, monkeypatch, tmp_path, capsys
+@pytest.mark.parametrize(("gpu", "served"), [((8, 6), True), ((12, 0), True), ((7, 5), False)])
+def test_a_build_with_no_gpu_serves_a_run_with_no_compiler(
+    gpu, served, gpus, build_with_no_gpu, monkeypatch, tmp_path, capsys
 ):
     nvcc = toolkit(tmp_path, "13.0")
-    assert build_with_no_card("6.1;8.0;9.0+PTX") == [torch.device("cpu")]
+    assert build_with_no_gpu("6.1;8.0;9.0+PTX") == [torch.device("cpu")]
     output = capsys.readouterr()
     assert "for sm_80, sm_90, compute_90" in output.out and "sm_61, so that is left" in output.err
     nvcc.unlink()
-    cards[:] = [card]
+    gpus[:] = [gpu]
     if served:
-        assert loader.kernels(CARD) is torch.ops.widegauss_cuda
+        assert loader.kernels(GPU) is torch.ops.widegauss_cuda
     else:
         falls_back_or_raises(monkeypatch, "there is no nvcc")
 
 
-def test_build_tries_again_after_a_failure(build_with_no_card, tmp_path):
+def test_build_tries_again_after_a_failure(build_with_no_gpu, tmp_path):
     toolkit(tmp_path, "13.0", "echo 'error: out of cheese'; exit 1")
     for _ in range(2):
         with pytest.raises(BuildError, match=r"build\.log$"):
-            build_with_no_card("9.0")
+            build_with_no_gpu("9.0")
     with pytest.raises(BuildError, match="That was an earlier build"):
-        cuda_library.for_cards([90])
+        cuda_library.for_gpus([90])
 
 
-@pytest.mark.parametrize(("listed", "message"), [("", "no card is visible"), ("sm_90", "'sm_90'")])
-def test_build_needs_a_card_or_a_list(listed, message, build_with_no_card):
+@pytest.mark.parametrize(("listed", "message"), [("", "no GPU is visible"), ("sm_90", "'sm_90'")])
+def test_build_needs_a_gpu_or_a_list(listed, message, build_with_no_gpu):
     with pytest.raises(BuildError, match=f"(?=.*TORCH_CUDA_ARCH_LIST).*{message}"):
-        build_with_no_card(listed)
+        build_with_no_gpu(listed)
 
 
-def test_a_first_call_under_capture_raises_and_settles_nothing(cards, monkeypatch):
+def test_a_first_call_under_capture_raises_and_settles_nothing(gpus, monkeypatch):
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "auto")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="run the step once before capturing"):
-        loader.kernels(CARD)
-    assert CARD not in loader._backends
+        loader.kernels(GPU)
+    assert GPU not in loader._backends

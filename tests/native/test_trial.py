@@ -6,12 +6,12 @@ import torch
 from widegauss.native import BuildError, cache, loader, trial
 from widegauss.ops import selftest
 
-CARD, OPS = torch.device("cuda", 0), object()
+GPU, OPS = torch.device("cuda", 0), object()
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 
 
 class Bench:
-    """A library file, and a card that stays lost once `error` is set."""
+    """A library file, and a GPU that stays lost once `error` is set."""
 
     def __init__(self, folder, monkeypatch):
         self.library, self.monkeypatch = folder / "cuda-0" / "library.so", monkeypatch
@@ -27,15 +27,15 @@ class Bench:
 
     def crash(self):
         self.error = ILLEGAL
-        self.synchronize(CARD)
+        self.synchronize(GPU)
 
-    def run(self, outcome=list, card="a card"):
+    def run(self, outcome=list, gpu="a GPU"):
         def find_faults(device):
             self.trials += 1
             return outcome()
 
         self.monkeypatch.setattr(trial, "_find_faults", find_faults)
-        trial.require_pass(OPS, CARD, self.library, card)
+        trial.require_pass(OPS, GPU, self.library, gpu)
 
 
 @pytest.fixture
@@ -58,16 +58,16 @@ def test_the_library_serves_the_trial_alone_and_no_mode_reaches_it(bench, monkey
     monkeypatch.setattr(loader, "_backends", {})
     seen = []
     with torch.inference_mode():
-        bench.run(lambda: seen.extend([loader.kernels(CARD), torch.is_grad_enabled()]) or [])
+        bench.run(lambda: seen.extend([loader.kernels(GPU), torch.is_grad_enabled()]) or [])
     assert seen == [OPS, True] and trial.on_trial.ops is None and not loader._backends
 
 
-def test_a_pass_holds_for_one_build_and_one_kind_of_card(bench):
+def test_a_pass_holds_for_one_build_and_one_kind_of_gpu(bench):
     bench.run()
     cache.forget_failures("cuda")
     bench.run()
     assert bench.trials == 1
-    bench.run(card="another card")
+    bench.run(gpu="another GPU")
     bench.library.write_bytes(b"another build")
     bench.run()
     assert bench.trials == 3
@@ -75,7 +75,7 @@ def test_a_pass_holds_for_one_build_and_one_kind_of_card(bench):
 
 def test_a_wrong_result_is_remembered_until_the_next_build(bench):
     for _ in range(2):
-        with pytest.raises(BuildError, match="self-test on a card: gaussian_kl is off"):
+        with pytest.raises(BuildError, match="self-test on a GPU: gaussian_kl is off"):
             bench.run(lambda: ["gaussian_kl is off"])
     assert bench.trials == 1
     cache.forget_failures("cuda")

@@ -68,14 +68,16 @@ def test_far_behind(ops, lead, own, classes, dtype, device):
     M, D = Random(device, dtype).normal(1, classes), torch.ones(1, classes).to(device, dtype)
     M[0, 0], D[0, 0] = lead, own
     target = torch.zeros(1, dtype=torch.long, device=device)
-    result, by_M, by_D = values_and_gradients(
+    result, grad_M, grad_D = values_and_gradients(
         lambda *t: (ops.log_correct_probability(*t, target),), [M, D]
     )
     exact = log_correct_by_scipy(M[0], D[0])
     assert result.item() == pytest.approx(exact, rel=1e-5)
     M[0, 0] += 0.5
-    assert by_M[0, 0].item() == pytest.approx(2 * (log_correct_by_scipy(M[0], D[0]) - exact), 0.02)
-    assert by_D.isfinite().all()
+    assert grad_M[0, 0].item() == pytest.approx(
+        2 * (log_correct_by_scipy(M[0], D[0]) - exact), 0.02
+    )
+    assert grad_D.isfinite().all()
 
 
 @every_dtype

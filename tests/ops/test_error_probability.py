@@ -111,11 +111,11 @@ def test_many_classes_far_behind(ops, lead, dtype, device):
     area, _ = integrate.quad(
         lambda t: np.exp(log_density(t) - log_density(peak)), peak - 9, peak + 9
     )
-    result, by_M, by_Q = values_and_gradients(
+    result, grad_M, grad_Q = values_and_gradients(
         lambda *t: (ops.log_correct_probability(*t, y, points=1024, seed=0),), [M, Q]
     )
     assert result.item() == pytest.approx(log_density(peak) + math.log(area), rel=2e-3)
-    assert by_M[0, 0].item() == pytest.approx(-0.75 * lead, rel=0.1) and by_Q.isfinite().all()
+    assert grad_M[0, 0].item() == pytest.approx(-0.75 * lead, rel=0.1) and grad_Q.isfinite().all()
 
 
 @both

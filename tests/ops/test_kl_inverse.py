@@ -152,8 +152,8 @@ def test_the_objective_is_a_bound_that_always_has_a_gradient(dtype, device, monk
     bound = objective(risk, kl)
     assert_near([bound], [torch.where(1 - tight > 0.01 * (1 - risk).clamp(min=0), tight, loose)])
     assert (found[0] >= tight - 1e-15).all()
-    by_risk, by_kl = torch.autograd.grad(bound.sum(), [risk, kl])
-    assert by_risk.min() > 0.04 and by_kl.min() * 2000 > 0.01
+    grad_risk, grad_kl = torch.autograd.grad(bound.sum(), [risk, kl])
+    assert grad_risk.min() > 0.04 and grad_kl.min() * 2000 > 0.01
     monkeypatch.setenv("WIDEGAUSS_BACKEND", "reference")
     assert_near(found, values_and_gradients(lambda *t: (objective(*t),), doubled(inputs)))
 

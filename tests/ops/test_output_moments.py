@@ -203,12 +203,14 @@ def test_float32_sums_hold_at_great_width(device):
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 2)], ids=str)
 def test_leading_dimensions(ops, batch, inputs, device):
     x, *weights = Random(device).network(math.prod(batch), inputs, 9, 3)
-    M, Q, by_x, *by_weights = values_and_gradients(
+    M, Q, grad_x, *grad_weights = values_and_gradients(
         ops.network_moments, [x.reshape(*batch, inputs), *weights]
     )
     assert M.shape == (*batch, 3) and Q.shape == (*batch, 3, 3)
     flat = values_and_gradients(wg.reference.network_moments, [x, *weights])
-    assert_near([M.reshape(-1, 3), Q.reshape(-1, 3, 3), by_x.reshape(x.shape), *by_weights], flat)
+    assert_near(
+        [M.reshape(-1, 3), Q.reshape(-1, 3, 3), grad_x.reshape(x.shape), *grad_weights], flat
+    )
 
 
 @both

@@ -9,7 +9,7 @@ from op_cases import Random, assert_near, both, leaves
 from torch.nn import functional
 
 import widegauss as wg
-from widegauss.reference.maximum import ABSENT
+from widegauss.ops.moments.maximum import ABSENT
 
 every_dims = pytest.mark.parametrize("dims", [1, 2, 3])
 WINDOWS = [

@@ -71,3 +71,26 @@ def test_importing_needs_no_extras_and_compiles_nothing(tmp_path):
     code = f"import sys, widegauss; print(sorted({heavy} & set(sys.modules)))"
     assert python("-c", code, WIDEGAUSS_CACHE_DIR=str(tmp_path / "cache")).strip() == "[]"
     assert not (tmp_path / "cache").exists()
+
+
+def test_an_op_loads_nothing_but_the_ops():
+    code = """
+import sys, torch, widegauss as wg
+ones = torch.ones(2, 3, requires_grad=True)
+wg.output_moments(ones, 1.0, ones, 1.0)[1].sum().backward()
+assert set(wg.__all__) <= set(dir(wg))
+print(*{name.split(".")[1] for name in sys.modules if name.startswith("widegauss.")})
+"""
+    core = {"_compat", "_utils", "activations", "native", "ops", "reference", "version"}
+    assert set(python("-c", code).split()) == core
+
+
+def test_each_public_function_documents_its_arguments_and_its_result():
+    functions = [getattr(wg, name) for name in wg.__all__]
+    functions += [value for name, value in vars(wg.diagnostics).items() if name[0] != "_"]
+    for function in filter(inspect.isfunction, functions):
+        if function.__name__ in wg.__all__ or function.__module__ == "widegauss.diagnostics":
+            signature, text = inspect.signature(function), inspect.getdoc(function)
+            documented = re.findall(r"^    ([\w, ]+):", text.partition("Args:")[2], re.MULTILINE)
+            assert set(signature.parameters) <= set(", ".join(documented).split(", ")), function
+            assert signature.return_annotation is None or "Returns:" in text, function

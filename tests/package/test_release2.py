@@ -1,5 +1,6 @@
 """What the release at commit bb11444 made, with release2_programs.py, still works."""
 
+import importlib
 import json
 import pickle
 import shutil
@@ -7,16 +8,42 @@ from dataclasses import replace
 
 import pytest
 import released_programs
-from release2_programs import RELEASE, orders, plain_module
+import torch
+from processes import python
+from release2_programs import RELEASE, certificates, orders, plain_module, sums_and_gradients
+from signatures import broken
 
 import widegauss as wg
-from widegauss.cli import runs
+from widegauss._compat import old_files
+from widegauss.apps.cli import runs
+from widegauss.apps.tables.schema import Schema
 from widegauss.data.examples import Examples
-from widegauss.data.schema import Schema
-from widegauss.nn.formats import format2
+from widegauss.nn import description
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the column '(colour|day)'")
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+EXPECTED, RESULTS, NAMES, PATHS = (
+    json.loads((RELEASE / f"{name}.json").read_text())
+    for name in ("expected", "results", "names", "paths")
+)
+# Steps of other functions, which were in no `__all__` and in no page of the manual.
+INTERNAL = {
+    "certificates.fixed": "counted_fields",
+    "certificates.kinds.monte_carlo": "measure",
+    "cli.runs.stages": "train_posterior certify_task",
+    "data.cells": "decimal_mark",
+    "nn.conversion.tail": "Step",
+    "nn.formats.format1": "build fill",
+    "nn.formats.format2": "build",
+    "nn.sampling.networks": "draw sample votes predict",
+    "ops.moments.shared": "ACTIVATION twin_options",
+    "ops.products": "squared linear_moments linear_moments_backward",
+    "reference.arguments": "network kl_operands",
+    "reference.deep": "Steps propagate",
+    "reference.kl_inverse": "upper_bound solve",
+    "reference.linear": "propagate",
+    "reference.losses": "cross_entropy",
+    "reference.windows": "pool",
+}
 
 
 def test_a_checkpoint_resumes(tmp_path):
@@ -48,11 +75,11 @@ def test_a_table_run_verifies_predicts_as_it_did_and_exports(tmp_path):
 
 def test_a_checkpoint_knows_a_tables_network_by_its_released_hash():
     net = wg.load(RELEASE / "orders")
-    released = format2.weights_hash(net)
+    released = description.weights_hash(net)
     grown = replace(Schema.from_spec(net.scaler.schema), decimal="comma", version=3)
     net.scaler.schema = grown.spec()
-    assert released in format2.hashes_with_format2_schema(net)
-    assert format2.weights_hash(net) != released and net.scaler.schema == grown.spec()
+    assert released in old_files.hashes_with_format2_schema(net)
+    assert description.weights_hash(net) != released and net.scaler.schema == grown.spec()
 
 
 def test_the_certificate_of_a_plain_module_verifies_and_again_after_saving(tmp_path):
@@ -60,3 +87,54 @@ def test_the_certificate_of_a_plain_module_verifies_and_again_after_saving(tmp_p
     cert.save(tmp_path / "again")
     assert wg.Certificate.load(tmp_path / "again") == cert
     assert wg.verify(cert, plain_module(), *released_programs.sample())
+
+
+def test_every_public_name_takes_its_released_arguments():
+    names = {k: v for k, v in NAMES.items() if not k.endswith("SingleNet.read_certificate")}
+    assert broken(names) == []
+
+
+def test_every_module_imports_with_its_released_names():
+    missing = [
+        f"{path}.{name}"
+        for path, names in PATHS.items()
+        for name in names.split()
+        if not hasattr(importlib.import_module(path), name)
+        and name not in INTERNAL.get(path.removeprefix("widegauss."), "").split()
+    ]
+    assert missing == []
+
+
+def test_an_old_path_does_not_hide_the_function_of_its_name():
+    code = """
+import widegauss as wg
+from widegauss.export import export
+from widegauss.reference.kl_inverse import kl_inverse
+from widegauss.nn.conversion.stochastic import stochastic
+assert wg.export is export and wg.reference.kl_inverse is kl_inverse
+assert wg.nn.conversion.stochastic is stochastic is wg.nn.stochastic
+print(wg.nn.saving.FORMAT_VERSION, wg.cli.runs.folder.RECIPE_FILE, wg.training.step.Step.__name__)
+"""
+    assert python("-c", code).split()[1:] == ["recipe.toml", "TrainingStep"]
+
+
+def test_the_ops_keep_their_schemas():
+    assert set(RESULTS["schemas"]) <= set(map(str, torch._C._jit_get_all_schemas()))
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_an_exported_program_gives_its_values_and_gradients(backend, monkeypatch):
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", backend)
+    program = torch.export.load(RELEASE / "ops.pt2").module()
+    assert sums_and_gradients(program) == pytest.approx(RESULTS["ops"], rel=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
+def test_certificates_come_out_the_same():
+    for name, cert in certificates().items():
+        expected = dict(RESULTS["certificates"][name])
+        if name == "module":  # the release stated the user's word as a fact
+            expected["evidence"] = "declared"
+        for key, value in expected.items():
+            is_number = isinstance(value, float | list)
+            assert getattr(cert, key) == (pytest.approx(value) if is_number else value), (name, key)

@@ -5,7 +5,6 @@ That release made everything in tests/fixtures/release1, with the code in releas
 
 import importlib
 import json
-import operator
 import pickle
 import shutil
 
@@ -14,13 +13,14 @@ import released_programs as released
 import torch
 from manual import run_page
 from released_programs import FIXTURES, MODULES
+from signatures import broken, keeps
 from torch import nn
 
 import widegauss as wg
-from widegauss._utils import files, moved
-from widegauss.cli import recipes, runs
+from widegauss._compat import format1, paths
+from widegauss._utils import files
+from widegauss.apps.cli import recipes, runs
 from widegauss.data.examples import as_examples
-from widegauss.nn.formats import format1
 
 RELEASE = FIXTURES / "release1"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -135,23 +135,6 @@ def test_a_half_done_run_resumes(tmp_path):
     assert 0 < len(done) < len(history) == 8 and history[: len(done)] == done
 
 
-def same(old, new):
-    """Of two defaults. A function's own name is no part of a call."""
-    return old in (None, new) or (old.startswith("<function") and new.startswith("<function"))
-
-
-def keeps(old, new):
-    """Whether every call that bound to the `old` arguments means the same with the `new` ones."""
-    by_name = {name: (kind, default) for name, kind, default in new}
-    positional = [name for name, kind, _ in old if kind.startswith("POSITIONAL")]
-    known = {name for name, _, _ in old}
-    return (
-        [name for name, _, _ in new[: len(positional)]] == positional
-        and all(name in by_name and same(default, by_name[name][1]) for name, _, default in old)
-        and all(name in known or default or "VAR" in kind for name, kind, default in new)
-    )
-
-
 # A leaky_relu with no slope was relu, which was wrong.
 CORRECTED = {
     "widegauss:Activation": [
@@ -162,13 +145,7 @@ CORRECTED = {
 
 
 def test_every_public_name_takes_its_released_arguments():
-    broken = []
-    for name, old in (NAMES | CORRECTED).items():
-        module, _, attribute = name.partition(":")
-        found = operator.attrgetter(attribute)(importlib.import_module(module))
-        if old is not None and not keeps(old, released.arguments(found)):
-            broken.append(name)
-    assert broken == []
+    assert broken(NAMES | CORRECTED) == []
 
 
 def test_that_check_notices_a_change():
@@ -179,11 +156,11 @@ def test_that_check_notices_a_change():
 
 
 def test_moved_modules_import_under_their_old_paths():
-    for old, homes in moved.HOMES.items():
+    for old, homes in paths.HOMES.items():
         for home in homes:
             holder = importlib.import_module(f"widegauss.{home}")
-            name = next(name for name in reversed(vars(holder)) if not name.startswith("_"))
-            assert hasattr(importlib.import_module(old), name), (old, name)
+            for name in (name for name in vars(holder) if not name.startswith("_")):
+                assert hasattr(importlib.import_module(old), name), (old, name)
     with pytest.raises(ImportError):
         from widegauss.bounds import no_such_name  # noqa: F401
 

@@ -17,7 +17,7 @@ LIMITS = {
 }
 
 
-def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+def integer(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}, but must be a whole number")
     number = int(value)
@@ -31,7 +31,7 @@ def size(name: str, value: object, kind: str, least: int = 1) -> int:
     """A whole number within the limit for its `kind`."""
     if isinstance(value, numbers.Real) and not value <= LIMITS[kind]:
         raise ValueError(f"{name} is {value!r}, but the limit is {LIMITS[kind]:,}")
-    return whole(name, value, least)
+    return integer(name, value, least)
 
 
 def real(name: str, value: object) -> float:

@@ -1,11 +1,35 @@
-"""Full float32 precision, whatever the caller has switched on."""
+"""Which floating-point type a computation runs in, whatever the caller has switched on."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    kind = "cpu" if like.is_cpu else like.device.type
+    on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if on else nullcontext()
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Apple's GPUs have no float64, so that part of a computation goes to the CPU."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """In float64, on `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
 
 
 def _set_for_now(undo: ExitStack, owner: Any, name: str, value: object) -> None:

@@ -23,8 +23,8 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, by_total: Tensor) -> tuple[Tensor, None, None]:
-        return by_total * ctx.gain, None, None
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor, None, None]:
+        return grad_total * ctx.gain, None, None
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Ranks:
             return cls()
         return cls(net.process_group, next(net.parameters()).device)
 
-    def _on_own_card(self) -> AbstractContextManager[Any]:
-        """NCCL sends objects through the current card, by default the first on every rank."""
-        on_card = self.device is not None and self.device.type == "cuda"
-        return torch.cuda.device(self.device) if on_card else nullcontext()
+    def _on_own_gpu(self) -> AbstractContextManager[Any]:
+        """NCCL sends objects through the current GPU, by default the first on every rank."""
+        on_gpu = self.device is not None and self.device.type == "cuda"
+        return torch.cuda.device(self.device) if on_gpu else nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
@@ -70,14 +70,14 @@ class Ranks:
         """Every process's `value`, in order of rank."""
         values = [value] * self.size
         if self.group is not None:
-            with self._on_own_card():
+            with self._on_own_gpu():
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
     def on_first(self, tensor: Tensor) -> list[Tensor] | None:
         """Every process's tensor, in the first one's host memory; None on the others.
 
-        They pass through its card one at a time and in pieces, so that they need no room there.
+        They pass through its GPU one at a time and in pieces, so that they need no room there.
         """
         shapes = self.gather(tensor.shape)
         carrier = self.device if dist.get_backend(self.group) == "nccl" else "cpu"

@@ -1,10 +1,26 @@
-"""Whether the code runs under one of torch's transforms."""
+"""Which of torch's transforms, tracers or modes the code runs under.
+
+Torch has no public names for these facts. If one goes, the route that is right everywhere is taken.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-# Torch has no public name for this. If it goes, the route that is right everywhere is taken.
 inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+FUNCTIONS: dict[str, Any] = {}  # the autograd.Function of each op, by its name
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float}
+
+
+def needs_dispatcher(args: Sequence[Any]) -> bool:
+    """Whether a transform, a mode, a tracer or a tensor subclass must see this call of an op."""
+    if _dispatch_modes() or inside_torch_func() or torch.jit.is_tracing():
+        return True
+    return not _PLAIN_TYPES.issuperset(map(type, args)) or args[0].is_meta
 
 
 def values_can_be_read(like: Tensor) -> bool:
@@ -12,3 +28,12 @@ def values_can_be_read(like: Tensor) -> bool:
     if torch.compiler.is_compiling() or inside_torch_func():
         return False
     return type(like) in (Tensor, torch.nn.Parameter) and not like.is_meta
+
+
+def refuse_forward_mode(name: str, args: Iterable[Any]) -> None:
+    """Raises if a tensor has a tangent, which the op `name` would drop in silence."""
+    if getattr(forward_ad, "_current_level", 0) < 0:
+        return
+    for arg in args:
+        if isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None:
+            raise NotImplementedError(f"widegauss.{name} has no forward mode (jvp)")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss._utils.precision import to_float64
 from widegauss.activations import quadrature
 from widegauss.activations.closed_forms import Moments
 from widegauss.activations.table import ACTIVATIONS, TABLE
@@ -133,7 +134,7 @@ class _Callable(Activation):
 
     def __call__(self, y: Tensor) -> Tensor:
         exact = self._closed_form(y)
-        return self.given(y.clone()) if exact is None else exact(y)  # it may work in place
+        return self.given(y.clone()) if exact is None else to_float64(y)  # it may work in place
 
     def moments(self, mu: Tensor, v: Tensor) -> Moments:
         exact = self._closed_form(mu)
@@ -183,7 +184,14 @@ def _is_unaltered(module: nn.Module) -> bool:
 
 
 def LeakyReLU(negative_slope: Tensor | float = 0.01) -> Activation:
-    """`leaky_relu` with a slope of your choice; the bare name has torch's 0.01."""
+    """`leaky_relu` with a slope of your choice.
+
+    Args:
+        negative_slope: a number, or a tensor that broadcasts to the input and may be trained.
+
+    Returns:
+        An `Activation`, for the `activation` of any op.
+    """
     return Activation("leaky_relu", negative_slope)
 
 

@@ -1,7 +1,7 @@
-"""Guesses about a user's rows: signs that they are not independent of each other.
+"""Guesses about a user's rows: that a prior has seen them, or that they depend on each other.
 
-A sign gives a warning, and a caution in the certificate. It never changes a bound, and `verify`
-never looks for it again, so a detector may change between releases.
+The first is refused. The second gives a warning, and a caution in the certificate. Neither changes
+a bound, and `verify` never guesses again, so a detector may change between releases.
 """
 
 import warnings
@@ -10,8 +10,11 @@ from dataclasses import dataclass
 
 from widegauss.audit import clusters, copies, order
 from widegauss.audit.cells import Cells
+from widegauss.audit.copies import RepeatsWarning, copied_rows
+from widegauss.audit.overlap import holds_some, refuse_overlap
 from widegauss.data.examples import Examples
-from widegauss.data.repeats import RepeatsWarning, copied_rows
+
+__all__ = ["DependenceWarning", "RepeatsWarning", "audit", "holds_some", "refuse_overlap"]
 
 _FEWEST_ROWS = 50  # for any sign but exact copies
 
@@ -45,7 +48,7 @@ def audit(examples: Examples, column_names: Sequence[str] | None = None) -> Find
             "join. Copies are not independent, and make the certificate false: certify the "
             "original rows, and steer training with class_weight or sample_weight",
             RepeatsWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     found = [sign for sign in signs if sign is not None]
     for sign in found:
@@ -53,6 +56,6 @@ def audit(examples: Examples, column_names: Sequence[str] | None = None) -> Find
             f"{sign.evidence} Rows that depend on each other make the certificate false: "
             f"{sign.cure}",
             DependenceWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return Findings(copied, tuple(sign.evidence for sign in found))

@@ -1,14 +1,19 @@
 """Rigorous bounds on a network's true error."""
 
 from widegauss.audit import DependenceWarning
+from widegauss.audit.copies import RepeatsWarning
 from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.certify import certify, evaluate
-from widegauss.certificates.kind import VerificationError
+from widegauss.certificates.certify import (
+    Single,
+    certify,
+    certify_held_out,
+    certify_single,
+    evaluate,
+)
+from widegauss.certificates.record import VerificationError
 from widegauss.certificates.redrawing import RedrawWarning
 from widegauss.certificates.sample import DeclaredRowsWarning
-from widegauss.certificates.single import Single, certify_held_out, certify_single
 from widegauss.certificates.verify import verify
-from widegauss.data.repeats import RepeatsWarning
 
 __all__ = [
     "Certificate",

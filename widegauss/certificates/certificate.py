@@ -1,106 +1,55 @@
-"""The record that every kind of certificate shares, and its file."""
+"""`Certificate`: a record with its text and its file."""
 
-import dataclasses
 import json
 import typing
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from widegauss._compat import old_files, old_state
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
-from widegauss._utils.hashing import hash_tensors
 from widegauss.certificates import wording
 from widegauss.certificates.kind import Kind
-from widegauss.nn.single import SingleNet
+from widegauss.certificates.record import Record
 from widegauss.ops.sampling import GENERATOR_VERSION
 from widegauss.version import __version__
 
 FORMAT_VERSION = 3
-# What a file of each version must hold. A list never changes; a new field needs a default.
-_FORMAT1 = (
-    "bound", "vote_bound", "confidence", "method", "empirical_risk", "empirical_upper", "kl",
-    "examples", "excluded", "passes", "draws", "errors", "allowance", "delta", "delta_mc",
-    "prior_choices", "attempts", "seed", "replayed", "data_hash", "weights_hash", "versions",
-)  # fmt: skip
-_FORMAT2 = (
-    "evidence", "copied_rows", "class_counts", "class_errors", "class_bounds", "class_names",
-    "details",
-)  # fmt: skip
-_FORMAT3 = ("dependence", "notes_hash")
-_REQUIRED = {1: _FORMAT1, 2: _FORMAT1 + _FORMAT2, 3: _FORMAT1 + _FORMAT2 + _FORMAT3}
+# What a file holds in the fields that its method has no use for.
+_NOT_APPLICABLE = {
+    "kl": 0.0, "allowance": 0.0, "delta_mc": 0.0, "passes": 0, "draws": 0, "errors": 0,
+    "attempts": 1, "seed": None, "replayed": False,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Certificate:
+class Certificate(Record):
     """With probability `confidence`, the true error of the classifier is at most `bound`.
 
-    `method` says which classifier that is, and which theorem gives the bound.
+    `method` says which classifier that is, and which theorem gives the bound. docs/api.md lists
+    the fields.
     """
-
-    bound: float
-    vote_bound: float  # for the plurality vote of real draws
-    confidence: float
-    method: str
-    empirical_risk: float  # the share of draws that erred, or the Gaussian margins' summed risks
-    empirical_upper: float  # a bound on the expected error over the examples
-    kl: float  # for one drawn network, the log of its density ratio
-    examples: int
-    excluded: int  # rows left out because the prior saw them
-    passes: int
-    draws: int  # passes * examples
-    errors: int
-    allowance: float  # for the generator's cut-off tails, and for rounding
-    delta: float
-    delta_mc: float
-    prior_choices: int
-    attempts: int
-    seed: int | None
-    replayed: bool  # the caller chose the seed
-    data_hash: str
-    weights_hash: str
-    versions: dict[str, str]
-    evidence: str = "unrecorded"  # why the examples are taken to be new to the prior
-    copied_rows: int = 0  # that look like copies of others
-    class_counts: tuple[int, ...] = ()
-    class_errors: tuple[float, ...] = ()  # the measured share of each class that is missed
-    class_bounds: tuple[float, ...] = ()
-    class_names: tuple[str, ...] = ()
-    details: dict[str, Any] = field(default_factory=dict)  # what only this method records
-    dependence: tuple[str, ...] = ()  # other signs that the rows are not independent
-    notes_hash: str = ""  # `hash_of_notes` when it was issued; empty before format 3
 
     @classmethod
     def issue(cls, method: str, **measured: Any) -> "Certificate":
-        """From the fields that were asked for or measured. Its kind works out the rest."""
+        """From the fields that were asked for or measured. Its kind works out the bounds."""
         versions = {
             "widegauss": __version__,
             "torch": str(torch.__version__),
             "generator": str(GENERATOR_VERSION),
         }
-        blank = dict.fromkeys(("bound", "vote_bound", "empirical_risk", "empirical_upper"), 1.0)
-        blank |= dict.fromkeys(("confidence", "kl", "allowance", "delta_mc"), 0.0)
-        unused = {
-            "passes": 0,
-            "draws": 0,
-            "errors": 0,
-            "attempts": 1,
-            "seed": None,
-            "replayed": False,
-        }
-        draft = cls(**{**blank, **unused, **measured}, method=method, versions=versions)
-        derived = Kind.of(method).derived(draft)
-        return dataclasses.replace(draft, **derived, notes_hash=draft.hash_of_notes())
-
-    def hash_of_notes(self) -> str:
-        """Of the fields that `verify` cannot measure again, so that an edit to one shows."""
-        return hash_tensors({}, [self.class_names, self.copied_rows, self.dependence])
+        derived = Kind.of(method).derived(SimpleNamespace(**measured))
+        measured.pop("by_class", None)
+        cert = cls(**{**_NOT_APPLICABLE, **measured, **derived}, method=method, versions=versions)
+        return replace(cert, notes_hash=cert.hash_of_notes())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"details": {}, **state})  # a pickle of format 1 has none
+        vars(self).update(old_state.of_certificate(state))
 
     def __str__(self) -> str:
         return wording.text(self)
@@ -122,6 +71,7 @@ class Certificate:
         return wording.cautions(self)
 
     def save(self, path: StrPath) -> None:
+        """Writes it to the JSON file `path`, atomically."""
         record = {
             "format": "widegauss.certificate",
             "format_version": FORMAT_VERSION,
@@ -141,7 +91,19 @@ class Certificate:
         if not isinstance(record, dict) or record.get("format") != "widegauss.certificate":
             raise ValueError(f"{path} is not a widegauss certificate")
         files.check_version(path, record.get("format_version"), FORMAT_VERSION)
-        return _from_record(record, record["format_version"], f"the certificate {path}")
+        return cls.from_dict(record, record["format_version"], f"the certificate {path}")
+
+    @classmethod
+    def from_dict(
+        cls, record: Mapping[str, Any], version: int, name: str = "the certificate"
+    ) -> "Certificate":
+        """From the JSON of that format version. An error calls it `name`."""
+        absent, values = old_files.fields_added_after(version), dict[str, Any]()
+        for key, annotation in ((f.name, f.type) for f in fields(cls) if f.name not in absent):
+            if key not in record or not _is_a(record[key], annotation):
+                raise ValueError(f"{name} has no valid {key}")
+            values[key] = tuple(record[key]) if isinstance(record[key], list) else record[key]
+        return cls(**values)
 
 
 def _is_a(value: object, annotation: Any) -> bool:
@@ -152,18 +114,3 @@ def _is_a(value: object, annotation: Any) -> bool:
     if typing.get_origin(annotation) is dict:
         return isinstance(value, dict)
     return isinstance(value, int | float if annotation is float else annotation)
-
-
-def _from_record(
-    record: Mapping[str, Any], version: int, name: str = "the certificate"
-) -> Certificate:
-    annotations = {each.name: each.type for each in fields(Certificate)}
-    values: dict[str, Any] = {}
-    for key in _REQUIRED[version]:
-        if key not in record or not _is_a(record[key], annotations[key]):
-            raise ValueError(f"{name} has no valid {key}")
-        values[key] = tuple(record[key]) if isinstance(record[key], list) else record[key]
-    return Certificate(**values)
-
-
-SingleNet.read_certificate = _from_record

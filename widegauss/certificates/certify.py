@@ -1,8 +1,10 @@
-"""`certify` and `evaluate`."""
+"""The functions that issue certificates, the one driver behind them, and `evaluate`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from widegauss._utils import checks
@@ -10,17 +12,42 @@ from widegauss._utils.ranks import Ranks
 from widegauss.certificates import redrawing
 from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import exact_evaluation
-from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
-from widegauss.certificates.kind import Kind
-from widegauss.certificates.kinds import berry_esseen, monte_carlo
+from widegauss.certificates.kind import Kind, Request
+from widegauss.certificates.kinds import monte_carlo
 from widegauss.certificates.sample import checked_names
-from widegauss.certificates.stochastic import StochasticKind, counted_sample, exact_kl
+from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import as_examples
-from widegauss.nn.formats import format2
+from widegauss.data.split import group_numbers
+from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import as_network, unwrapped
-from widegauss.nn.single import SingleNet
+from widegauss.nn.single import Probes, SingleNet
 
 METHODS = ("monte_carlo", "berry_esseen")
+SINGLE_METHODS = ("auto", "draw", "held_out")
+
+
+@dataclass(frozen=True)
+class Single:
+    """A deterministic network, and the certificate that covers it."""
+
+    net: SingleNet
+    certificate: Certificate
+
+
+def issue(method: str, request: Request) -> tuple[Any, Certificate]:
+    """The model that the certificate covers, and the certificate."""
+    kind, given = Kind.of(method), request.model
+    with exact_evaluation(given), torch.random.fork_rng([]):
+        sample = kind.sample(request)
+        names = checked_names(request.class_names, sample.classes, given)
+        audited = sample.audited_fields(given)
+        model, measured = kind.measure(request, sample)
+    asked = {"delta": request.delta, "class_names": names, "data_hash": request.data_hash}
+    cert = Certificate.issue(method, **asked, **audited, **measured)
+    kind.warn_of_repetition(request, sample, cert)
+    if isinstance(model, SingleNet) and model is not given:
+        model.certificate, model.probes = cert, Probes.of(model)
+    return model, cert
 
 
 def check_confidence(delta: float, delta_mc: float, method: str) -> float:
@@ -48,79 +75,163 @@ def certify(
     fresh: bool = False,
     class_names: Sequence[Any] | None = None,
 ) -> Certificate:
-    """A bound on the true error of the stochastic network, at confidence 1 - delta - delta_mc.
-
-    `x`, `y` are tensors, arrays or frames, or `x` is a Dataset or a DataLoader. They must be an
-    independent sample; the posterior may have been trained on it. Rows that a learned prior saw are
-    left out. If they are not found, and these are not the recorded held-out part, it warns: `fresh`
-    declares that the rows are new, though some may happen to equal seen ones.
-
-    `prior_choices` is the size of the family, fixed before seeing the data, that the prior came
-    from; the network's own record counts if it is larger. "monte_carlo" draws the real network
-    until that adds about `mc_error` to the bound (within a limit on work), or for `passes` passes.
-    To keep the best of several such certificates, give their number as `attempts` in each call.
-    A `seed` is for replay only. "berry_esseen" draws nothing, and spends no `delta_mc`.
+    """A bound on the true error of a stochastic network, at confidence 1 - delta - delta_mc.
 
     Under DistributedDataParallel, or with a process `group`, every process passes all the data and
     takes its share of the rows.
+
+    Args:
+        net: a `WideNet`, a `DeepNet`, or an `nn.Sequential` that ends in a head.
+        x, y: inputs [rows, ...] and integer labels [rows], as tensors, arrays or frames; or `x` is
+            a Dataset or a DataLoader. They must be an independent sample, on which the posterior
+            may have been trained. Rows that a learned prior saw are left out.
+        delta: the chance that the PAC-Bayes bound fails.
+        delta_mc: the chance that the estimate of the empirical risk fails.
+        method: "monte_carlo" draws the real network. "berry_esseen" draws nothing, and spends no
+            `delta_mc`.
+        prior_choices: the size of the family, fixed before seeing the data, that the prior came
+            from. The network's own record counts if it is larger.
+        mc_error: about how much the sampling may add to the bound, within a limit on work.
+        passes: draws for each row, in place of `mc_error`.
+        attempts: to keep the best of several certificates, give their number in each call.
+        seed: for replay only.
+        group: a process group of torch.distributed.
+        progress: whether to show a progress bar.
+        fresh: declares that the rows are new, though some may happen to equal seen ones. Without
+            it, rows that are neither the prior's sample nor its held-out part give a warning.
+        class_names: one for each class, for the certificate's text.
+
+    Returns:
+        The `Certificate`.
     """
     network = as_network(net)
-    ranks = Ranks.of_data(net) if group is None else Ranks(group, network.device)
-    delta_mc = check_confidence(delta, delta_mc, method)
-    choices = max(checks.whole("prior_choices", prior_choices), network.prior.choices)
-    checks.probability("mc_error", mc_error)
-    attempts, seed = checks.whole("attempts", attempts), redrawing.given_seed(seed)
-    passes = None if passes is None else checks.size("passes", passes, "passes")
+    spent = check_confidence(delta, delta_mc, method)
     network.check_outputs()
-    names = checked_names(class_names, network.out_features, network)
-    given = as_examples(x, y, network.out_features)
-
-    with exact_evaluation(network):
-        network.check_prior()
-        whole = network.whole()
-        weights_hash = network.shards.gather("" if whole is None else format2.weights_hash(whole))[
-            0
-        ]
-        hashes = (weights_hash, given.sha256())
-        settings = (delta, delta_mc, method, choices, mc_error, passes, attempts, seed, fresh)
-        for processes in (ranks, network.shards):
-            processes.agree("weights, data or settings", (hashes, settings))
-        kl = exact_kl(network)
-        sample = counted_sample(network, given, fresh=fresh)
-        fields, m = sample.fields(network, fresh=fresh), len(sample.examples)
-
-        if method == "berry_esseen":
-            fields |= berry_esseen.measure(network, sample, ranks, progress)
-        else:
-            key = redrawing.fresh_seed(network, ranks) if seed is None else seed
-            if passes is None:  # fixed before the draws that count
-                rough = monte_carlo.pilot_risk(network, sample.examples, key, ranks)
-                exact = pac_bayes_bound(rough, kl, m, delta, choices)
-
-                def slack_after(n: int) -> float:
-                    upper = monte_carlo_upper(round(rough * n * m), n * m, delta_mc, attempts)
-                    return pac_bayes_bound(upper, kl, m, delta, choices) - exact
-
-                passes = monte_carlo.passes_for(
-                    mc_error, slack_after, monte_carlo.most_passes(network, m)
-                )
-            fields |= monte_carlo.measure(network, sample, passes, key, ranks, progress)
-            fields |= {"seed": key, "replayed": seed is not None}
-            if seed is None:
-                redrawing.count_attempt((method, *hashes), attempts)
-
-    return Certificate.issue(
-        method,
-        kl=kl,
-        delta=float(delta),
-        delta_mc=delta_mc,
-        prior_choices=choices,
+    request = Request(
+        network,
+        as_examples(x, y, network.out_features),
+        delta,
+        prior_choices=prior_choices,
+        fresh=fresh,
+        class_names=class_names,
         attempts=attempts,
-        weights_hash=hashes[0],
-        data_hash=hashes[1],
-        class_names=names,
-        **fields,
+        seed=seed,
+        delta_mc=spent,
+        mc_error=mc_error,
+        passes=passes,
+        ranks=Ranks.of_data(net) if group is None else Ranks(group, network.device),
+        progress=progress,
     )
+    return issue(method, request)[1]
+
+
+def certify_single(
+    net: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    delta: float = 0.035,
+    method: str = "auto",
+    candidates: int = 128,
+    by_class: bool = False,
+    fresh: bool = False,
+    prior_choices: int = 1,
+    attempts: int = 1,
+    seed: int | None = None,
+    class_names: Sequence[Any] | None = None,
+    progress: bool = False,
+) -> Single:
+    """One deterministic network, and a bound at confidence 1 - delta that covers exactly it.
+
+    Choose the method before seeing either result, or pay for both with `prior_choices`.
+
+    Args:
+        net, x, y: a stochastic network and its sample, as in `certify`.
+        delta: the chance that the bound fails.
+        method: "draw" keeps the best of `candidates` networks drawn from the posterior, under a
+            PAC-Bayes bound. "held_out" takes the prior's means, which never saw the counted rows,
+            under the binomial bound. "auto" holds out if the whole prior, its head too, was learned
+            on recorded rows.
+        candidates: how many networks "draw" tries.
+        by_class: adds a bound for each class, all at the one confidence.
+        fresh, prior_choices, attempts, seed, class_names, progress: as in `certify`.
+
+    Returns:
+        A `Single`, with the deterministic `net` and its `certificate`.
+    """
+    network = as_network(net)
+    if checks.choice("method", method, SINGLE_METHODS) == "auto":
+        method = "held_out" if network.prior.is_a_classifier else "draw"
+    network.check_outputs()
+    if network.shards.group is not None:
+        raise TypeError("a single network lives in one process: pass the first one's net.whole()")
+    request = Request(
+        network,
+        as_examples(x, y),
+        delta,
+        prior_choices=prior_choices,
+        fresh=fresh,
+        class_names=class_names,
+        by_class=by_class,
+        attempts=attempts,
+        seed=seed,
+        candidates=candidates,
+        ranks=Ranks.of_data(net),
+        progress=progress,
+    )
+    return Single(*issue(method, request))
+
+
+def certify_held_out(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    delta: float = 0.035,
+    by_class: bool = False,
+    fresh: bool = False,
+    prior_choices: int = 1,
+    class_names: Sequence[Any] | None = None,
+    groups: Any = None,
+) -> Certificate:
+    """The exact binomial bound for any fixed module, in evaluation mode, on rows new to it.
+
+    A single network refuses the rows that it learned from, and warns on others unless `fresh`. For
+    any other module, that the rows are new is your word.
+
+    Args:
+        model: a module from inputs [rows, ...] to logits [rows, classes], or to one logit.
+        x, y: the examples, as in `certify`.
+        delta: the chance that the bound fails.
+        by_class: adds a bound for each class, all at the one confidence.
+        fresh, class_names: as in `certify`.
+        prior_choices: K, if you keep the best of K models by their results on these rows.
+        groups: [rows], naming each row's group, such as its patient. The groups are then the
+            independent examples: each counts once, by its mean error, and none may be one that
+            the model learned from.
+
+    Returns:
+        The `Certificate`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+    if any(gaussians(model := unwrapped(model))):
+        raise TypeError(
+            "model is stochastic, but a hold-out bound needs a fixed one: use certify, or "
+            "certify_single's network"
+        )
+    given = as_examples(x, y)
+    request = Request(
+        model,
+        given,
+        delta,
+        prior_choices=prior_choices,
+        fresh=fresh,
+        class_names=class_names,
+        by_class=by_class,
+        groups=None if groups is None else group_numbers(groups, len(given)),
+    )
+    return issue("held_out" if groups is None else "grouped", request)[1]
 
 
 def evaluate(
@@ -128,8 +239,14 @@ def evaluate(
 ) -> float:
     """The error of a stochastic or a single network on the examples: a measurement, not a bound.
 
-    By default there are enough passes for 200,000 draws, and at most 1,000. A DataLoader gives the
-    rows of one pass of its sampler.
+    Args:
+        net: the network.
+        x, y: the examples, as in `certify`. A DataLoader gives the rows of one pass of its sampler.
+        passes: draws for each row. By default enough for 200,000 draws, and at most 1,000.
+        seed: fixes the draws.
+
+    Returns:
+        The share of the draws that err.
     """
     if isinstance(single := unwrapped(net), SingleNet):
         examples = as_examples(x, y, single.out_features, strict=False)

@@ -10,16 +10,18 @@ from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.hashing import hash_tensors
-from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import PROBED_ROWS, check_rows_are_separate
-from widegauss.certificates.kind import Kind, percent, require
+from widegauss.certificates.kind import Figures, Kind, Request, percent
+from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample, by_class
+from widegauss.certificates.stochastic import counted_sample
 from widegauss.data.examples import Examples
 from widegauss.data.tensors import UNKNOWN
+from widegauss.nn import description
+from widegauss.nn.base import finite
 from widegauss.nn.body import run_body
-from widegauss.nn.formats import format2
-from widegauss.nn.pipeline import finite
-from widegauss.nn.sampling.networks import leads
+from widegauss.nn.network import Network
+from widegauss.nn.network_sampling import leads
 from widegauss.nn.single import SingleNet
 
 _SLACK = 64  # machine epsilons of the summed size of the last layer's terms
@@ -31,7 +33,7 @@ _MARGINS = (0.5, 1.0, 2.0)
 def hash_of(model: nn.Module) -> str:
     if isinstance(model, SingleNet):
         return model.weights_hash()
-    return hash_tensors(format2.tensors(model), type(model).__qualname__)
+    return hash_tensors(description.tensors(model), type(model).__qualname__)
 
 
 class Classifier:
@@ -88,7 +90,7 @@ class Classifier:
                 yield logits, y.to(logits.device), size * (_SLACK * torch.finfo(logits.dtype).eps)
 
     def errors(self, sample: Sample) -> Tensor:
-        """[margins, examples]: whether each is an error, as a lead within rounding is too."""
+        """[margins, examples]: whether each is an error. A win within rounding counts as one."""
         before = hash_of(self.model)
         wrong = []
         for logits, y, slack in self._with_slack(sample.examples):
@@ -114,24 +116,12 @@ def _size_of_terms(layer: nn.Linear, x: Tensor) -> Tensor:
     return size if layer.bias is None else size + layer.bias.abs().max()
 
 
-def wrong_rows(model: nn.Module, sample: Sample) -> Tensor:
-    """Whether each counted example is an error."""
-    return Classifier(model).errors(sample)[_MARGINS.index(1.0)]
-
-
-def counted_fields(
-    model: nn.Module, sample: Sample, wrong: Tensor, *, bound_classes: bool
-) -> dict[str, Any]:
-    """The fields of a certificate that come from running `model` on the sample."""
-    errors = by_class(sample.examples.labels(), sample.classes, wrong)
-    return {
-        "passes": 1,
-        "draws": len(sample.examples),
-        "errors": int(errors.sum()),
-        "class_errors": sample.class_errors(errors),
-        "class_bounds": (1.0,) * sample.classes if bound_classes else (),
-        "weights_hash": hash_of(model),
-    }
+def single_for(network: Network, sample: Sample) -> SingleNet:
+    """An ordinary copy of `network`, whose weights are yet to be set."""
+    first = network.place(sample.given[0][0])
+    single = SingleNet(network, first.shape, first.dtype)
+    Classifier(single).classes(sample.examples)
+    return single
 
 
 @dataclass(frozen=True)
@@ -143,32 +133,61 @@ class Part:
     delta: float
 
 
-def _class_mistakes(cert: Certificate) -> list[int]:
+def _class_mistakes(cert: Figures) -> list[int]:
     pairs = zip(cert.class_errors, cert.class_counts, strict=True)
     return [round(share * count) for share, count in pairs]
 
 
 class FixedKind(Kind):
-    """A subclass gives the bound for one part. By class, half of delta is the whole sample's."""
+    """A subclass picks the network, and gives the bound for one part of the sample.
+
+    With bounds by class, half of delta is the whole sample's.
+    """
 
     covers: str  # what the bound is about, and what it is called
     population = "new examples from the distribution that the data was independently drawn from"
 
-    def bound_of(self, cert: Certificate, part: Part) -> float:
+    def choose(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
+        """The fixed network, and the fields that record its choice."""
         raise NotImplementedError
 
-    def tallies(self, cert: Certificate) -> list[tuple[float, int]]:
+    def details(self, request: Request, sample: Sample, wrong: Tensor) -> dict[str, Any]:
+        """What only this method records of the errors."""
+        return {}
+
+    def bound_of(self, cert: Figures, part: Part) -> float:
+        raise NotImplementedError
+
+    def sample(self, request: Request) -> Sample:
+        request.model.check_prior()
+        return counted_sample(request.model, request.examples, fresh=request.fresh)
+
+    def measure(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
+        model, fields = self.choose(request, sample)
+        wrong = Classifier(model).errors(sample)[_MARGINS.index(1.0)]
+        errors = by_class(sample.examples.labels(), sample.classes, wrong)
+        return model, {
+            **fields,
+            "details": fields.get("details", {}) | self.details(request, sample, wrong),
+            "by_class": request.by_class,
+            "passes": 1,
+            "draws": len(sample.examples),
+            "errors": int(errors.sum()),
+            "class_errors": sample.class_errors(errors),
+            "weights_hash": hash_of(model),
+        }
+
+    def tallies(self, cert: Figures) -> list[tuple[float, int]]:
         """The errors and the independent examples: of the whole sample, then of each class."""
         mistakes, unknown = _class_mistakes(cert), cert.examples - sum(cert.class_counts)
         if not (0 <= cert.errors == sum(mistakes) + unknown <= cert.examples == cert.draws):
             raise ValueError("the counts behind the empirical risk do not fit together")
         return [(cert.errors, cert.examples), *zip(mistakes, cert.class_counts, strict=True)]
 
-    def derived(self, cert: Certificate) -> dict[str, Any]:
-        delta, classes = checks.probability("delta", cert.delta), len(cert.class_bounds)
+    def derived(self, cert: Figures) -> dict[str, Any]:
+        delta = checks.probability("delta", cert.delta)
         (errors, examples), *of_classes = self.tallies(cert)
-        if classes not in (0, len(of_classes)):
-            raise ValueError("there is not one bound for each class")
+        classes = len(of_classes) if cert.by_class else 0
         bound = self.bound_of(cert, Part(errors, examples, delta / 2 if classes else delta))
         class_bounds = tuple(
             self.bound_of(cert, Part(missed, count, delta / 2 / classes)) if count else 1.0
@@ -184,17 +203,17 @@ class FixedKind(Kind):
             "class_bounds": class_bounds,
         }
 
-    def guarantee(self, cert: Certificate) -> str:
+    def guarantee(self, cert: Record) -> str:
         together = " The bounds for the classes hold together with it." if cert.class_bounds else ""
         return (
             f"With confidence {percent(cert.confidence, up=False)}, this one network errs on at "
             f"most {percent(cert.bound)} of {self.population}.{together} {self.covers}"
         )
 
-    def figures(self, cert: Certificate) -> dict[str, str]:
+    def figures(self, cert: Record) -> dict[str, str]:
         return {"empirical risk": f"{cert.empirical_risk:.5f} ({cert.errors:,} errors)"}
 
-    def redo_count(self, cert: Certificate, sample: Sample, wrong: Tensor) -> str:
+    def redo_count(self, cert: Record, sample: Sample, wrong: Tensor) -> str:
         """`wrong` is as `Classifier.errors` gives it."""
         labels = sample.examples.labels()
         least, middle, most = (by_class(labels, sample.classes, each)[:-1] for each in wrong)
@@ -213,7 +232,7 @@ def require_same_tensors(
     """`rebuild` sets the weights of a new network from that source. A last bit may differ."""
     again = SingleNet(found.source, found.input_shape, found.input_dtype)
     rebuild(again)
-    ours, theirs = format2.tensors(found), format2.tensors(again)
+    ours, theirs = description.tensors(found), description.tensors(again)
     require(ours.keys() == theirs.keys(), f"the layers were changed: they are not those of {what}")
     for name, tensor in ours.items():
         ours_, theirs_ = tensor.cpu().double(), theirs[name].cpu().double()

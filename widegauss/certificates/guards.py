@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from widegauss._utils.precision import full_precision
+from widegauss._utils.precision import HALVES, full_precision
 from widegauss.data.examples import Examples
 from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.nn.noise import OneDraw
-from widegauss.reference import arguments
 
 PROBED_ROWS = 8
 _STATELESS_LIBRARIES = ("torch", "math", "numpy")
@@ -29,7 +28,7 @@ def exact_evaluation(net: nn.Module) -> Iterator[None]:
     """No gradients, autocast, TF32 or bfloat16 products; no dropout or batch statistics."""
     tensors = [*net.parameters(), *net.buffers()]
     for tensor in tensors:
-        if tensor.dtype in arguments.HALVES:
+        if tensor.dtype in HALVES:
             raise TypeError(
                 f"net has dtype {tensor.dtype}, but a certificate needs float32 or float64"
             )

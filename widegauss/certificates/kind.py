@@ -1,30 +1,22 @@
-"""What a kind of certificate must supply. Each is one file in kinds/, and is found there."""
+"""What a kind of certificate is asked, and what it must supply. Each is one file in kinds/."""
 
-import importlib
 import math
-import pkgutil
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss._utils.ranks import Ranks
+from widegauss.certificates.record import Record
+from widegauss.certificates.redrawing import given_seed
+from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples
-
-if TYPE_CHECKING:
-    from widegauss.certificates.certificate import Certificate
-
-
-class VerificationError(ValueError):
-    """A certificate does not hold for this model and data. The message names the cause."""
-
-
-def require(condition: bool, cause: str) -> None:
-    if not condition:
-        raise VerificationError(cause)
-
-
-def close(recorded: float, found: float, tolerance: float = 1e-12) -> bool:
-    return math.isclose(recorded, found, rel_tol=tolerance, abs_tol=tolerance)
+from widegauss.data.split import Split
+from widegauss.nn import description
 
 
 def percent(share: float, *, up: bool = True) -> str:
@@ -35,10 +27,70 @@ def rounded_up(value: float) -> str:
     return f"{math.ceil(value * 1e5) / 1e5:.5f}"
 
 
+@dataclass(frozen=True)
+class Request:
+    """What is to be certified or verified. A kind reads the options that apply to it.
+
+    The options are those of `certify`, `certify_single` and `certify_held_out`.
+    """
+
+    model: Any  # a Network, or a fixed module
+    examples: Examples
+    delta: float
+    prior_choices: int = 1
+    fresh: bool = False
+    class_names: Sequence[Any] | None = None
+    by_class: bool = False
+    groups: Tensor | None = None  # the number of each example's group
+    split: Split | None = None  # the split of groups on which the network's prior was learned
+    attempts: int = 1
+    seed: int | None = None
+    candidates: int = 1
+    delta_mc: float = 0.0
+    mc_error: float = 0.001
+    passes: int | None = None
+    ranks: Ranks = field(default_factory=Ranks)  # the processes that share out the rows
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        checked = {
+            "delta": checks.probability("delta", self.delta),
+            "prior_choices": checks.integer("prior_choices", self.prior_choices),
+            "attempts": checks.integer("attempts", self.attempts),
+            "seed": given_seed(self.seed),
+            "candidates": checks.size("candidates", self.candidates, "candidates"),
+            "mc_error": checks.probability("mc_error", self.mc_error),
+        }
+        if self.passes is not None:
+            checked["passes"] = checks.size("passes", self.passes, "passes")
+        vars(self).update(checked)
+
+    @cached_property
+    def data_hash(self) -> str:
+        return self.examples.sha256()
+
+    @cached_property
+    def network_hash(self) -> str:
+        """Of a stochastic network. Processes that share one all get the first one's."""
+        gathered = self.model.whole()
+        own = "" if gathered is None else description.weights_hash(gathered)
+        return str(self.model.shards.gather(own)[0])
+
+    @property
+    def network_choices(self) -> int:
+        """The choices of a stochastic network's prior. Its own record counts if it is larger."""
+        return max(self.prior_choices, int(self.model.prior.choices))
+
+
+# While a certificate is issued, only the fields that were asked for or measured exist.
+Figures = Record | SimpleNamespace
+
+
 class Kind:
-    """The arithmetic, the wording and the verification of the certificates of one `method`."""
+    """The certificates of one `method`. `issue` and `verify` run its steps."""
 
     method: ClassVar[str]
+    counts_groups: ClassVar[bool] = False
     _all: ClassVar[dict[str, "Kind"]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -47,26 +99,31 @@ class Kind:
 
     @staticmethod
     def of(method: str) -> "Kind":
-        if method not in Kind._all:
-            folder = importlib.import_module("widegauss.certificates.kinds")
-            for module in pkgutil.iter_modules(folder.__path__, f"{folder.__name__}."):
-                importlib.import_module(module.name)
         return Kind._all[checks.choice("method", method, sorted(Kind._all))]
 
-    def derived(self, cert: "Certificate") -> dict[str, Any]:
+    def sample(self, request: Request) -> Sample:
+        """The examples that count. Raises ValueError if the theorem does not apply."""
+        raise NotImplementedError
+
+    def measure(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
+        """The model that the bound will cover, and the fields that come from running it."""
+        raise NotImplementedError
+
+    def derived(self, cert: Figures) -> dict[str, Any]:
         """The fields that follow from the measured ones. Raises ValueError on impossible ones."""
         raise NotImplementedError
 
-    def guarantee(self, cert: "Certificate") -> str:
+    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
+        """Warns if this process has issued others like `cert`, of which the best may be kept."""
+
+    def guarantee(self, cert: Record) -> str:
         """What is promised, in plain words."""
         raise NotImplementedError
 
-    def figures(self, cert: "Certificate") -> dict[str, str]:
+    def figures(self, cert: Record) -> dict[str, str]:
         """Its own lines of the printed table."""
         raise NotImplementedError
 
-    def redo(
-        self, cert: "Certificate", net: nn.Module, given: Examples, progress: bool
-    ) -> list[str]:
+    def redo(self, cert: Record, request: Request) -> list[str]:
         """Measures again on the certified data. Lists what held, or raises VerificationError."""
         raise NotImplementedError

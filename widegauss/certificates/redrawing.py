@@ -25,7 +25,7 @@ def fresh_seed(net: Network, ranks: Ranks) -> int:
 
 
 def given_seed(seed: int | None) -> int | None:
-    return None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1)
+    return None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
 
 def count_attempt(subject: tuple[str, ...], paid_for: int) -> None:
@@ -35,7 +35,7 @@ def count_attempt(subject: tuple[str, ...], paid_for: int) -> None:
             f"this is certificate number {_drawn[subject]} for these weights and data. Each holds "
             "alone, but the best of them does not: to pick one, pass attempts=",
             RedrawWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
 
 
@@ -49,5 +49,5 @@ def count_model(rows: Examples, weights_hash: str, errors: int, paid_for: int) -
             "but the best of them does not: to pick one of K, certify it with prior_choices=K, or "
             "on rows that had no part in the choice",
             RedrawWarning,
-            stacklevel=3,
+            stacklevel=5,
         )

@@ -3,22 +3,19 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from widegauss.audit import audit
-from widegauss.certificates.kind import require
+from widegauss import audit
+from widegauss._compat import old_files
+from widegauss.certificates.record import Record, require
 from widegauss.data.examples import Examples
-from widegauss.data.groups import first_rows
+from widegauss.data.split import first_rows
 from widegauss.data.unseen import Counted, Evidence
-from widegauss.nn.pipeline import Pipeline
+from widegauss.nn.base import BaseNetwork
 from widegauss.nn.single import SingleNet
-from widegauss.nn.table import TableEncoder
-
-if TYPE_CHECKING:
-    from widegauss.certificates.certificate import Certificate
 
 
 class DeclaredRowsWarning(UserWarning):
@@ -27,8 +24,8 @@ class DeclaredRowsWarning(UserWarning):
 
 def own_names(model: nn.Module) -> tuple[str, ...]:
     """The names that a model of ours has for its outputs, if any."""
-    if isinstance(model, Pipeline) and isinstance(model.scaler, TableEncoder):
-        return tuple(model.scaler.schema["classes"])
+    if isinstance(model, BaseNetwork) and model.scaler is not None and model.scaler.class_names:
+        return model.scaler.class_names
     if isinstance(model, SingleNet) and model.certificate is not None:
         return tuple(model.certificate.class_names)
     return ()
@@ -57,10 +54,15 @@ def by_class(labels: Tensor, classes: int, values: Tensor | None = None) -> Tens
 
 @dataclass(frozen=True)
 class Sample:
+    """The `given` examples, and those of them that are `counted`."""
+
     given: Examples
     counted: Counted
     classes: int
     groups: Tensor | None = None  # the number of each counted example's group
+    declared: bool = False  # whether the user has said that the rows are new
+    compared: tuple[Counted, ...] = ()  # with each record of seen rows, for the audit
+    refusal: str = ""  # what the audit's refusal begins with
 
     @property
     def examples(self) -> Examples:
@@ -74,19 +76,29 @@ class Sample:
         pairs = zip(errors.tolist(), self.class_counts(), strict=False)
         return tuple(missed / max(1, count * passes) for missed, count in pairs)
 
-    def fields(self, model: nn.Module, *, fresh: bool) -> dict[str, Any]:
-        """For a new certificate. Warns of what it must take on trust."""
-        if self.counted.evidence == Evidence.DECLARED and not fresh:
+    def refuse_overlap(self) -> None:
+        """Raises if the audit finds that the counted rows hold ones that the model has seen."""
+        try:
+            for counted in self.compared:
+                audit.refuse_overlap(counted, grouped=self.groups is not None)
+        except ValueError as error:
+            raise ValueError(f"{self.refusal}{error}") from None
+
+    def audited_fields(self, model: nn.Module) -> dict[str, Any]:
+        """For a new certificate. It runs the audit, and warns of what it must take on trust."""
+        self.refuse_overlap()
+        if self.counted.evidence == Evidence.DECLARED and not self.declared:
             warnings.warn(
                 "the rows that the network saw were not found in these examples, which are not its "
                 "recorded held-out part either. If they hold those rows in any altered form, the "
                 "certificate is false. If they are new, say so with fresh=True",
                 DeclaredRowsWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         # Rows of one group may depend on each other, so one row stands for each group.
         units = self.given if self.groups is None else self.examples.subset(first_rows(self.groups))
-        findings = audit(units, _column_names(model))
+        scaler = model.scaler if isinstance(model, BaseNetwork) else None
+        findings = audit.audit(units, None if scaler is None else scaler.column_names)
         return {
             "examples": len(self.examples),
             "excluded": len(self.given) - len(self.examples),
@@ -96,20 +108,13 @@ class Sample:
             "class_counts": self.class_counts(),
         }
 
-    def require_as_in(self, cert: "Certificate") -> None:
+    def require_as_in(self, cert: Record) -> None:
         count = len(self.examples)
         require(
             (cert.examples, cert.excluded) == (count, len(self.given) - count),
             f"the number of examples was changed: {count:,} can be counted",
         )
-        if cert.evidence == "unrecorded" and not cert.class_counts:  # as in format 1
-            return
         found = self.counted.evidence
+        cert = old_files.with_evidence(cert, found, self.class_counts())
         require(cert.evidence == found, f"the evidence was changed: it is {found}")
         require(tuple(cert.class_counts) == self.class_counts(), "the class counts were changed")
-
-
-def _column_names(model: nn.Module) -> list[str] | None:
-    if isinstance(model, Pipeline) and isinstance(model.scaler, TableEncoder):
-        return [column["name"] for column in model.scaler.schema["columns"]]
-    return None

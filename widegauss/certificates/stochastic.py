@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from widegauss._compat import old_files
 from widegauss._utils import checks
-from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import pac_bayes_bound
-from widegauss.certificates.kind import Kind, VerificationError, close, percent, require, rounded_up
+from widegauss.certificates.kind import Figures, Kind, Request, percent, rounded_up
+from widegauss.certificates.record import Record, VerificationError, close, require
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.unseen import Evidence
-from widegauss.nn.formats import format1, format2
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network, as_network
 from widegauss.nn.wide import WideNet
+
+_SHARED_OPTIONS = ("delta", "delta_mc", "mc_error", "passes", "attempts", "seed", "fresh")
 
 
 def exact_kl(net: Network) -> float:
@@ -31,11 +33,11 @@ def exact_kl(net: Network) -> float:
 
 
 def counted_sample(net: Network, given: Examples, *, fresh: bool) -> Sample:
-    """Every guard that stands between a network with its data and a certificate."""
+    """The rows that the prior did not see, once the network has passed its guards."""
     given = as_examples(given, None, net.out_features)
-    sample = Sample(given, net.prior.count(given, fresh=fresh), net.out_features)
-    check_network(net, sample.examples)
-    return sample
+    counted = net.prior.count(given, fresh=fresh)
+    check_network(net, counted.examples)
+    return Sample(given, counted, net.out_features, declared=fresh, compared=(counted,))
 
 
 def redo_prior(net: Network) -> str:
@@ -61,7 +63,7 @@ def redo_prior(net: Network) -> str:
     return "the prior is the one that its seed gives"
 
 
-def redo_sample(cert: Certificate, net: Network, given: Examples) -> Sample:
+def redo_sample(cert: Record, net: Network, given: Examples) -> Sample:
     require(
         cert.prior_choices >= net.prior.choices,
         "prior_choices was changed: the model declares more",
@@ -78,14 +80,19 @@ class StochasticKind(Kind):
         """The part of the confidence that bounding the empirical risk costs."""
         raise NotImplementedError
 
-    def empirical(self, cert: Certificate) -> dict[str, Any]:
+    def measure_risk(self, request: Request, sample: Sample, kl: float) -> dict[str, Any]:
+        """The fields that come from running the network on the sample."""
+        raise NotImplementedError
+
+    def empirical(self, cert: Figures) -> dict[str, Any]:
         """Those of `empirical_risk` and `empirical_upper` that follow from other fields."""
         return {}
 
-    def how(self, cert: Certificate) -> str:
+    def how(self, cert: Record) -> str:
+        """How the empirical risk was found, in a few words."""
         raise NotImplementedError
 
-    def redo_risk(self, cert: Certificate, net: Network, sample: Sample, progress: bool) -> str:
+    def redo_risk(self, cert: Record, net: Network, sample: Sample, progress: bool) -> str:
         raise NotImplementedError
 
     def check_confidence(self, delta: float, delta_mc: float) -> float:
@@ -95,14 +102,35 @@ class StochasticKind(Kind):
             raise ValueError(f"delta + delta_mc is {total:g}, which leaves no confidence")
         return spent
 
-    def derived(self, cert: Certificate) -> dict[str, Any]:
+    def sample(self, request: Request) -> Sample:
+        net = request.model
+        net.check_prior()
+        options = [getattr(request, name) for name in _SHARED_OPTIONS]
+        shared = (request.network_hash, request.data_hash, request.network_choices, self.method)
+        for processes in (request.ranks, net.shards):
+            processes.agree("weights, data or settings", (*shared, *options))
+        exact_kl(net)  # refuses NaN
+        return counted_sample(net, request.examples, fresh=request.fresh)
+
+    def measure(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
+        kl = exact_kl(request.model)
+        return request.model, {
+            "kl": kl,
+            "delta_mc": request.delta_mc,
+            "prior_choices": request.network_choices,
+            "attempts": request.attempts,
+            "weights_hash": request.network_hash,
+            **self.measure_risk(request, sample, kl),
+        }
+
+    def derived(self, cert: Figures) -> dict[str, Any]:
         confidence = 1 - cert.delta - self.check_confidence(cert.delta, cert.delta_mc)
         found = {"confidence": confidence, **self.empirical(cert)}
-        upper = found.get("empirical_upper", cert.empirical_upper)
+        upper = (vars(cert) | found)["empirical_upper"]
         bound = pac_bayes_bound(upper, cert.kl, cert.examples, cert.delta, cert.prior_choices)
         return {**found, "bound": bound, "vote_bound": min(1.0, 2 * bound)}
 
-    def guarantee(self, cert: Certificate) -> str:
+    def guarantee(self, cert: Record) -> str:
         return (
             f"With confidence {percent(cert.confidence, up=False)}, the stochastic network errs on "
             f"at most {percent(cert.bound)} of new examples from the distribution that the data "
@@ -111,29 +139,23 @@ class StochasticKind(Kind):
             f"{percent(cert.vote_bound)}. The network with the mean weights is not covered."
         )
 
-    def figures(self, cert: Certificate) -> dict[str, str]:
+    def figures(self, cert: Record) -> dict[str, str]:
         upper, bits = rounded_up(cert.empirical_upper), math.log2(cert.prior_choices)
         return {
             "empirical risk": f"{cert.empirical_risk:.5f}, at most {upper} ({self.how(cert)})",
             "KL": f"{cert.kl:,.1f}, and {bits:.4g} bits for the choice of prior",
         }
 
-    def redo(self, cert: Certificate, net: nn.Module, given: Examples, progress: bool) -> list[str]:
-        network = as_network(net)
+    def redo(self, cert: Record, request: Request) -> list[str]:
+        network = as_network(request.model)
         with exact_evaluation(network):
             prior = redo_prior(network)
             require(
-                any(each.weights_hash(network) == cert.weights_hash for each in (format2, format1)),
+                old_files.has_hash(network, cert.weights_hash),
                 "the weights were changed: their hash is not the certified model's",
             )
-            sample, kl = redo_sample(cert, network, given), exact_kl(network)
-            tolerance = 1e-6 if went_through_float32_exp(cert, network) else 1e-10
+            sample, kl = redo_sample(cert, network, request.examples), exact_kl(network)
+            tolerance = 1e-6 if old_files.went_through_float32_exp(cert, network) else 1e-10
             require(close(cert.kl, kl, tolerance), f"the KL was changed: the model's is {kl:.4f}")
-            risk = self.redo_risk(cert, network, sample, progress)
+            risk = self.redo_risk(cert, network, sample, request.progress)
         return [prior, f"the KL is {kl:,.1f}, on {cert.examples:,} examples", risk]
-
-
-def went_through_float32_exp(cert: Certificate, net: Network) -> bool:
-    """Format 1 took learned deviations so, and that exp's last bit differs between devices."""
-    learned = any(tensor.log_std_ratio is not None for tensor in gaussians(net))
-    return learned and cert.weights_hash == format1.weights_hash(net)

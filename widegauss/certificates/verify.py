@@ -6,11 +6,12 @@ from torch import nn
 
 from widegauss._utils import checks
 from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.kind import Kind, VerificationError, close, require
-from widegauss.certificates.kinds.grouped import Grouped
+from widegauss.certificates.kind import Kind, Request
+from widegauss.certificates.record import VerificationError, close, require
 from widegauss.certificates.sample import checked_names
 from widegauss.data.examples import as_examples
-from widegauss.data.groups import group_numbers
+from widegauss.data.split import group_numbers
+from widegauss.data.unseen import Evidence
 from widegauss.nn.network import unwrapped
 
 _NAMES = {
@@ -23,8 +24,10 @@ _NAMES = {
 def _check_arithmetic(cert: Certificate) -> None:
     try:
         for name in ("examples", "prior_choices", "attempts"):
-            checks.whole(name, getattr(cert, name))
+            checks.integer(name, getattr(cert, name))
         derived = Kind.of(cert.method).derived(cert)
+        if len(cert.class_bounds) not in (0, len(cert.class_counts)):
+            raise ValueError("there is not one bound for each class")
     except (TypeError, ValueError) as error:
         raise VerificationError(f"the certificate was changed: {error}") from None
     for name, found in derived.items():
@@ -60,11 +63,24 @@ def verify(
     progress: bool = False,
     groups: Any = None,
 ) -> list[str]:
-    """Redoes all that `cert` rests on, and lists what held. Raises VerificationError otherwise.
+    """Redoes all that a certificate rests on. It never changes a bound.
 
     A single network's figures are redone exactly. For a stochastic one, fresh draws fail it only if
-    their interval and the recorded one, each at level 1e-9, are disjoint. It never changes a bound.
-    A certificate for rows in groups needs those `groups`.
+    their interval and the recorded one, each at level 1e-9, are disjoint. The audit's guesses
+    about the rows are not made again.
+
+    Args:
+        cert: the certificate.
+        net: the network or module that it covers.
+        x, y: the examples that it was issued on, in the same order.
+        progress: whether to show a progress bar.
+        groups: each row's group, for a certificate that counts groups.
+
+    Returns:
+        A sentence for each thing that held.
+
+    Raises:
+        VerificationError: if something does not hold. The message names it.
     """
     _check_arithmetic(cert)
     _check_notes(cert, net)
@@ -74,12 +90,16 @@ def verify(
         "the data was changed: its hash is not the certified data's",
     )
     kind = Kind.of(cert.method)
-    if not isinstance(kind, Grouped):
-        require(groups is None, "this certificate counts rows, so it does not hold for groups")
-        held = kind.redo(cert, net, given, progress)
-    else:
+    if kind.counts_groups:
         require(groups is not None, "this certificate counts groups: pass them as groups=")
-        held = kind.redo_in_groups(cert, net, given, group_numbers(groups, len(given)))
+        groups = group_numbers(groups, len(given))
+    else:
+        require(groups is None, "this certificate counts rows, so it does not hold for groups")
+    fresh = cert.evidence == Evidence.DECLARED
+    request = Request(
+        unwrapped(net), given, cert.delta, fresh=fresh, groups=groups, progress=progress
+    )
+    held = kind.redo(cert, request)
     return [
         "the bound follows from the recorded figures",
         "the hashes of the data and the weights match",

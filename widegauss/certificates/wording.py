@@ -2,13 +2,10 @@
 
 import math
 import textwrap
-from typing import TYPE_CHECKING
 
 from widegauss.certificates.kind import Kind, percent, rounded_up
+from widegauss.certificates.record import Record
 from widegauss.data.unseen import Evidence
-
-if TYPE_CHECKING:
-    from widegauss.certificates.certificate import Certificate
 
 _GIVEN_UP = 0.75  # of a class's rows, missed
 _MOST_NAMED = 20
@@ -21,11 +18,11 @@ _NOT_INDEPENDENT = "they are not independent, and this bound does not hold."
 _REPLAYED = "The seed was given: this holds only if it was picked without regard to the result."
 
 
-def class_name(cert: "Certificate", number: int) -> str:
+def class_name(cert: Record, number: int) -> str:
     return cert.class_names[number] if cert.class_names else str(number)
 
 
-def assumptions(cert: "Certificate") -> list[str]:
+def assumptions(cert: Record) -> list[str]:
     units = "groups" if "groups" in cert.details else "examples"
     count = cert.details.get("groups", cert.examples)
     return [
@@ -35,7 +32,7 @@ def assumptions(cert: "Certificate") -> list[str]:
     ]
 
 
-def declarations(cert: "Certificate") -> list[str]:
+def declarations(cert: Record) -> list[str]:
     if cert.prior_choices == 1:
         found = [
             "Nothing that was fixed before training was chosen by its result on these examples."
@@ -55,7 +52,7 @@ def declarations(cert: "Certificate") -> list[str]:
     return [*found, _REPLAYED] if cert.replayed else found
 
 
-def cautions(cert: "Certificate") -> list[str]:
+def cautions(cert: Record) -> list[str]:
     lost = [number for number, missed in enumerate(cert.class_errors) if missed >= _GIVEN_UP]
     found = [
         f"The network has given up class {class_name(cert, number)}: it misses "
@@ -75,7 +72,7 @@ def cautions(cert: "Certificate") -> list[str]:
     ]
 
 
-def _figures(cert: "Certificate") -> list[tuple[str, str]]:
+def _figures(cert: Record) -> list[tuple[str, str]]:
     left_out = f", without the {cert.excluded:,} that the prior saw" if cert.excluded else ""
     lines = [("bound", rounded_up(cert.bound)), *Kind.of(cert.method).figures(cert).items()]
     lines.append(("examples", f"{cert.examples:,}{left_out}"))
@@ -96,11 +93,11 @@ def _figures(cert: "Certificate") -> list[tuple[str, str]]:
     return lines
 
 
-def text(cert: "Certificate") -> str:
+def text(cert: Record) -> str:
     item = textwrap.TextWrapper(_WIDTH, "  - ", "    ", break_on_hyphens=False)
     return "\n".join(
         [
-            textwrap.fill(cert.guarantee(), _WIDTH),
+            textwrap.fill(Kind.of(cert.method).guarantee(cert), _WIDTH),
             *(f"  {label:<15} {figure}" for label, figure in _figures(cert)),
             *(textwrap.fill(note, _WIDTH) for note in cautions(cert)),
             "Declared, and not checked:",

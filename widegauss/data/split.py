@@ -1,16 +1,17 @@
-"""Splitting a sample at random, and noticing a split that was not random."""
+"""Splitting a sample at random: by rows, or by groups such as a patient's visits."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss._utils.tails import log_hypergeometric_tail
+from widegauss._utils.text import name_key
+from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.sampling import Draws, Stream
-from widegauss.reference.arguments import seed_tensor
-
-LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest sample
 
 
 def random_split(count: int, share: float, seed: int) -> tuple[Tensor, Tensor]:
@@ -23,17 +24,46 @@ def random_split(count: int, share: float, seed: int) -> tuple[Tensor, Tensor]:
     return order[:taken].sort().values, order[taken:].sort().values
 
 
-def check_split_is_random(seen: Tensor, rest: Tensor) -> None:
-    """Given the labels of two parts of one sample, refuses if a class is split too unevenly."""
-    total = len(seen) + len(rest)
-    labels, sizes = torch.cat([seen, rest]).unique(return_counts=True)
-    in_seen = torch.bincount(torch.searchsorted(labels, seen.contiguous()), minlength=len(labels))
-    for label, size, count in zip(labels.tolist(), sizes.tolist(), in_seen.tolist(), strict=True):
-        too_few = log_hypergeometric_tail(count, len(seen), size, total)
-        too_many = log_hypergeometric_tail(size - count, len(rest), size, total)
-        if min(too_few, too_many) < LOG_LEVEL - math.log(2 * len(labels)):
+def group_numbers(groups: Any, rows: int) -> Tensor:
+    """Each row's group, numbered in order of appearance. Case and spacing make no difference."""
+    import pandas as pd  # only here, so that importing widegauss does not load it
+
+    values = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups, dtype=object)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"groups has shape {values.shape}, but must name a group for each of the {rows:,} rows"
+        )
+    places, distinct = pd.factorize(values.reshape(rows))
+    names = np.array([*map(name_key, distinct), ""], dtype=object)[places]
+    if (names == "").any():
+        first = (names == "").argmax()
+        row = groups.index[first] if isinstance(groups, pd.Series) else first
+        raise ValueError(f"row {row} has no group: name one, which may be its own")
+    return torch.from_numpy(pd.factorize(names)[0]).long()
+
+
+def first_rows(numbers: Tensor) -> Tensor:
+    """The first row of each group, in the order of the rows."""
+    return torch.from_numpy(np.unique(numbers.numpy(), return_index=True)[1]).sort().values
+
+
+@dataclass(frozen=True)
+class Split:
+    """A random `share` of the rows goes to the prior, or of the `groups`, each with its rows."""
+
+    share: float
+    seed: int
+    groups: Tensor | None = None  # as `group_numbers` gives them
+
+    def rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """The numbers of the prior's rows and of the rest, among `count` rows."""
+        if self.groups is None:
+            return random_split(count, self.share, self.seed)
+        groups = int(self.groups.max()) + 1
+        if self.share * groups < 1:
             raise ValueError(
-                f"the split is not random: class {label} is {count / len(seen):.1%} of the rows "
-                f"that the prior saw, and {(size - count) / len(rest):.1%} of the rest. The rest "
-                "is then no sample of the data's distribution: shuffle the rows before splitting"
+                f"a share of {self.share} of the groups, which number {groups}, leaves none for "
+                "the prior"
             )
+        in_prior = torch.isin(self.groups, random_split(groups, self.share, self.seed)[0])
+        return in_prior.nonzero()[:, 0], (~in_prior).nonzero()[:, 0]

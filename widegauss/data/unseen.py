@@ -3,6 +3,9 @@
 A held-out row may happen to equal a seen one, and must still count: dropping rows by content would
 leave a sample of rare cases only. So rows go only where the data is known to be the whole sample,
 one copy for each that the prior saw.
+
+This rule is exact, and part of the certificates' format: `verify` applies it again, so it must
+never change. Guesses belong in `audit`.
 """
 
 from collections.abc import Callable
@@ -12,10 +15,9 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from widegauss.data import overlap
 from widegauss.data.examples import EXACT, LABEL, ROUNDED, Examples, row_numbers
-from widegauss.data.likeness import holds_copies
-from widegauss.data.split import check_split_is_random
+from widegauss.ops.arguments import seed_tensor
+from widegauss.ops.sampling import Draws, Stream
 
 _MIXER = 0x2545F4914F6CDD1D  # odd, so that one input with two labels gets two keys
 
@@ -40,11 +42,36 @@ class SeenRows:
 
 @dataclass(frozen=True)
 class Counted:
+    """The examples that a certificate may count, and why."""
+
     examples: Examples
     evidence: Evidence
+    record: SeenRows | None = None  # what they were compared with
+    forms: tuple[Examples, ...] = ()  # them, in each form in which the record may hold rows
 
 
-def _labelled(keys: Tensor, column: int) -> Tensor:
+def numbered(*samples: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Numbers the distinct values. For each sample: its rows' numbers, and each number's count."""
+    values, numbers = torch.cat(samples).unique(return_inverse=True)
+    parts = list(numbers.split([len(sample) for sample in samples]))
+    return parts, [torch.bincount(part, minlength=len(values)) for part in parts]
+
+
+def earlier_copies(numbers: Tensor, counts: Tensor) -> Tensor:
+    """For each row, how many rows before it have its number."""
+    order = numbers.argsort(stable=True)
+    starts = counts.cumsum(0) - counts
+    earlier = torch.empty_like(numbers)
+    earlier[order] = torch.arange(len(numbers), device="cpu") - starts[numbers[order]]
+    return earlier
+
+
+def share_rows(first: Tensor, second: Tensor) -> bool:
+    return bool(torch.isin(first, second).any())
+
+
+def labelled_keys(keys: Tensor, column: int) -> Tensor:
+    """One number for each row, from its input and its label."""
     return keys[:, column] + _MIXER * keys[:, LABEL]
 
 
@@ -52,7 +79,7 @@ def _finer_than_float32(keys: Tensor) -> bool:
     return bool((keys[:, EXACT] != keys[:, ROUNDED]).any())
 
 
-def _column(keys: Tensor, record: SeenRows) -> int:
+def compared_column(keys: Tensor, record: SeenRows) -> int:
     """Rows are compared exactly, unless one side has been rounded to float32."""
     both = _finer_than_float32(keys) and _finer_than_float32(record.seen)
     return EXACT if both else ROUNDED
@@ -64,8 +91,8 @@ def _rounding_merges(keys: Tensor) -> bool:
 
 def _recognise(keys: Tensor, record: SeenRows, column: int) -> tuple[Evidence, Tensor] | None:
     """If these are the held-out part or the whole sample: which, and the rows to count."""
-    tables = [_labelled(table, column) for table in (keys, record.seen, record.held_out)]
-    (numbers, _, _), (given, seen, held_out) = overlap.numbered(*tables)
+    tables = [labelled_keys(table, column) for table in (keys, record.seen, record.held_out)]
+    (numbers, _, _), (given, seen, held_out) = numbered(*tables)
     if torch.equal(given, seen):
         raise ValueError("the prior saw every one of these examples, so none can be certified")
     if torch.equal(given, held_out):
@@ -79,64 +106,26 @@ def _recognise(keys: Tensor, record: SeenRows, column: int) -> tuple[Evidence, T
     undecided = ((seen > 0) & (seen < given))[numbers]
     if column == ROUNDED and _rounding_merges(keys[undecided]):
         return None  # float32 cannot say which of these rows were the seen ones
-    return Evidence.REMOVED, (overlap.earlier_copies(numbers, given) >= seen[numbers]).nonzero()[
-        :, 0
-    ]
+    return Evidence.REMOVED, (earlier_copies(numbers, given) >= seen[numbers]).nonzero()[:, 0]
 
 
 def _evidence(keys: Tensor, record: SeenRows) -> tuple[Evidence, Tensor] | None:
-    if _column(keys, record) == EXACT:
+    if compared_column(keys, record) == EXACT:
         found = _recognise(keys, record, EXACT)
         if found is not None or _rounding_merges(keys):
             return found
     return _recognise(keys, record, ROUNDED)
 
 
-def _check_declared(keys: Tensor, record: SeenRows, fresh: bool) -> None:
-    """For rows that are neither the whole sample nor its held-out part."""
-    column = _column(keys, record)
-    tables = (keys, record.seen, record.held_out)
-    given, seen, held_out = (table[:, column] for table in tables)
-    overlaps = overlap.share_rows(given, seen)
-    if overlaps and not fresh:
+def _refuse_equal_rows(keys: Tensor, record: SeenRows) -> None:
+    column = compared_column(keys, record)
+    given, seen, held_out = (table[:, column] for table in (keys, record.seen, record.held_out))
+    if share_rows(given, seen):
         advice = "" if len(held_out) else " If rows recur, give `held_out` beside `seen`."
         raise ValueError(
             f"these {len(given):,} examples overlap the {len(seen):,} that the prior saw, but are "
             f"neither the original rows nor exactly the held-out part.{advice} If they are new "
             "rows, of which some happen to equal old ones, pass fresh=True"
-        )
-    if not overlaps and overlap.share_rows(held_out, seen) and overlap.share_rows(given, held_out):
-        raise ValueError(
-            "these examples overlap the held-out part, but lack its rows that equal ones the "
-            "prior saw: dropping rows by content makes a certificate false"
-        )
-    rows, *parts = (_labelled(table, column) for table in tables)
-    if any(overlap.is_thinned(rows, part) for part in parts):
-        raise ValueError(
-            "these examples are the old rows with their repeats taken out: dropping rows by "
-            "content makes a certificate false"
-        )
-    if overlap.holds_all(given, torch.cat([seen, held_out])):
-        raise _holds_seen_rows()
-
-
-def _holds_seen_rows() -> ValueError:
-    return ValueError(
-        "these examples overlap the rows that the prior saw far more than new rows would: they "
-        "hold those very rows"
-    )
-
-
-def _check_holds_none(counted: Examples, record: SeenRows) -> None:
-    column = _column(counted.row_keys, record)
-    given, seen = counted.row_keys[:, column], record.seen[:, column]
-    if overlap.holds_some(given, seen):
-        raise _holds_seen_rows()
-    unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
-    if len(unequal) and holds_copies(counted.subset(unequal), record.sketches):
-        raise ValueError(
-            "these examples hold rounded or rescaled copies of the rows that the prior saw: pass "
-            "the same values that it was given"
         )
 
 
@@ -146,29 +135,43 @@ def count_unseen(
     *,
     features: Callable[[Tensor], Tensor] | None = None,
     fresh: bool = False,
-    grouped: bool = False,
 ) -> Counted:
-    """`fresh` admits new rows that equal seen ones. Seen rows may have been through `features`.
-
-    `grouped` says that whole groups were split, which leaves the classes less even.
-    """
+    """`fresh` admits new rows that equal seen ones. Seen rows may have been through `features`."""
     if not len(record.seen):
         return Counted(examples, Evidence.NOTHING_SEEN)
-    views = [examples]
+    forms = [examples]
     if features is not None:
-        views.append(examples.mapped(lambda x, y: (features(x.cpu()), y)))
+        forms.append(examples.mapped(lambda x, y: (features(x.cpu()), y)))
     evidence, kept = Evidence.DECLARED, row_numbers(len(examples))
-    for view in views:
-        if found := _evidence(view.row_keys, record):
+    for form in forms:
+        if found := _evidence(form.row_keys, record):
             evidence, kept = found
             if evidence == Evidence.REMOVED:  # so this is the form in which they were recorded
-                views = [view]
+                forms = [form]
             break
-    for view in views:
-        if evidence == Evidence.DECLARED:
-            _check_declared(view.row_keys, record, fresh)
-        _check_holds_none(view.subset(kept), record)
-    counted = examples.subset(kept)
-    if evidence != Evidence.DECLARED and not grouped:
-        check_split_is_random(record.seen[:, LABEL], counted.labels())
-    return Counted(counted, evidence)
+    if evidence == Evidence.DECLARED and not fresh:
+        for form in forms:
+            _refuse_equal_rows(form.row_keys, record)
+    return Counted(examples.subset(kept), evidence, record, tuple(f.subset(kept) for f in forms))
+
+
+SKETCH_SIZE = 16
+_UNIT = 2**30  # sketches are kept as integers
+_MOST_SKETCHES = 64
+
+
+def sketch_projection(examples: Examples) -> Tensor:
+    draws = Draws(seed_tensor(0, torch.device("cpu")), SKETCH_SIZE)
+    return draws.normals(Stream.SKETCH, 1, examples[0][0].numel(), torch.float64)[0].T
+
+
+def sketches_of(x: Tensor, projection: Tensor) -> Tensor:
+    """The direction of a few fixed random projections of each row, which rescaling keeps."""
+    projected = x.cpu().reshape(len(x), -1).double().nan_to_num(0.0) @ projection
+    return (torch.nn.functional.normalize(projected, eps=1e-300) * _UNIT).round()
+
+
+def sample_sketches(examples: Examples) -> Tensor:
+    """The distinct sketches of a few rows, evenly spread."""
+    x, _ = examples.spread(_MOST_SKETCHES)
+    return sketches_of(x, sketch_projection(examples)).long().unique(dim=0)

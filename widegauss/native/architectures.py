@@ -1,4 +1,4 @@
-"""The kinds of card, and the code that runs on each. Cards are numbers: 90 stands for sm_90."""
+"""The kinds of GPU, and the code that runs on each. Gpus are numbers: 90 stands for sm_90."""
 
 import os
 import re
@@ -21,20 +21,20 @@ FAMILIES = {
 }
 
 
-def of_card(device: torch.device | int) -> int:
+def of_gpu(device: torch.device | int) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
 def visible() -> list[int]:
-    return sorted({of_card(i) for i in range(torch.cuda.device_count())})
+    return sorted({of_gpu(i) for i in range(torch.cuda.device_count())})
 
 
 def listed() -> tuple[list[int], list[int]]:
-    """The cards in TORCH_CUDA_ARCH_LIST, and those of them that also ask for PTX."""
+    """The GPUs in TORCH_CUDA_ARCH_LIST, and those of them that also ask for PTX."""
     given = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     words = re.findall(r"[^\s;,]+", given.lower())
-    cards, with_ptx = set(), set()
+    gpus, with_ptx = set(), set()
     for word in " ".join(FAMILIES.get(word, word) for word in words).lower().split():
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+ptx)?", word)
         if match is None:
@@ -42,34 +42,34 @@ def listed() -> tuple[list[int], list[int]]:
                 f"TORCH_CUDA_ARCH_LIST is {given!r}, but must list versions or families, "
                 "such as '8.0;9.0+PTX' or 'Ampere;Hopper'"
             )
-        card = int(match[1] + match[2])
-        cards.add(card)
+        gpu = int(match[1] + match[2])
+        gpus.add(gpu)
         if match[3]:
-            with_ptx.add(card)
-    return sorted(cards), sorted(with_ptx)
+            with_ptx.add(gpu)
+    return sorted(gpus), sorted(with_ptx)
 
 
 def codes_for(
-    known: Collection[int], cards: Sequence[int], with_ptx: Collection[int] = ()
+    known: Collection[int], gpus: Sequence[int], with_ptx: Collection[int] = ()
 ) -> list[str]:
     """What an nvcc that knows `known` should make: sm_90 is machine code, and compute_90 is PTX.
 
-    A card that is newer than it gets PTX, for its driver. One that is too old gets nothing.
+    A GPU that is newer than it gets PTX, for its driver. One that is too old gets nothing.
     """
     codes = []
-    for card in cards:
-        nearest = max((number for number in known if number <= card), default=None)
-        if nearest == card:
-            codes.append(f"sm_{card}")
-        if nearest is not None and (nearest != card or card in with_ptx):
+    for gpu in gpus:
+        nearest = max((number for number in known if number <= gpu), default=None)
+        if nearest == gpu:
+            codes.append(f"sm_{gpu}")
+        if nearest is not None and (nearest != gpu or gpu in with_ptx):
             codes.append(f"compute_{nearest}")
     return list(dict.fromkeys(codes))
 
 
-def runs_on(codes: Sequence[str], card: int) -> bool:
-    """Machine code runs on later cards of its own generation, and PTX on any later card."""
+def runs_on(codes: Sequence[str], gpu: int) -> bool:
+    """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
     for code in codes:
         kind, number = code.split("_")
-        if int(number) <= card and (kind == "compute" or int(number) // 10 == card // 10):
+        if int(number) <= gpu and (kind == "compute" or int(number) // 10 == gpu // 10):
             return True
     return False

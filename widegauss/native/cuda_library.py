@@ -1,4 +1,4 @@
-"""Picks or builds the one CUDA library that all of a process's cards share."""
+"""Picks or builds the one CUDA library that all of a process's GPUs share."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ from widegauss.native.build import BuildError
 class Library:
     path: Path
     codes: list[str]
-    gap: str = ""  # why some card that was asked for has no code in it
+    gap: str = ""  # why some GPU that was asked for has no code in it
 
-    def runs_on(self, card: int) -> bool:
-        return architectures.runs_on(self.codes, card)
+    def runs_on(self, gpu: int) -> bool:
+        return architectures.runs_on(self.codes, gpu)
 
 
-def built_for(cards: Sequence[int], with_ptx: Collection[int] = ()) -> Library:
-    """Needs nvcc, but no card. A card that is too old for nvcc is left out."""
+def built_for(gpus: Sequence[int], with_ptx: Collection[int] = ()) -> Library:
+    """Needs nvcc, but no GPU. A GPU that is too old for nvcc is left out."""
     toolkit = cuda_plan.find_toolkit()
-    codes = architectures.codes_for(toolkit.architectures(), cards, with_ptx)
-    too_old = [f"sm_{card}" for card in cards if not architectures.runs_on(codes, card)]
+    codes = architectures.codes_for(toolkit.architectures(), gpus, with_ptx)
+    too_old = [f"sm_{gpu}" for gpu in gpus if not architectures.runs_on(codes, gpu)]
     gap = f"CUDA {toolkit.version} cannot compile for {' or '.join(too_old)}" if too_old else ""
     if not codes:
         raise BuildError(gap)
@@ -31,21 +31,21 @@ def built_for(cards: Sequence[int], with_ptx: Collection[int] = ()) -> Library:
     return Library(path, codes, gap)
 
 
-def for_cards(cards: Sequence[int]) -> Library:
+def for_gpus(gpus: Sequence[int]) -> Library:
     """A cached library that serves them all; else a new one; else the best of the cached."""
 
     def served(library: Library) -> int:
-        return sum(library.runs_on(card) for card in cards)
+        return sum(library.runs_on(gpu) for gpu in gpus)
 
     def merit(library: Library) -> tuple[int, int]:
-        return served(library), sum(f"sm_{card}" in library.codes for card in cards)
+        return served(library), sum(f"sm_{gpu}" in library.codes for gpu in gpus)
 
     cached = [Library(path, facts["architectures"].split()) for path, facts in cache.built("cuda")]
     best = max(cached, key=merit, default=None)
-    if best is not None and served(best) == len(cards):
+    if best is not None and served(best) == len(gpus):
         return best
     try:
-        return built_for(cards)
+        return built_for(gpus)
     except BuildError as error:
         if best is None or not served(best):
             raise

@@ -48,9 +48,9 @@ def _load_cpu(device: torch.device) -> Backend:
     return Backend(torch.ops.widegauss_cpu, facts={"library": path, **_compiler_facts(path)})
 
 
-@functools.cache  # all cards share one library, whose ops can be registered only once
+@functools.cache  # all GPUs share one library, whose ops can be registered only once
 def _cuda_library() -> cuda_library.Library:
-    library = cuda_library.for_cards(architectures.visible())
+    library = cuda_library.for_gpus(architectures.visible())
     torch.ops.load_library(str(library.path))
     return library
 
@@ -64,11 +64,11 @@ def _load_cuda(device: torch.device) -> Backend:
             "widegauss cannot load and check its kernels while a CUDA graph is being captured: "
             "run the step once before capturing it"
         )
-    library, card = _cuda_library(), torch.cuda.get_device_name(device)
-    if not library.runs_on(architectures.of_card(device)):
-        raise BuildError(f"there are no kernels for {card}, because {library.gap}")
-    trial.require_pass(torch.ops.widegauss_cuda, device, library.path, card)
-    found = {"library": str(library.path), "card": card, "architectures": " ".join(library.codes)}
+    library, gpu = _cuda_library(), torch.cuda.get_device_name(device)
+    if not library.runs_on(architectures.of_gpu(device)):
+        raise BuildError(f"there are no kernels for {gpu}, because {library.gap}")
+    trial.require_pass(torch.ops.widegauss_cuda, device, library.path, gpu)
+    found = {"library": str(library.path), "card": gpu, "architectures": " ".join(library.codes)}
     return Backend(torch.ops.widegauss_cuda, facts=found)
 
 
@@ -78,7 +78,7 @@ _locks: dict[str, Any] = {}
 
 
 def _renew_locks() -> None:
-    """One for each kind of device, since a card's trial may need the CPU's kernels."""
+    """One for each kind of device, since a GPU's trial may need the CPU's kernels."""
     _locks.update({kind: threading.RLock() for kind in _LOADERS})
 
 
@@ -131,7 +131,15 @@ def kernels(device: torch.device) -> Any:
 
 
 def backend_info(device: torch.device | str = "cpu") -> dict[str, str]:
-    """What runs on `device` ("backend" is "native" or "reference"), and why. Builds if need be."""
+    """What runs on a device, and why. It builds the kernels if need be.
+
+    Args:
+        device: such as "cpu" or "cuda:1".
+
+    Returns:
+        Text by name: "backend" is "native" or "reference", and "reason" says why. The rest are
+        versions, the cache's folder, and facts of the compiled library.
+    """
     device = torch.empty(0, device=device).device
     info = {
         "widegauss": __version__,

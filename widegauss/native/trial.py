@@ -1,4 +1,4 @@
-"""Tries a CUDA library on a card before anything else uses it, and remembers the verdict."""
+"""Tries a CUDA library on a GPU before anything else uses it, and remembers the verdict."""
 
 import contextlib
 import hashlib
@@ -43,7 +43,7 @@ def _faults(ops: Any, device: torch.device) -> list[str]:
         return thread.submit(run).result()
 
 
-def _card_is_lost(device: torch.device) -> bool:
+def _gpu_is_lost(device: torch.device) -> bool:
     """After an illegal address, every CUDA call of the process fails, plain torch's too."""
     try:
         torch.cuda.synchronize(device)
@@ -57,11 +57,11 @@ def _remember(verdict: Path, problem: str) -> None:
         write_atomically(verdict, problem.encode())
 
 
-def require_pass(ops: Any, device: torch.device, library: Path, card: str) -> None:
-    """Raises BuildError unless the library agrees with the reference on this kind of card."""
-    digest = hashlib.sha256(library.read_bytes() + f"{card} {__version__}".encode()).hexdigest()
+def require_pass(ops: Any, device: torch.device, library: Path, gpu: str) -> None:
+    """Raises BuildError unless the library agrees with the reference on this kind of GPU."""
+    digest = hashlib.sha256(library.read_bytes() + f"{gpu} {__version__}".encode()).hexdigest()
     verdict = library.with_name(f"verdict-{digest[:16]}.txt")  # empty after a pass
-    failed = f"the CUDA kernels failed their self-test on {card}"
+    failed = f"the CUDA kernels failed their self-test on {gpu}"
     if verdict.is_file():
         if problem := verdict.read_text("utf-8"):
             raise BuildError(f"{failed}: {problem}\n`widegauss build --device cuda` tries again")
@@ -73,11 +73,11 @@ def require_pass(ops: Any, device: torch.device, library: Path, card: str) -> No
         raise  # no verdict on the library, so the next call tries again
     except RuntimeError as error:
         problem = str(error).partition("\n")[0]
-        if not _card_is_lost(device):
+        if not _gpu_is_lost(device):
             raise BuildError(f"{failed}: {problem}") from error  # it may not happen again
         _remember(verdict, problem)
         raise RuntimeError(
-            f"{failed}: {problem}\nThis process can no longer use the card, so nothing can take "
+            f"{failed}: {problem}\nThis process can no longer use the GPU, so nothing can take "
             "over. Start it again, and the reference will run. With a read-only cache, set "
             "WIDEGAUSS_BACKEND=reference first."
         ) from error

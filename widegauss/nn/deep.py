@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from widegauss.data.examples import Examples, as_examples
-from widegauss.features import FeatureMap
+from widegauss.nn.base import Features
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
 
@@ -34,7 +34,7 @@ class DeepNet(Network):
         *,
         seen: Any,
         held_out: Any = None,
-        features: FeatureMap | None = None,
+        features: Features | None = None,
         head_was_learned: bool = False,
     ) -> None:
         if not isinstance(head, Head):

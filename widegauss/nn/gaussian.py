@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from widegauss._compat import old_state
 from widegauss._utils import checks
 from widegauss._utils.hashing import seal
+from widegauss._utils.precision import widened
+from widegauss.ops import arguments
 from widegauss.ops.kl import total_gaussian_kl
 from widegauss.ops.sampling import Stream, standard_normal
-from widegauss.reference import arguments
 
 
 def prior_means(seed: int, tensor: int, rows: int, units: range, scale: float) -> Tensor:
@@ -69,13 +71,10 @@ class Gaussian(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "prior_choices" not in self._buffers:  # pickled in format 1
-            self.register_buffer("prior_choices", _as_float(1, self.mean))
+        old_state.upgrade_gaussian(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if (seal := state_dict.get(f"{prefix}prior_seal")) is not None:  # format 1 has no count
-            own = _as_float(1, seal) if self.prior_choices.is_meta else self.prior_choices
-            state_dict.setdefault(f"{prefix}prior_choices", own)
+        old_state.before_loading_gaussian(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def seal_for(self, stamp: Tensor | None) -> Tensor:
@@ -136,7 +135,7 @@ def total_kl(tensors: Iterable[Gaussian], dtype: torch.dtype | None = None) -> T
     operands = [(t.mean, t.log_std_ratio, t.prior_mean, t.prior_std) for t in tensors]
     if not operands:
         raise ValueError("the module has no Gaussian layer: convert it with widegauss.stochastic")
-    dtype = dtype or arguments.widened(operands[0][0].dtype)
+    dtype = dtype or widened(operands[0][0].dtype)
     lists: list[Any] = [
         [t if t is None or t.dtype == dtype else t.to(dtype) for t in column]
         for column in zip(*operands, strict=True)

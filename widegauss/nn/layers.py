@@ -98,7 +98,10 @@ class GaussianLinear(GaussianLayer):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        shape = checks.whole("out_features", out_features), checks.whole("in_features", in_features)
+        shape = (
+            checks.integer("out_features", out_features),
+            checks.integer("in_features", in_features),
+        )
         self._start_at_random(shape, bias, prior_std, prior_mean_scale, learn_std, seed)
 
     @property

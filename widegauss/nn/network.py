@@ -1,4 +1,4 @@
-"""What every certifiable classifier is: a fixed map, a sampled body, and a Gaussian head."""
+"""A certifiable classifier: a fixed map of the input, a sampled body, and a Gaussian head."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -6,27 +6,29 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from widegauss._compat import old_state
 from widegauss._utils import checks
+from widegauss._utils.precision import full_precision
 from widegauss._utils.ranks import Ranks
-from widegauss.features import FeatureMap
+from widegauss.nn import network_sampling as sampling
+from widegauss.nn.base import BaseNetwork, Features, finite
 from widegauss.nn.body import run_body
 from widegauss.nn.fixed import fixed_tensors, tensor_attributes
 from widegauss.nn.gaussian import gaussians, total_kl
 from widegauss.nn.heads import Head
-from widegauss.nn.pipeline import Pipeline, finite
+from widegauss.nn.per_example import PerExample
 from widegauss.nn.prior import Prior
 from widegauss.nn.provenance import Provenance
-from widegauss.nn.sampling import networks as sampling
-from widegauss.nn.sampling.per_example import PerExample
 from widegauss.nn.scalers import Standardize
+from widegauss.ops.arguments import Seed, is_diagonal, seed_tensor
 from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.sampling import Draws
-from widegauss.reference.arguments import Seed, is_diagonal, seed_tensor
 
+RULES = ("stochastic", "vote", "mean")
 _COVARIANCES = 2**22  # entries of Q that `predict_proba` holds at once
 
 
-class Network(Pipeline):
+class Network(BaseNetwork):
     """x -> features -> scaler -> body -> head. All but the head may be absent.
 
     Tensors outside the Gaussian layers are frozen, and sealed: moving one would cost infinite KL.
@@ -37,29 +39,29 @@ class Network(Pipeline):
     # Given the body's input, this checks a conversion, and says whether it has now seen enough.
     pending_check: Callable[[Tensor], bool] | None = None
 
-    def __init__(self, features: FeatureMap | None, body: nn.Module | None, head: Head) -> None:
+    def __init__(self, features: Features | None, body: nn.Module | None, head: Head) -> None:
         super().__init__()
-        if features is not None and not isinstance(features, FeatureMap):
+        if features is not None and not isinstance(features, Features):
             raise TypeError(f"features is a {type(features).__name__}, but must be a FeatureMap")
         self.features, self.body, self.head = features, body, head
         self.scaler = None
-        self.provenance = Provenance(list(gaussians(self)))
+        self.provenance = Provenance()
+        self._link_provenance()
         self.register_buffer("fixed_seal", self.prior.freeze())
-        self.register_load_state_dict_post_hook(_after_loading)
         self.train()
+
+    def _link_provenance(self) -> None:
+        self.provenance.carriers = list(gaussians(self))
+        self.register_load_state_dict_post_hook(_after_loading)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not self.provenance.carriers:  # pickled in format 1
-            self.provenance.carriers = list(gaussians(self))
-            self.register_load_state_dict_post_hook(_after_loading)
-            self.prior.settle(from_format1=True)
+        old_state.upgrade_network(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.scaler is None and (shift := state_dict.get(f"{prefix}scaler.shift")) is not None:
             self.scaler = Standardize(len(shift)).to(self.device, self.dtype)
-        record = state_dict.get(f"{prefix}provenance._extra_state")
-        self._loaded_format1 = record is not None and Provenance.is_first_layout(record)
+        old_state.before_loading_network(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
@@ -115,11 +117,19 @@ class Network(Pipeline):
         covariance: str = "full",
         attention_mask: Tensor | None = None,
     ) -> Any:
-        """The output's M and Q, given one draw of the body's weights if it has any.
+        """The output's mean and covariance, given one draw of the body's weights if it has any.
 
         Q leaves out the noise of that draw, over which `predict_proba` averages.
-        `prepared` says that `x` has been through `prepare`. `sampled` gives a differentiable draw
-        of the outputs instead. Text may come with its mask, or as a tokenizer's dictionary.
+
+        Args:
+            x: the inputs [rows, ...], or a tokenizer's dictionary.
+            prepared: says that `x` has been through `prepare`.
+            sampled: asks for a differentiable draw of the outputs instead.
+            covariance: "full" or "diagonal".
+            attention_mask: for text.
+
+        Returns:
+            M [rows, q], and Q [rows, q, q] or its diagonal [rows, q]. With `sampled`, [rows, q].
         """
         if attention_mask is not None:
             x = {"input_ids": x, "attention_mask": attention_mask}
@@ -137,33 +147,93 @@ class Network(Pipeline):
 
     def batch_rows(self) -> int:
         """How many examples to draw for at once. It is the same on every process."""
-        return sampling.batch_rows(self)
+        return sampling.batch_rows(self.head)
 
+    @torch.no_grad()
     def draw(self, x: Tensor, draws: Draws) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields outputs [rows, some draws, q] of the real network, and their rounding slack."""
-        return sampling.draw(self, x, draws)
+        if (body := self.sampled_body) is not None:
+            yield from sampling.draw_with_body(self.head, body, self.prepare(x), draws)
+        else:
+            yield from sampling.draw_head(self.head, self.prepare(x), draws, self.shards.sum)
+
+    def _batches(self, x: Tensor, count: int, seed: Seed) -> Iterator[tuple[Tensor, Draws]]:
+        """Some rows at a time, with their draws."""
+        if len(x) == 0:
+            return
+        step = self.batch_rows()
+        if isinstance(seed, Tensor) and seed.shape == (len(x),) and seed.dtype == torch.int64:
+            if self.sampled_body is not None:
+                step = 1
+            for rows, seeds in zip(x.split(step), seed.to(self.device).split(step), strict=True):
+                yield rows, Draws(seeds.squeeze(0), count)
+            return
+        bits = seed_tensor(seed, self.device)
+        bits = self.shards.sum(bits * (self.shards.rank == 0))  # the first process's
+        for first in range(0, len(x), step):
+            yield x[first : first + step], Draws(bits, count, first)
 
     def sample(self, x: Any, *, draws: int | None = None, seed: Seed = None) -> Tensor:
-        """The real network's outputs, drawn afresh for each row: [rows, q] or [rows, draws, q].
+        """The real network's outputs, with its weights drawn afresh for each row.
 
-        Here and below, a tensor with a seed for each row gives it the draws that it gets alone.
+        Args:
+            x: the inputs, [rows, ...].
+            draws: how many for each row.
+            seed: an integer, or None for torch's global generator. An int64 tensor [rows] gives
+                each row the draws that it gets alone.
+
+        Returns:
+            [rows, q], or with `draws`, [rows, draws, q].
         """
-        return sampling.sample(self, x, draws, seed)
+        x, q = self.checked_rows(x), self.out_features
+        count = 1 if draws is None else checks.size("draws", draws, "draws")
+        checks.fits_in_memory(f"a sample of shape {(len(x), count, q)}", 8 * len(x) * count * q)
+        parts = [torch.empty(0, count, q, dtype=self.dtype, device=self.device)]
+        for rows, own in self._batches(x, count, seed):
+            parts.append(torch.cat([outputs for outputs, _ in self.draw(rows, own)], 1))
+        outputs = torch.cat(parts)
+        return outputs[:, 0] if draws is None else outputs
+
+    def _tallies(self, x: Any, count: int, seed: Seed) -> Iterator[Tensor]:
+        """For each batch, [rows, q]: how many of `count` draws pick each class."""
+        x, count = self.checked_rows(x), checks.size("draws", count, "draws")
+        yield torch.zeros(0, self.out_features, dtype=torch.int64, device=self.device)
+        for rows, own in self._batches(x, count, seed):
+            tally = torch.zeros(len(rows), self.out_features, dtype=torch.int64, device=self.device)
+            for outputs, _ in self.draw(rows, own):
+                picked = finite(outputs).argmax(2)
+                tally.scatter_add_(1, picked, torch.ones_like(picked))
+            yield tally
 
     def votes(self, x: Any, *, draws: int = 101, seed: Seed = None) -> Tensor:
-        """[rows, q]: the share of `draws` real networks that pick each class."""
-        return sampling.votes(self, x, draws, seed)
+        """[rows, q]: the share of `draws` real networks that pick each class. See `sample`."""
+        with full_precision():
+            return torch.cat(list(self._tallies(x, draws, seed))).double() / draws
 
+    @torch.no_grad()
     def predict(
         self, x: Any, *, rule: str = "stochastic", draws: int = 101, seed: Seed = None
     ) -> Tensor:
         """A class for each row.
 
-        "stochastic" draws the network once, and is what `Certificate.bound` covers. "vote" is the
-        plurality of `draws` such answers, which `vote_bound` covers. "mean" is argmax M, which no
-        bound covers.
+        Args:
+            x: the inputs, [rows, ...].
+            rule: "stochastic" draws the network once, and is what `Certificate.bound` covers.
+                "vote" is the plurality of `draws` such answers, which `vote_bound` covers. "mean"
+                is argmax M, which no bound covers.
+            draws, seed: as in `sample`.
+
+        Returns:
+            int64 [rows].
         """
-        return sampling.predict(self, x, rule, draws, seed)
+        if checks.choice("rule", rule, RULES) == "mean":
+            batches = self.checked_rows(x).split(self.batch_rows())
+            return torch.cat(
+                [finite(self(b, covariance="diagonal")[0]).argmax(-1) for b in batches]
+            )
+        with full_precision():  # as the certificate computed
+            tallies = self._tallies(x, 1 if rule == "stochastic" else draws, seed)
+            return torch.cat([tally.argmax(1) for tally in tallies])
 
     @torch.no_grad()
     def predict_proba(
@@ -202,11 +272,19 @@ class Network(Pipeline):
 
 def _after_loading(net: Network, _keys: Any) -> None:
     if not any(tensor.is_meta for tensor in (*net.parameters(), *net.buffers())):
-        net.prior.settle(from_format1=vars(net).pop("_loaded_format1"))
+        old_state.after_loading_network(net)
+        net.prior.settle()
 
 
 def kl(module: nn.Module) -> Tensor:
-    """KL(posterior || prior), summed over every Gaussian weight in `module`."""
+    """KL(posterior || prior), summed over every Gaussian weight.
+
+    Args:
+        module: any module that holds Gaussian layers.
+
+    Returns:
+        A differentiable tensor with no dimensions.
+    """
     return module.kl() if isinstance(module, Network) else total_kl(gaussians(module))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 from widegauss._utils.hashing import seal
 from widegauss.data.examples import Examples
 from widegauss.data.unseen import Counted, count_unseen
+from widegauss.nn.base import BaseNetwork
 from widegauss.nn.fixed import fixed_tensors, own_attributes, tensor_attributes
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.scalers import Scaler
-
-if TYPE_CHECKING:
-    from widegauss.nn.network import Network
 
 # The attribute by which a frozen layer, lifted into another network, still names its rows.
 _STAMP = "_widegauss_stamp"
@@ -32,7 +29,7 @@ class Prior:
     that is changed, or copied to a network with another record, no longer matches its seal.
     """
 
-    def __init__(self, net: "Network") -> None:
+    def __init__(self, net: BaseNetwork) -> None:
         self.net, self.record = net, net.provenance
 
     @property
@@ -60,7 +57,7 @@ class Prior:
         return seal(tensors).to(self.net.device)
 
     def _fixed_are_sealed(self, stamp: Tensor | None) -> bool:
-        return torch.equal(self.net.fixed_seal, self._fixed_seal(stamp))
+        return torch.equal(self.net.get_buffer("fixed_seal"), self._fixed_seal(stamp))
 
     def _frozen_layers(self) -> Iterator[nn.Module]:
         for layer in () if self.net.body is None else self.net.body.modules():
@@ -144,12 +141,10 @@ class Prior:
         for tensor in gaussians(self.net):
             tensor.prior_seal = tensor.seal_for(self.record.stamp())
 
-    def settle(self, *, from_format1: bool) -> None:
-        """After loading: spreads the record to the tensors, and seals what format 1 left out."""
+    def settle(self) -> None:
+        """After loading: copies the record's count and stamp to the tensors and frozen layers."""
         self.record.prior_choices = self.choices
         stamp = self.record.stamp()
-        if from_format1 and torch.equal(self.net.fixed_seal.cpu(), seal(self.fixed_tensors())):
-            self.net.fixed_seal = self._fixed_seal(stamp)
         if stamp is not None and self._fixed_are_sealed(stamp):
             for layer in self._frozen_layers():
                 vars(layer)[_STAMP] = stamp.tolist()

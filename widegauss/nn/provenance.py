@@ -1,4 +1,4 @@
-"""What a network owes to data: the rows that it saw, and how many priors it was picked from."""
+"""Records which rows a network was trained on, and how many priors it was picked from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,28 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from widegauss._compat import old_state
 from widegauss._utils import checks
-from widegauss.data import overlap
-from widegauss.data.examples import EXACT, ROUNDED, Examples
-from widegauss.data.likeness import SKETCH_SIZE, sample_sketches
-from widegauss.data.unseen import SeenRows, count_unseen
+from widegauss.data.examples import EXACT, Examples
+from widegauss.data.unseen import (
+    SKETCH_SIZE,
+    SeenRows,
+    count_unseen,
+    earlier_copies,
+    numbered,
+    sample_sketches,
+)
 from widegauss.nn.gaussian import Gaussian
 
 _KEY_SIZE = 3
-_SECOND_LAYOUT = -2  # the first layout begins with a length
+_LAYOUT = -2  # the first number of the saved record
 
 
 def _integers(values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
-def _with_exact_column(keys: Tensor) -> Tensor:
-    """Format 1 knows a row by its float32 values only."""
-    return torch.cat([keys, keys[:, ROUNDED, None]], 1)
-
-
 def _tables(state: Tensor, widths: Sequence[int]) -> tuple[list[Tensor], int]:
-    """Undoes `Provenance._packed`."""
+    """Undoes `Provenance.packed`."""
     lengths, rest = state[: len(widths)].tolist(), state[len(widths) :]
     sizes = [rows * width for rows, width in zip(lengths, widths, strict=True)]
     *tables, digits = rest.split([*sizes, len(rest) - sum(sizes)])
@@ -37,10 +38,8 @@ def _tables(state: Tensor, widths: Sequence[int]) -> tuple[list[Tensor], int]:
 
 def joined(first: Tensor, second: Tensor) -> Tensor:
     """The keys of `first`, then those of `second` that go beyond them."""
-    (_, numbers), (in_first, in_second) = overlap.numbered(first[:, EXACT], second[:, EXACT])
-    return torch.cat(
-        [first, second[overlap.earlier_copies(numbers, in_second) >= in_first[numbers]]]
-    )
+    (_, numbers), (in_first, in_second) = numbered(first[:, EXACT], second[:, EXACT])
+    return torch.cat([first, second[earlier_copies(numbers, in_second) >= in_first[numbers]]])
 
 
 class Provenance(nn.Module):
@@ -57,11 +56,7 @@ class Provenance(nn.Module):
         self.forget_rows()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "prior_choices" in state:  # pickled in format 1
-            state = {**vars(Provenance()), **state}
-            state["_choices"] = state.pop("prior_choices")
-            state |= {name: _with_exact_column(state[name]) for name in ("seen", "held_out")}
-        super().__setstate__(state)
+        super().__setstate__(old_state.of_provenance(state))
 
     def forget_rows(self) -> None:
         self.seen = self.held_out = self.trained = _integers([]).reshape(0, _KEY_SIZE)
@@ -85,7 +80,7 @@ class Provenance(nn.Module):
 
     @prior_choices.setter
     def prior_choices(self, count: int) -> None:
-        self._choices = checks.whole("prior_choices", count)
+        self._choices = checks.integer("prior_choices", count)
         for tensor in self.carriers:
             tensor.choices = self._choices
 
@@ -100,31 +95,18 @@ class Provenance(nn.Module):
         """The examples that a certificate may count, were there no feature map."""
         return count_unseen(examples, self.rows()).examples
 
-    def _packed(self, tables: Sequence[Tensor]) -> Tensor:
+    def packed(self, tables: Sequence[Tensor]) -> Tensor:
         """The tables' lengths, their rows, then `prior_choices` in base 256."""
         digits = self._choices.to_bytes(self._choices.bit_length() // 8 + 1, "little")
         lengths = _integers([len(table) for table in tables])
         return torch.cat([lengths, *(table.flatten() for table in tables), _integers(list(digits))])
 
-    def first_layout(self) -> Tensor:
-        """What format 1 holds of the record. It must never change."""
-        return self._packed([self.seen[:, :EXACT], self.held_out[:, :EXACT], self.sketches])
-
-    @staticmethod
-    def is_first_layout(state: Tensor) -> bool:
-        return bool(state[0] != _SECOND_LAYOUT)
-
     def get_extra_state(self) -> Tensor:
-        tables = self._packed([self.seen, self.held_out, self.trained, self.sketches])
-        return torch.cat([_integers([_SECOND_LAYOUT, self.head_was_learned]), tables])
+        tables = self.packed([self.seen, self.held_out, self.trained, self.sketches])
+        return torch.cat([_integers([_LAYOUT, self.head_was_learned]), tables])
 
     def set_extra_state(self, state: Tensor) -> None:
-        state = state.cpu().clone()
-        self.forget_rows()
-        if not self.is_first_layout(state):
-            self.head_was_learned = bool(state[1])
-            tables, self._choices = _tables(state[2:], [_KEY_SIZE] * 3 + [SKETCH_SIZE])
-            self.seen, self.held_out, self.trained, self.sketches = tables
-        else:
-            (seen, held_out, self.sketches), self._choices = _tables(state, [2, 2, SKETCH_SIZE])
-            self.seen, self.held_out = _with_exact_column(seen), _with_exact_column(held_out)
+        state = old_state.of_record(state.cpu().clone())
+        self.head_was_learned = bool(state[1])
+        tables, self._choices = _tables(state[2:], [_KEY_SIZE] * 3 + [SKETCH_SIZE])
+        self.seen, self.held_out, self.trained, self.sketches = tables

@@ -27,6 +27,19 @@ class Scaler(nn.Module):
     def __init_subclass__(cls) -> None:
         Scaler._kinds[cls.kind] = cls
 
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The names of the network's outputs, if this knows them."""
+        return ()
+
+    @property
+    def column_names(self) -> list[str] | None:
+        return None
+
+    def made_up_rows(self, count: int, generator: torch.Generator) -> Tensor | None:
+        """Inputs like those that it was fitted on, if plain random numbers would not do."""
+        return None
+
     def spec(self) -> dict[str, Any]:
         """Plain data, which is saved with the model and covered by its certificate."""
         raise NotImplementedError

@@ -1,8 +1,10 @@
-"""One ordinary network, taken from a stochastic one."""
+"""One ordinary network, taken from a stochastic one, and the probes that recognise it."""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +12,13 @@ from torch import Tensor, nn
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision
 from widegauss.activations import Activation
+from widegauss.nn import description
+from widegauss.nn.base import BaseNetwork, finite
 from widegauss.nn.body import copy_hooks, run_body
-from widegauss.nn.formats import format2
+from widegauss.nn.fixed import tensor_attributes
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer
 from widegauss.nn.network import Network
-from widegauss.nn.pipeline import Pipeline, finite
-from widegauss.nn.probes import Probes
 from widegauss.nn.provenance import Provenance, joined
 from widegauss.nn.scalers import check_features
 
@@ -50,18 +52,15 @@ def _plain(layer: GaussianLayer, weights: dict[Gaussian, nn.Parameter]) -> nn.Mo
     return plain
 
 
-class SingleNet(Pipeline):
+class SingleNet(BaseNetwork):
     """A deterministic module from raw input to logits, which `certify_single` makes.
 
     `source` is the stochastic network that it came from, which `verify` needs. `provenance` holds
     every row that it learned from. Neither is a child, so the module exports as a plain one.
     """
 
-    # How to read a saved certificate. The certificates are built on this layer, so they set it.
-    read_certificate: ClassVar[Callable[[dict[str, Any], int], Any]]
     source: Network
-    provenance: Provenance
-    probes: Probes | None = None  # taken when it is certified; format 2 has none
+    probes: "Probes | None" = None  # taken when it is certified
 
     def __init__(
         self, source: Network, input_shape: Iterable[int], input_dtype: torch.dtype
@@ -146,10 +145,10 @@ class SingleNet(Pipeline):
 
     def weights_hash(self) -> str:
         """SHA-256 of its tensors, of the rows that it learned from, and of its description."""
-        tensors = format2.tensors(self) | {"/rows": self.provenance.get_extra_state()}
+        tensors = description.tensors(self) | {"/rows": self.provenance.get_extra_state()}
         features = None if self.features is None else self.features.specs()
         scaler = None if self.scaler is None else self.scaler.spec()
-        return hash_tensors(tensors, [format2.describe(self.source), features, scaler])
+        return hash_tensors(tensors, [description.describe(self.source), features, scaler])
 
     def certified(self) -> Any:
         """Its certificate, if this is still the function that the certificate is about."""
@@ -167,3 +166,77 @@ class SingleNet(Pipeline):
                 "the network is not the function that was certified: it gives other logits on the "
                 "recorded probe inputs, so a hook, a constant or the code of a module differs"
             )
+
+
+_ROWS = 6  # in each batch
+_TOLERANCE = 1e-3  # of the size of a row's logits
+_SIGN_FLIPS = 0.25  # the share of rows in which rounding may flip a unit of `sign`
+
+
+def made_up_batches(net: SingleNet, rows: int) -> list[Tensor]:
+    """Three batches for a network on the CPU. Floats are standardised, within 0 to 1, or pixels."""
+    generator, dtype = torch.Generator().manual_seed(0), net.input_dtype
+    shape = (rows, *net.input_shape)
+    with torch.device("cpu"):
+        own = None if net.scaler is None else net.scaler.made_up_rows(3 * rows, generator)
+        if own is not None:
+            return list(own.split(rows))
+        if not dtype.is_floating_point:
+            return [torch.randint(2, shape, generator=generator, dtype=dtype) for _ in range(3)]
+        return [
+            torch.randn(shape, generator=generator, dtype=dtype),
+            torch.rand(shape, generator=generator, dtype=dtype),
+            torch.randint(256, shape, generator=generator, dtype=dtype),
+        ]
+
+
+def _on_cpu(net: SingleNet) -> SingleNet:
+    """On a GPU, an index out of range would end the process's use of the device."""
+    if net.device.type == "cpu":
+        return net.eval()
+    given = {
+        id(tensor): tensor.cpu() for tensor in tensor_attributes(net).values() if tensor.is_cuda
+    }
+    return copy.deepcopy(net, {id(net.source): net.source, **given}).cpu().eval()
+
+
+def _logits(net: SingleNet, x: Tensor) -> Tensor:
+    with torch.device("cpu"), torch.no_grad(), full_precision():
+        logits: Tensor = net(x.clone())
+    return logits
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The logits of a few made-up inputs, by which a single network's function is recognised.
+
+    A hash covers tensors. It does not cover a module's code, its Python numbers or its hooks.
+    """
+
+    inputs: Tensor
+    logits: Tensor
+
+    @classmethod
+    def of(cls, net: SingleNet) -> Self | None:
+        """None if the network takes none of the made-up batches."""
+        net, inputs, logits = _on_cpu(net), [], []
+        for x in made_up_batches(net, _ROWS):
+            with suppress(Exception):  # a module may raise anything on values it was not made for
+                logits.append(_logits(net, x))
+                inputs.append(x)
+        return cls(torch.cat(inputs), torch.cat(logits)) if inputs else None
+
+    def match(self, net: SingleNet) -> bool:
+        """Whether `net` gives these logits, up to rounding."""
+        try:
+            found = _logits(_on_cpu(net), self.inputs.cpu())
+        except Exception:
+            return False
+        logits = self.logits.cpu()
+        if found.shape != logits.shape:
+            return False
+        sizes = logits.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        close = (found - logits).abs() <= _TOLERANCE * sizes.maximum(sizes.median())
+        same = (close | ~(found.isfinite() | logits.isfinite())).all(1)
+        spare = _SIGN_FLIPS if net.source.head.activation.name == "sign" else 0
+        return int((~same).sum()) <= spare * len(same)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from widegauss.activations import ActivationLike
-from widegauss.features import FeatureMap
+from widegauss.nn.base import Features
 from widegauss.nn.heads import DeepHead, GaussianHead, Head, PerLayer, per_layer
 from widegauss.nn.network import Network
 
@@ -34,7 +34,7 @@ class WideNet(Network):
         learn_std: bool = False,
         prior_std: PerLayer = 1.0,
         prior_mean_scale: PerLayer = 1.0,
-        features: FeatureMap | None = None,
+        features: Features | None = None,
     ) -> None:
         widths: list[Any] = list(width) if isinstance(width, list | tuple) else [width]
         if not widths:

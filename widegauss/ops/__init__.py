@@ -1,7 +1,8 @@
 """The differentiable ops, on the compiled kernels."""
 
+import torch
+
 from widegauss import native
-from widegauss.ops import selftest
 from widegauss.ops.kl import gaussian_kl
 from widegauss.ops.losses import expected_cross_entropy, expected_gaussian_nll
 from widegauss.ops.moments import (
@@ -15,7 +16,14 @@ from widegauss.ops.moments import (
 )
 from widegauss.ops.probability import error_probability, log_correct_probability
 
-native.set_trial(selftest.faults)
+
+def _self_test(device: torch.device) -> list[str]:
+    from widegauss.ops import selftest  # only a GPU's first use needs it
+
+    return selftest.faults(device)
+
+
+native.set_trial(_self_test)
 
 __all__ = [
     "activation_moments",

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from widegauss._utils import checks
+from widegauss._utils.precision import to_float64
+from widegauss.ops import arguments
+from widegauss.ops.arguments import ArgumentChecker
 from widegauss.ops.probability import log_correct_probability
-from widegauss.reference import arguments
 
 LATTICE_CLASSES = 64  # an integral for each class costs up to classes^4, so more are sampled
 _HOPELESS = 60  # deviations behind the leader
@@ -87,7 +89,7 @@ def class_probabilities(
         finite. A row with a NaN, or with a Q that is not a covariance, is NaN.
     """
     checks.choice("link", link, ("argmax", "softmax"))
-    M = arguments.Lead("M", M).take("M", M)
+    M = ArgumentChecker("M", M).tensor("M", M)
     shape, labels = M.shape, M.new_zeros(M.shape[:-1], dtype=torch.int64)
     M, Q, _ = arguments.classification(M, Q, labels, 1)
     q, full, limits = M.shape[1], Q.dim() == 3, torch.finfo(M.dtype)
@@ -97,11 +99,11 @@ def class_probabilities(
         log_weights, default = _log_leads_by_sampling, 1024
     else:
         log_weights, default = _log_leads, 128
-    points = default if points is None else checks.whole("points", points, 1, 2**24)
+    points = default if points is None else checks.integer("points", points, 1, 2**24)
     if len(M) == 0:
         return M.reshape(shape)
 
-    dtype, device, M, Q = M.dtype, M.device, arguments.exact(M), arguments.exact(Q)
+    dtype, device, M, Q = M.dtype, M.device, to_float64(M), to_float64(Q)
     trace = (Q.diagonal(0, 1, 2) if full else Q).detach().sum(1, keepdim=True)
     # A little more variance mends a Q that rounding left indefinite, and shares out a tie.
     jitter = 8 * limits.eps * trace + 1e-30

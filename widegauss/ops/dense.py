@@ -1,6 +1,6 @@
-"""A dense layer with many inputs: matrix products, left to the BLAS.
+"""The op `dense`: x @ weight^T, or with `squared` x @ (weight^2)^T.
 
-As an op they stay in full precision under autocast in the backward pass too, and the gradient of a
+As an op it stays in full precision under autocast in the backward pass too, and the gradient of a
 standard deviation takes no temporary of the weights' size.
 """
 
@@ -8,41 +8,46 @@ from typing import Any
 
 from torch import Tensor
 
-from widegauss.ops import products
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.reference.arguments import no_autocast
-from widegauss.reference.linear import plain_product
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Gradients, Needs, Op, OpFunction, differentiable
+from widegauss.ops.products import product
+from widegauss.reference import linear as reference
 
 
-def _product(ops: Any, left: Tensor, right: Tensor) -> Tensor:
-    with no_autocast(left):
-        return products.product(ops, left, right)
+def _kernel(kernels: Any, x: Tensor, weight: Tensor, squared: bool) -> Tensor:
+    return product(kernels, x, weight.T, square=squared)
 
 
-def _factor(ops: Any, weight: Tensor, squared: bool) -> Tensor:
-    return products.squared(ops, weight) if squared else weight
+def _backward_kernel(
+    kernels: Any, grad: Tensor, x: Tensor, weight: Tensor, squared: bool, *, needs: Needs
+) -> Gradients:
+    needs_x, needs_weight = needs
+    grad_x = product(kernels, grad, weight, square=squared) if needs_x else None
+    if not needs_weight:
+        return grad_x, None
+    if squared:
+        return grad_x, product(kernels, grad.T, x, scale=2, times=weight)
+    return grad_x, product(kernels, grad.T, x)
 
 
-def _backward(
-    ops: Any, by_result: Tensor, x: Tensor, weight: Tensor, squared: bool, needs: int
-) -> list[Tensor]:
-    gradients = []
-    if needs & 1:
-        gradients.append(_product(ops, by_result, _factor(ops, weight, squared)))
-    if needs & 2:
-        by_weight = _product(ops, by_result.T, 2 * x if squared else x)
-        gradients.append(by_weight.mul_(weight) if squared else by_weight)
-    return gradients
-
-
-dense = define_differentiable(
-    "dense",
-    ["Tensor x", "Tensor weight"],
-    ["bool squared"],
-    1,
-    fake=lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]),
-    twin=plain_product,
-    kernel=lambda ops, x, weight, squared: _product(ops, x, _factor(ops, weight, squared).T),
-    backward_kernel=_backward,
-    row_arguments=1,
+_op = Op(
+    "dense(Tensor x, Tensor weight, bool squared) -> Tensor",
+    reference=reference.dense,
+    fake=lambda x, weight, squared: x.new_empty(x.shape[0], weight.shape[0]),
+    kernel=_kernel,
+    batched=["x"],
 )
+_backward_op = BackwardOp(_op, results=1, kernel=_backward_kernel)
+
+
+class Dense(OpFunction):
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, squared: bool) -> Any:
+        return _op(x, weight, squared)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return _backward_op(grad, *ctx.saved_tensors, *ctx.options, needs=ctx.needs_input_grad)
+
+
+dense = differentiable(_op, Dense)

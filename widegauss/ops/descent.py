@@ -1,8 +1,8 @@
-"""The downward pass of `deep_moments`, whose products are the BLAS's.
+"""The ops of the downward pass of `deep_moments`: `weighted_gram` and `descend`.
 
-G is rows x q x width, and on a CPU a fresh temporary of that size costs more than a product. So
-these ops take the rows in tiles that stay in cache, and only G and its gradient are ever whole.
-They also stay in full precision under autocast, in the backward pass too.
+The response G is rows x q x width, and on a CPU a fresh temporary of that size costs more than a
+product. So these ops take the rows in tiles that stay in cache, and only G and its gradient are
+ever held in full. They stay in full precision under autocast, in the backward pass too.
 """
 
 from typing import Any
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.ops._registration.dispatch import wanted
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.ops.products import empty
-from widegauss.reference import deep
-from widegauss.reference.arguments import no_autocast
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Gradients, Needs, Op, OpFunction, differentiable
+from widegauss.ops.products import empty, product
+from widegauss.reference import deep as reference
 
-_TILE = 1024  # rows of a product, which is enough for the BLAS's full speed
+_TILE = 1024  # rows of a product, which is enough for its full speed
 
 
 def _tiles(variance: Tensor, response: Tensor) -> list[tuple[slice, Tensor]]:
@@ -32,118 +31,155 @@ def _empty_gram(variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
     return response.new_empty((rows, q) if diagonal else (rows, q, q))
 
 
-def _gram(ops: Any, variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
+def _gram_kernel(kernels: Any, variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
     gram = _empty_gram(variance, response, diagonal)
-    with no_autocast(variance):
-        for part, G in _tiles(variance, response):
-            gram[part] = deep.weighted_gram(variance[part], G, diagonal)
+    for part, G in _tiles(variance, response):
+        gram[part] = reference.weighted_gram(variance[part], G, diagonal)
     return gram
 
 
-def _pulled(by_gram: Tensor, G: Tensor, diagonal: bool) -> Tensor:
-    """The gradient of G, but for a factor r."""
-    return 2 * by_gram[..., None] * G if diagonal else (by_gram + by_gram.mT) @ G
+def _grad_response_over_variance(grad_gram: Tensor, G: Tensor, diagonal: bool) -> Tensor:
+    return 2 * grad_gram[..., None] * G if diagonal else (grad_gram + grad_gram.mT) @ G
 
 
-def _gram_backward(
-    ops: Any, by_gram: Tensor, variance: Tensor, response: Tensor, diagonal: bool, needs: int
-) -> list[Tensor]:
-    by_variance, by_response = (empty(ops, t, *t.shape) for t in (variance, response))
-    with no_autocast(variance):
-        for part, G in _tiles(variance, response):
-            pulled = _pulled(by_gram[part], G, diagonal)
-            torch.mul(pulled, variance[part, None], out=by_response[part])
-            torch.sum(pulled.mul_(G), 1, out=by_variance[part])
-    gradients = [by_variance.mul_(0.5), by_response]
-    return [gradients[i] for i in wanted(needs)]
+def _gram_backward_kernel(
+    kernels: Any,
+    grad_gram: Tensor,
+    variance: Tensor,
+    response: Tensor,
+    diagonal: bool,
+    *,
+    needs: Needs,
+) -> Gradients:
+    grad_variance, grad_response = (empty(kernels, t, *t.shape) for t in (variance, response))
+    for part, G in _tiles(variance, response):
+        unweighted = _grad_response_over_variance(grad_gram[part], G, diagonal)
+        torch.mul(unweighted, variance[part, None], out=grad_response[part])
+        torch.sum(unweighted.mul_(G), 1, out=grad_variance[part])
+    return grad_variance.mul_(0.5), grad_response
 
 
-weighted_gram = define_differentiable(
-    "weighted_gram",
-    ["Tensor variance", "Tensor response"],
-    ["bool diagonal"],
-    1,
+_gram_op = Op(
+    "weighted_gram(Tensor variance, Tensor response, bool diagonal) -> Tensor",
+    reference=reference.weighted_gram,
     fake=_empty_gram,
-    twin=deep.weighted_gram,
-    kernel=_gram,
-    backward_kernel=_gram_backward,
-    row_arguments=2,
+    kernel=_gram_kernel,
+    batched=["variance", "response"],
 )
+_gram_backward_op = BackwardOp(_gram_op, results=1, kernel=_gram_backward_kernel)
 
 
-def _fake_descend(
+class WeightedGram(OpFunction):
+    @staticmethod
+    def forward(variance: Tensor, response: Tensor, diagonal: bool) -> Any:
+        return _gram_op(variance, response, diagonal)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return _gram_backward_op(grad, *ctx.saved_tensors, *ctx.options, needs=ctx.needs_input_grad)
+
+
+weighted_gram = differentiable(_gram_op, WeightedGram)
+
+
+def _fake(
     variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
 ) -> tuple[Tensor, Tensor]:
     below = response.new_empty(variance.shape[0], response.shape[-2], weight.shape[1])
     return _empty_gram(variance, response, diagonal), below
 
 
-def _descend(
-    ops: Any, variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
+def _kernel(
+    kernels: Any, variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
 ) -> tuple[Tensor, Tensor]:
-    below = empty(ops, weight, variance.shape[0], response.shape[-2], weight.shape[1])
-    with no_autocast(variance):
-        for part, G in _tiles(variance, response):
-            gated = G * slope[part, None]
-            torch.mm(gated.flatten(0, 1), weight, out=below[part].flatten(0, 1))
-    return _gram(ops, variance, response, diagonal), below
+    below = empty(kernels, weight, variance.shape[0], response.shape[-2], weight.shape[1])
+    for part, G in _tiles(variance, response):
+        gated = G * slope[part, None]
+        product(kernels, gated.flatten(0, 1), weight, out=below[part].flatten(0, 1))
+    return _gram_kernel(kernels, variance, response, diagonal), below
 
 
-def _descend_backward(
-    ops: Any,
-    by_gram: Tensor,
-    by_below: Tensor,
+def _backward_kernel(
+    kernels: Any,
+    grad_gram: Tensor,
+    grad_below: Tensor,
     variance: Tensor,
     slope: Tensor,
     response: Tensor,
     weight: Tensor,
     diagonal: bool,
-    needs: int,
-) -> list[Tensor]:
+    *,
+    needs: Needs,
+) -> Gradients:
+    *_, needs_weight = needs
     shared = response.dim() == 2
-    by_variance, by_slope = variance.new_empty(variance.shape), slope.new_empty(slope.shape)
-    by_response = (
-        response.new_zeros(response.shape) if shared else empty(ops, slope, *response.shape)
+    grad_variance, grad_slope = variance.new_empty(variance.shape), slope.new_empty(slope.shape)
+    grad_response = (
+        response.new_zeros(response.shape) if shared else empty(kernels, slope, *response.shape)
     )
-    by_weight = weight.new_zeros(weight.shape)
-    with no_autocast(variance):
-        for part, G in _tiles(variance, response):
-            incoming, gate = by_below[part].flatten(0, 1), slope[part, None]
-            if needs & 8:
-                by_weight.addmm_((G * gate).flatten(0, 1).T, incoming)
-            pulled = _pulled(by_gram[part], G, diagonal)
-            by_gated = (incoming @ weight.T).view_as(pulled)
-            by_G = torch.mul(
-                pulled, variance[part, None], out=None if shared else by_response[part]
-            )
-            by_G.addcmul_(by_gated, gate)
-            if shared:
-                by_response += by_G.sum(0)
-            torch.sum(pulled.mul_(G), 1, out=by_variance[part])
-            torch.sum(by_gated.mul_(G), 1, out=by_slope[part])
-    gradients = [by_variance.mul_(0.5), by_slope, by_response, by_weight]
-    return [gradients[i] for i in wanted(needs)]
+    grad_weight = weight.new_zeros(weight.shape)
+    for part, G in _tiles(variance, response):
+        incoming, gate = grad_below[part].flatten(0, 1), slope[part, None]
+        if needs_weight:
+            product(kernels, (G * gate).flatten(0, 1).T, incoming, out=grad_weight, add=True)
+        unweighted = _grad_response_over_variance(grad_gram[part], G, diagonal)
+        grad_gated = product(kernels, incoming, weight.T).view_as(unweighted)
+        grad_G = torch.mul(
+            unweighted, variance[part, None], out=None if shared else grad_response[part]
+        )
+        grad_G.addcmul_(grad_gated, gate)
+        if shared:
+            grad_response += grad_G.sum(0)
+        torch.sum(unweighted.mul_(G), 1, out=grad_variance[part])
+        torch.sum(grad_gated.mul_(G), 1, out=grad_slope[part])
+    return grad_variance.mul_(0.5), grad_slope, grad_response, grad_weight
 
 
-# They differ under vmap, where a G that is shared has no rows.
-_from_the_top, _from_within = (
-    define_differentiable(
-        name,
-        ["Tensor variance", "Tensor slope", "Tensor response", "Tensor weight"],
-        ["bool diagonal"],
-        2,
-        fake=_fake_descend,
-        twin=deep.descend,
-        kernel=_descend,
-        backward_kernel=_descend_backward,
-        row_arguments=row_arguments,
-    )
-    for name, row_arguments in (("descend_from_the_top", 2), ("descend", 3))
+# The two differ only under vmap: at the top layer, G is shared and has no rows.
+_SIGNATURE = (
+    "(Tensor variance, Tensor slope, Tensor response, Tensor weight, bool diagonal)"
+    " -> (Tensor, Tensor)"
 )
+_op = Op(
+    f"descend{_SIGNATURE}",
+    reference=reference.descend,
+    fake=_fake,
+    kernel=_kernel,
+    batched=["variance", "slope", "response"],
+)
+_top_op = Op(
+    f"descend_from_the_top{_SIGNATURE}",
+    reference=reference.descend,
+    fake=_fake,
+    kernel=_kernel,
+    batched=["variance", "slope"],
+)
+_backward_op = BackwardOp(_op, results=2, kernel=_backward_kernel)
+_top_backward_op = BackwardOp(_top_op, results=2, kernel=_backward_kernel)
+
+
+class Descend(OpFunction):
+    @staticmethod
+    def forward(
+        variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
+    ) -> Any:
+        op = _top_op if response.dim() == 2 else _op
+        return op(variance, slope, response, weight, diagonal)
+
+    @staticmethod
+    def backward(ctx: Any, grad_gram: Tensor, grad_below: Tensor) -> Gradients:
+        variance, slope, response, weight = ctx.saved_tensors
+        op = _top_backward_op if response.dim() == 2 else _backward_op
+        inputs = (variance, slope, response, weight, *ctx.options)
+        return op(grad_gram, grad_below, *inputs, needs=ctx.needs_input_grad)
+
+
+_descend, _descend_from_the_top = differentiable(_op, Descend), differentiable(_top_op, Descend)
 
 
 def descend(
     variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
-) -> tuple[Tensor, Tensor]:
-    op = _from_the_top if response.dim() == 2 else _from_within
+) -> Any:
+    """One layer's part of Q, and the response of the layer below: see `reference.deep`."""
+    op = _descend_from_the_top if response.dim() == 2 else _descend
     return op(variance, slope, response, weight, diagonal)

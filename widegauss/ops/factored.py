@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.reference.probability import class_order, margins_of_last, negligible_share, permuted
+from widegauss.reference.orthant import class_order, margins_of_last, negligible_share, permuted
 
-# From this many classes on. The CPU's figure is measured; on a card, one lane would factorise.
+# From this many classes on. The CPU's figure is measured; on a GPU, one lane would factorise.
 LIBRARY_CLASSES = {"cpu": 400, "cuda": 128}
 _GROUP_ENTRIES = {"cpu": 2**20, "cuda": 2**25}  # of Q, in each group of rows
 
@@ -23,25 +23,25 @@ def _factorise(M: Tensor, Q: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Ten
     return means, factor, regular & valid
 
 
-def _with_the_label(by_margins: Tensor, dim: int) -> Tensor:
+def _with_the_label(grad_margins: Tensor, dim: int) -> Tensor:
     """A margin is the label's output minus a rival's, and the label comes last."""
-    return torch.cat([-by_margins, by_margins.sum(dim, keepdim=True)], dim)
+    return torch.cat([-grad_margins, grad_margins.sum(dim, keepdim=True)], dim)
 
 
 def _pull_back(
-    by_means: Tensor, by_factor: Tensor, factor: Tensor, order: Tensor
+    grad_means: Tensor, grad_factor: Tensor, factor: Tensor, order: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The slopes by M and Q."""
-    inner = (factor.mT @ by_factor.double()).tril_()
+    inner = (factor.mT @ grad_factor.double()).tril_()
     inner = 0.5 * (inner + inner.tril(-1).mT)
     inner = torch.linalg.solve_triangular(factor.mT, inner, upper=True)
-    by_covariance = torch.linalg.solve_triangular(factor, inner, upper=False, left=False)
-    by_Q = _with_the_label(_with_the_label(by_covariance, 1), 2).to(by_factor.dtype)
-    return permuted(_with_the_label(by_means, 1), by_Q, order.argsort(dim=1))
+    grad_covariance = torch.linalg.solve_triangular(factor, inner, upper=False, left=False)
+    grad_Q = _with_the_label(_with_the_label(grad_covariance, 1), 2).to(grad_factor.dtype)
+    return permuted(_with_the_label(grad_means, 1), grad_Q, order.argsort(dim=1))
 
 
 def walk_with_library_factors(
-    ops: Any,
+    kernels: Any,
     M: Tensor,
     Q: Tensor,
     target: Tensor,
@@ -51,7 +51,7 @@ def walk_with_library_factors(
     log_correct: bool,
     slopes: bool,
 ) -> list[Tensor]:
-    """What `ops.error_probability` gives. That op still takes the singular and the invalid rows.
+    """What `kernels.error_probability` gives. It still takes the singular and the invalid rows.
 
     It is shown NaN for the others, and passes over them at once, so the host never waits to learn
     which rows are which.
@@ -67,14 +67,14 @@ def walk_with_library_factors(
         order = class_order(M[rows].double(), Q[rows].double(), target[rows])
         means, factor, has_factor = _factorise(M[rows], Q[rows], order)
         regular[rows] &= has_factor
-        found = ops.factored_error_probability.default(
+        found = kernels.factored_error_probability.default(
             means.to(M.dtype), factor.to(M.dtype), *lattice, first
         )
         results[0][rows] = found[0]
         if slopes:
             results[1][rows], results[2][rows] = _pull_back(found[1], found[2], factor, order)
     left_over = torch.where(regular[:, None], math.nan, M)
-    others = ops.error_probability.default(left_over, Q, target, *lattice)
+    others = kernels.error_probability.default(left_over, Q, target, *lattice)
     for ours, theirs in zip(results, others, strict=True):
         torch.where(regular.view(-1, *[1] * (ours.dim() - 1)), ours, theirs, out=ours)
     return results

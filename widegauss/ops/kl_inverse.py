@@ -1,49 +1,112 @@
 """The inverse of the binary KL divergence, which turns a budget into a bound."""
 
 import math
-from typing import overload
+from typing import Any, overload
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from widegauss.ops._registration.slopes import define_with_slopes
-from widegauss.reference.kl_inverse import invkl_objective as twin_objective
-from widegauss.reference.kl_inverse import paired, solve, upper_bound
+from widegauss._utils import checks
+from widegauss._utils.precision import float64_device, to_float64, widened
+from widegauss.ops._backward import SlopeFunction, SlopeOps
+from widegauss.ops._library import Gradients
+from widegauss.ops.arguments import Operand
+from widegauss.reference import divergence as reference
 
-_kl_inverse = define_with_slopes(
-    "kl_inverse",
-    ["Tensor risk", "Tensor budget"],
-    ["bool single"],
+_inverse_ops = SlopeOps(
+    "kl_inverse(Tensor risk, Tensor budget, bool single) -> Tensor",
+    reference=reference.kl_inverse,
     fake=lambda risk, *_: risk.new_empty(risk.shape),
-    twin=upper_bound,
-    kernel=lambda ops, *args, slopes: ops.kl_inverse.default(*args),
+    kernel=lambda kernels, *args, slopes: kernels.kl_inverse.default(*args),
 )
-_invkl_objective = define_with_slopes(
-    "invkl_objective",
-    ["Tensor risk", "Tensor kl"],
-    ["float cost", "int examples"],
+_objective_ops = SlopeOps(
+    "invkl_objective(Tensor risk, Tensor kl, float cost, int examples) -> Tensor",
+    reference=reference.invkl_objective,
     fake=lambda risk, *_: risk.new_empty(risk.shape),
-    twin=twin_objective,
-    kernel=lambda ops, *args, slopes: ops.invkl_objective.default(*args),
+    kernel=lambda kernels, *args, slopes: kernels.invkl_objective.default(*args),
 )
 
 
+class KlInverse(SlopeFunction):
+    @staticmethod
+    def forward(risk: Tensor, budget: Tensor, single: bool) -> Any:
+        return _inverse_ops.with_slopes(risk, budget, single)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _inverse_ops.gradients(ctx, grad)
+
+
+class InvklObjective(SlopeFunction):
+    @staticmethod
+    def forward(risk: Tensor, kl: Tensor, cost: float, examples: int) -> Any:
+        return _objective_ops.with_slopes(risk, kl, cost, examples)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _objective_ops.gradients(ctx, grad)
+
+
+_kl_inverse = _inverse_ops.differentiable(KlInverse)
+_invkl_objective = _objective_ops.differentiable(InvklObjective)
+
+
+def paired(risk: Operand, budget: Operand) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Both as tensors of one shape and dtype, which loses no digit, and the result's dtype."""
+    given = [value for value in (risk, budget) if isinstance(value, Tensor)]
+    first, last = given[0].dtype, given[-1].dtype
+    dtype = widened(first if first == last else torch.promote_types(first, last))
+    if not dtype.is_floating_point:
+        raise TypeError(f"risk and budget have dtype {dtype}, but must be floating point")
+    if isinstance(risk, Tensor) and isinstance(budget, Tensor):
+        pair = [risk.to(dtype), budget.to(dtype)]
+    else:
+        device = float64_device(given[0].device)
+        pair = [
+            to_float64(value)
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=torch.float64, device=device)
+            for value in (risk, budget)
+        ]
+    if pair[0].shape != pair[1].shape:
+        pair = torch.broadcast_tensors(*pair)
+    return pair[0], pair[1], dtype
+
+
 @overload
-def kl_inverse(risk: float, budget: float) -> float: ...
+def kl_inverse(risk: float, budget: float, *, use_kernels: bool = ...) -> float: ...
 @overload
-def kl_inverse(risk: Tensor, budget: Tensor | float) -> Tensor: ...
+def kl_inverse(risk: Tensor, budget: Operand, *, use_kernels: bool = ...) -> Tensor: ...
 @overload
-def kl_inverse(risk: float, budget: Tensor) -> Tensor: ...
-def kl_inverse(risk: Tensor | float, budget: Tensor | float) -> Tensor | float:
+def kl_inverse(risk: float, budget: Tensor, *, use_kernels: bool = ...) -> Tensor: ...
+def kl_inverse(risk: Operand, budget: Operand, *, use_kernels: bool = True) -> Operand:
     """The largest u with kl(risk || u) <= budget, rounded up.
 
-    Two floats give a float, and out of range they raise. Tensors broadcast, are differentiable,
-    and give NaN where the risk is outside [0, 1] or the budget is negative.
+    Args:
+        risk: from 0 to 1.
+        budget: zero or more. Tensors broadcast with each other.
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        For two floats a float, and out of range they raise. Otherwise a differentiable tensor of
+        the broadcast shape, with NaN where an argument is out of range.
     """
-    return solve(_kl_inverse, risk, budget)
+    if isinstance(risk, Tensor) or isinstance(budget, Tensor):
+        device = (risk if isinstance(risk, Tensor) else budget).device  # type: ignore[union-attr]
+        risk, budget, dtype = paired(risk, budget)
+        op = _kl_inverse if use_kernels else reference.kl_inverse
+        return op(risk, budget, dtype == torch.float32).to(dtype).to(device)
+    if not 0 <= checks.real("risk", risk) <= 1:
+        raise ValueError(f"risk is {risk}, but must lie from 0 to 1")
+    if not checks.real("budget", budget) >= 0:
+        raise ValueError(f"budget is {budget}, but must be zero or more")
+    with np.errstate(all="ignore"):
+        return float(reference.upper_root(np, np.float64(risk), np.float64(budget)))
 
 
 def invkl_objective(risk: Tensor, kl: Tensor, cost: float, examples: int) -> Tensor:
-    """`kl_inverse(risk, (kl + cost) / examples)`, made fit to train on.
+    """`kl_inverse(risk, (kl + cost) / examples)`, with a gradient that training can always use.
 
     Once that has closed 99% of the gap from the risk to 1, it is too flat, and this gives
     McAllester's bound, which is larger. So does a risk of 1 or more, as a surrogate's may be.

@@ -1,25 +1,149 @@
-"""The expected losses of Gaussian outputs. The exact one is a line of plain torch."""
+"""The expected losses of Gaussian outputs, for regression and for variational inference."""
 
+import math
+
+import torch
 from torch import Tensor
 
-from widegauss.ops.moments.layer import layer_moments
-from widegauss.reference import losses
-from widegauss.reference.arguments import Operand
-from widegauss.reference.losses import expected_gaussian_nll
+from widegauss._utils import checks
+from widegauss._utils.precision import no_autocast
+from widegauss._utils.transforms import values_can_be_read
+from widegauss.activations import Activation
+from widegauss.ops.arguments import ArgumentChecker, Operand, units
+from widegauss.ops.moments import maximum
+from widegauss.ops.moments.layer import layer_moments_for
+from widegauss.reference.linear import nan_if_negative
 
-__all__ = ["expected_cross_entropy", "expected_gaussian_nll"]
+_SOFTPLUS = Activation("softplus")
+
+
+def _outputs(M: Tensor, D: Operand) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | None]:
+    """M, its variances, and its full covariance if D is one."""
+    check = ArgumentChecker("M", M)
+    outputs, M, D = units("M", M), check.tensor("M", M), check.tensor("D", D)
+    if outputs < 1:
+        raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least one output")
+    if D.dim() <= M.dim():
+        return (
+            check,
+            M,
+            nan_if_negative(check.broadcastable("D", D, "M", M.shape)).expand_as(M),
+            None,
+        )
+    if D.shape != (*M.shape, outputs):
+        raise ValueError(
+            f"D has shape {tuple(D.shape)}, but M calls for {tuple(M.shape)}, "
+            f"or {(*M.shape, outputs)} for a full covariance"
+        )
+    return check, M, nan_if_negative(D.diagonal(dim1=-2, dim2=-1)), D
+
+
+def _check_target(check: ArgumentChecker, target: Tensor) -> None:
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target is a {type(target).__name__}, but must be a tensor")
+    if target.is_complex():
+        raise TypeError(f"target has dtype {target.dtype}, but must be real")
+    check.same_device("target", target)
+
+
+def expected_gaussian_nll(M: Tensor, D: Operand, target: Tensor, noise_var: Operand) -> Tensor:
+    """E[-log N(target; F, noise_var)] for each row, exactly, for Gaussian outputs F.
+
+    Args:
+        M: the outputs' means, [..., q].
+        D: their variances, which broadcast to M, or their covariance [..., q, q].
+        target: [..., q], or [...] where q is 1.
+        noise_var: a positive number, or a tensor that broadcasts to M.
+
+    Returns:
+        [...]: the sum over the q outputs, with the constant log(2 pi) / 2 of each.
+    """
+    check, M, variance, _ = _outputs(M, D)
+    _check_target(check, target)
+    if M.shape[-1] == 1 and target.shape == M.shape[:-1]:
+        target = target[..., None]
+    if target.shape != M.shape:
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}, but must have M's {tuple(M.shape)}"
+        )
+    if isinstance(noise_var, int | float) and not 0 < noise_var < math.inf:
+        raise ValueError(f"noise_var is {noise_var}, but must be positive and finite")
+    noise_var = check.broadcastable("noise_var", noise_var, "M", M.shape)
+    squared_error = (target.to(M.dtype) - M).square() + variance
+    return 0.5 * (torch.log(2 * math.pi * noise_var) + squared_error / noise_var).sum(-1)
+
+
+def _one_hot(target: Tensor, M: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The labels as probabilities, and which rows are ignored. A label out of range gives NaN."""
+    classes = M.shape[-1]
+    if target.shape != M.shape[:-1]:
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}, but M calls for labels of shape "
+            f"{tuple(M.shape[:-1])}, or floating-point probabilities of shape {tuple(M.shape)}"
+        )
+    labels = target.long()
+    ignored = labels == checks.integer("ignore_index", ignore_index, -(2**63))
+    invalid = ~ignored & ((labels < 0) | (labels >= classes))
+    if labels.is_cpu and values_can_be_read(labels) and invalid.any():  # a GPU is never waited for
+        raise ValueError(
+            f"target holds the label {labels[invalid][0]}, but with {classes} classes labels run "
+            f"from 0 to {classes - 1}, or equal ignore_index, which is {ignore_index}"
+        )
+    one_hot = labels[..., None] == torch.arange(classes, device=M.device)
+    return one_hot.to(M.dtype).masked_fill(invalid[..., None], math.nan), ignored
 
 
 def expected_cross_entropy(
-    M: Tensor, D: Operand, target: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
+    M: Tensor,
+    D: Operand,
+    target: Tensor,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+    use_kernels: bool = True,
 ) -> Tensor:
-    """E[cross_entropy(F, target)] for each row, for Gaussian logits F of mean M and variances D.
-
-    M is [..., q]. D broadcasts to M, or is a full covariance [..., q, q]. `target` holds labels
-    [...] or probabilities [..., q], and the options are torch's. An ignored row has the loss 0.
+    """E[cross_entropy(F, target)] for each row, for Gaussian logits F.
 
     It is exact for two classes, and with no variance. For more classes, log-sum-exp is taken pair
     by pair, each result counting as a Gaussian with its exact mean and variance. That draws
     nothing, and is not a bound; docs/ops.md gives its error against sampling.
+
+    Args:
+        M: the logits' means, [..., q].
+        D: their variances, which broadcast to M, or their covariance [..., q, q].
+        target: integer labels [...], or probabilities [..., q].
+        label_smoothing, ignore_index: as in torch. An ignored row has the loss 0.
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        [...], differentiable.
     """
-    return losses.cross_entropy(layer_moments, M, D, target, label_smoothing, ignore_index)
+    check, M, variance, covariance = _outputs(M, D)
+    _check_target(check, target)
+    if M.shape[-1] < 2:
+        raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
+    if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing!r}, but must be from 0 to 1")
+    if not target.is_floating_point():
+        probabilities, ignored = _one_hot(target, M, ignore_index)
+    elif target.shape == M.shape:
+        probabilities, ignored = target.to(M.dtype), None
+    else:
+        raise ValueError(
+            f"target has dtype {target.dtype} and shape {tuple(target.shape)}, but must be "
+            f"probabilities of M's shape {tuple(M.shape)}, or labels of an integer dtype"
+        )
+    probabilities = (1 - label_smoothing) * probabilities + label_smoothing / M.shape[-1]
+
+    # The loss is the same after a shift. With the largest mean at 0, a small loss keeps its digits.
+    logits = (M - M.detach().amax(-1, keepdim=True)).clamp(min=maximum.ABSENT)
+    logits = torch.where(variance.isnan(), math.nan, logits)
+    means, moments = logits.movedim(-1, 0), layer_moments_for(use_kernels)
+    with no_autocast(M):
+        if covariance is None:
+            total, _ = maximum.of_independent(moments, _SOFTPLUS, means, variance.movedim(-1, 0))
+        else:
+            symmetric = ((covariance + covariance.mT) / 2).movedim((-2, -1), (0, 1))
+            total, _ = maximum.of_correlated(moments, _SOFTPLUS, means, symmetric)
+    loss = (probabilities * (total[..., None] - logits)).sum(-1)
+    return loss if ignored is None else loss.masked_fill(ignored, 0.0)

@@ -1,97 +1,188 @@
-"""The probability that a Gaussian output picks the wrong class."""
+"""The probability that a Gaussian output picks the wrong class, and the log of its complement.
 
+Each has one op for a full covariance Q, and one for the variances D of independent outputs.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss import reference
-from widegauss.ops._registration.dispatch import Function
-from widegauss.ops._registration.slopes import define_with_slopes
+from widegauss.ops import arguments
+from widegauss.ops._backward import SlopeFunction, SlopeOps
+from widegauss.ops._library import Gradients
+from widegauss.ops.arguments import Seed
 from widegauss.ops.factored import LIBRARY_CLASSES, walk_with_library_factors
-from widegauss.reference import arguments
-from widegauss.reference.arguments import DEFAULT_POINTS, Seed
+from widegauss.reference import diagonal, orthant
 from widegauss.reference.lattice import steps_on
+
+DEFAULT_POINTS = 32  # with ten classes, a smaller error than that of 10,000 random draws
 
 
 def _fake(M: Tensor, *_: Any) -> Tensor:
     return M.new_empty(M.shape[0])
 
 
-def _define(name: str, twin: Function, log_correct: bool) -> Function:
-    """One op for a full Q and one for a diagonal, behind one function."""
-
-    def walk(
-        ops: Any, M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int, slopes: bool
+def _full_ops(name: str, log_correct: bool) -> SlopeOps:
+    def kernel(
+        kernels: Any, M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int, slopes: bool
     ) -> Any:
         classes = M.shape[-1]
         steps = steps_on(M.device, points, max(classes - 2, 0))
         args = (M, Q, target, seed, steps, points, log_correct, slopes)
         if classes >= LIBRARY_CLASSES[M.device.type]:
-            return walk_with_library_factors(ops, *args)
-        return ops.error_probability.default(*args)
+            return walk_with_library_factors(kernels, *args)
+        return kernels.error_probability.default(*args)
 
-    def integrate(ops: Any, *args: Any, slopes: bool) -> Any:
-        return ops.diagonal_error_probability.default(*args, log_correct, slopes)
-
-    full = define_with_slopes(
-        name,
-        ["Tensor M", "Tensor Q", "Tensor target", "Tensor seed"],
-        ["int points"],
+    return SlopeOps(
+        f"{name}(Tensor M, Tensor Q, Tensor target, Tensor seed, int points) -> Tensor",
+        reference=partial(orthant.error_probability, log_correct=log_correct),
         fake=_fake,
-        twin=lambda M, Q, target, seed, points: twin(M, Q, target, points=points, seed=seed),
-        kernel=walk,
-    )
-    diagonal = define_with_slopes(
-        f"diagonal_{name}",
-        ["Tensor M", "Tensor D", "Tensor target"],
-        ["int points"],
-        fake=_fake,
-        twin=lambda M, D, target, points: twin(M, D, target, points=points),
-        kernel=integrate,
-        row_arguments=3,
+        kernel=kernel,
     )
 
-    def call(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Seed) -> Any:
-        M, Q, labels = arguments.classification(M, Q, target, points)
-        if Q.dim() == 2 and M.shape[1] > 2:
-            flat = diagonal(M, Q, labels, points)
-        else:  # two classes have a closed form, in the full op
-            Q = Q if Q.dim() == 3 else torch.diag_embed(Q)
-            flat = full(M, Q, labels, arguments.lattice_seed(seed, M), points)
-        return flat if target.dim() == 1 else flat.reshape(target.shape)
 
-    return call
+def _diagonal_ops(name: str, log_correct: bool) -> SlopeOps:
+    def kernel(
+        kernels: Any, M: Tensor, D: Tensor, target: Tensor, points: int, slopes: bool
+    ) -> Any:
+        return kernels.diagonal_error_probability.default(M, D, target, points, log_correct, slopes)
+
+    return SlopeOps(
+        f"{name}(Tensor M, Tensor D, Tensor target, int points) -> Tensor",
+        reference=partial(diagonal.diagonal_error_probability, log_correct=log_correct),
+        fake=_fake,
+        kernel=kernel,
+        batched=["M", "D", "target"],
+    )
 
 
-_error_probability = _define("error_probability", reference.error_probability, False)
-_log_correct_probability = _define(
-    "log_correct_probability", reference.log_correct_probability, True
-)
+_error_ops = _full_ops("error_probability", False)
+_log_correct_ops = _full_ops("log_correct_probability", True)
+_diagonal_error_ops = _diagonal_ops("diagonal_error_probability", False)
+_diagonal_log_correct_ops = _diagonal_ops("diagonal_log_correct_probability", True)
+
+
+class ErrorProbability(SlopeFunction):
+    @staticmethod
+    def forward(M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int) -> Any:
+        return _error_ops.with_slopes(M, Q, target, seed, points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _error_ops.gradients(ctx, grad)
+
+
+class LogCorrectProbability(SlopeFunction):
+    @staticmethod
+    def forward(M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int) -> Any:
+        return _log_correct_ops.with_slopes(M, Q, target, seed, points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _log_correct_ops.gradients(ctx, grad)
+
+
+class DiagonalErrorProbability(SlopeFunction):
+    @staticmethod
+    def forward(M: Tensor, D: Tensor, target: Tensor, points: int) -> Any:
+        return _diagonal_error_ops.with_slopes(M, D, target, points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _diagonal_error_ops.gradients(ctx, grad)
+
+
+class DiagonalLogCorrectProbability(SlopeFunction):
+    @staticmethod
+    def forward(M: Tensor, D: Tensor, target: Tensor, points: int) -> Any:
+        return _diagonal_log_correct_ops.with_slopes(M, D, target, points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+        return _diagonal_log_correct_ops.gradients(ctx, grad)
+
+
+_error = _error_ops.differentiable(ErrorProbability)
+_log_correct = _log_correct_ops.differentiable(LogCorrectProbability)
+_diagonal_error = _diagonal_error_ops.differentiable(DiagonalErrorProbability)
+_diagonal_log_correct = _diagonal_log_correct_ops.differentiable(DiagonalLogCorrectProbability)
+
+
+def _probability(
+    M: Tensor,
+    Q: Tensor,
+    target: Tensor,
+    points: int,
+    seed: Seed,
+    use_kernels: bool,
+    log_correct: bool,
+) -> Tensor:
+    M, Q, labels = arguments.classification(M, Q, target, points)
+    if Q.dim() == 2 and M.shape[1] > 2:
+        if use_kernels:
+            flat = (_diagonal_log_correct if log_correct else _diagonal_error)(M, Q, labels, points)
+        else:
+            flat = diagonal.diagonal_error_probability(M, Q, labels, points, log_correct)
+    else:  # two classes have a closed form, in the full op
+        Q = Q if Q.dim() == 3 else torch.diag_embed(Q)
+        args = (M, Q, labels, arguments.lattice_seed(seed, M), points)
+        if use_kernels:
+            flat = (_log_correct if log_correct else _error)(*args)
+        else:
+            flat = orthant.error_probability(*args, log_correct)
+    return flat if target.dim() == 1 else flat.reshape(target.shape)
 
 
 def error_probability(
-    M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
+    M: Tensor,
+    Q: Tensor,
+    target: Tensor,
+    *,
+    points: int = DEFAULT_POINTS,
+    seed: Seed = None,
+    use_kernels: bool = True,
 ) -> Tensor:
-    """P(argmax F != target) for F ~ N(M, Q), with M [..., q]. A tie is an error.
+    """P(argmax F != target) for logits F ~ N(M, Q). A tie is an error.
 
-    It is exact for two classes. For more, Q [..., q, q] gives an unbiased, smooth estimate on
-    `points` lattice points, shifted at random for each example; `seed=None` draws from torch's
-    global generator. A Q of M's shape holds the variances of independent outputs, and gives a
-    quadrature on `points` nodes, with no seed and at a cost linear in q.
+    It is exact for two classes. For more, a full Q gives an unbiased, smooth estimate on a lattice
+    that is shifted at random for each example. Variances give a quadrature, at a cost linear in q.
 
-    Q may be singular. A label out of range raises in the CPU kernel, and gives NaN elsewhere.
+    Args:
+        M: the logits' means, [..., q].
+        Q: their covariance [..., q, q], which may be singular, or their variances [..., q].
+        target: integer labels, [...]. One out of range raises in the CPU kernel, and gives NaN
+            elsewhere.
+        points: how many lattice points, or nodes of the quadrature.
+        seed: fixes the lattice's shifts. None draws from torch's global generator.
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        [...], differentiable in M and Q.
     """
-    error: Tensor = _error_probability(M, Q, target, points, seed)
-    return error
+    return _probability(M, Q, target, points, seed, use_kernels, False)
 
 
 def log_correct_probability(
-    M: Tensor, Q: Tensor, target: Tensor, *, points: int = DEFAULT_POINTS, seed: Seed = None
+    M: Tensor,
+    Q: Tensor,
+    target: Tensor,
+    *,
+    points: int = DEFAULT_POINTS,
+    seed: Seed = None,
+    use_kernels: bool = True,
 ) -> Tensor:
-    """log(1 - `error_probability`), with a finite value and gradient far into the tail.
+    """log P(argmax F = target) for logits F ~ N(M, Q), finite far into the tail.
 
-    On a wrong row the gradient by Q grows as 1 / Q², which leaves float32 below a Q of 1e-19.
+    Args:
+        M: the logits' means, [..., q].
+        Q: their covariance [..., q, q], or their variances [..., q].
+        target: integer labels, [...].
+        points, seed, use_kernels: as in `error_probability`.
+
+    Returns:
+        [...], differentiable in M and Q. On a wrong row the gradient by Q grows as 1 / Q², which
+        overflows float32 below a Q of 1e-19.
     """
-    log_correct: Tensor = _log_correct_probability(M, Q, target, points, seed)
-    return log_correct
+    return _probability(M, Q, target, points, seed, use_kernels, True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import Activation
-from widegauss.ops._registration.registry import define
+from widegauss.ops._library import Op
 
 GENERATOR_VERSION = 1
 
@@ -29,25 +29,27 @@ class Stream(IntEnum):
     LAYERS = 16  # and up: one for each sampled tensor of a deep network
 
 
-standard_normal = define(
-    "standard_normal",
-    "(Tensor seed, SymInt[] where, SymInt rows, SymInt count, SymInt units, ScalarType dtype)"
-    " -> Tensor",
-    fake=lambda seed, where, rows, count, units, dtype: seed.new_empty(
-        rows, count, units, dtype=dtype
-    ),
-    twin=lambda *args: reference.standard_normal(*args),
-)
+def _fake_normal(
+    seed: Tensor, where: list[int], rows: int, count: int, units: int, dtype: torch.dtype
+) -> Tensor:
+    return seed.new_empty(rows, count, units, dtype=dtype)
 
 
-def _fake_conditional(
-    mean: Tensor, var: Tensor, weight: Tensor, *rest: int
-) -> tuple[Tensor, Tensor]:
-    shape = (mean.shape[0], rest[3], weight.shape[0])
+standard_normal = Op(
+    "standard_normal(Tensor seed, SymInt[] where, SymInt rows, SymInt count, SymInt units, "
+    "ScalarType dtype) -> Tensor",
+    reference=reference.standard_normal,
+    fake=_fake_normal,
+).overload
+
+
+def _fake_conditional(mean: Tensor, var: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, count, _kind, _parameter = rest
+    shape = (mean.shape[0], count, weight.shape[0])
     return mean.new_empty(shape), mean.new_empty(shape)
 
 
-def _twin_conditional(*args: Any) -> tuple[Tensor, Tensor]:
+def _reference_conditional(*args: Any) -> tuple[Tensor, Tensor]:
     mean, var, weight_mean, weight_std, seed, where, count, kind, parameter = args
     phi = Activation.from_kind(kind, parameter)
     return reference.conditional_moments(
@@ -55,13 +57,12 @@ def _twin_conditional(*args: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-conditional_moments = define(
-    "conditional_moments",
-    "(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std, Tensor seed, SymInt[] where,"
-    " SymInt count, int kind, float parameter) -> (Tensor, Tensor)",
+conditional_moments = Op(
+    "conditional_moments(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std, "
+    "Tensor seed, SymInt[] where, SymInt count, int kind, float parameter) -> (Tensor, Tensor)",
+    reference=_reference_conditional,
     fake=_fake_conditional,
-    twin=_twin_conditional,
-)
+).overload
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from widegauss._utils import checks
+from widegauss.ops.arguments import ArgumentChecker
 from widegauss.propagation.trees import leaves, mapped
-from widegauss.reference.arguments import Lead
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std] | None
@@ -27,7 +27,7 @@ def _std(name: str, std: Std, owner: str, mean: Any) -> Tensor:
         raise TypeError(f"{name} is given, but {owner} {kind}, so it cannot have Gaussian noise")
     if not isinstance(std, Tensor):
         std = checks.positive(name, std, or_zero=True)
-    std = Lead(owner, mean).fitting(name, std, owner, mean.shape)
+    std = ArgumentChecker(owner, mean).broadcastable(name, std, owner, mean.shape)
     if std.numel() and not (std.min() >= 0 and std.max() < torch.inf):
         raise ValueError(f"{name} has an entry that is negative, infinite or NaN")
     return std

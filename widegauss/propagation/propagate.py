@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from widegauss.ops.arguments import is_diagonal
 from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
 from widegauss.propagation.run import Run
-from widegauss.reference.arguments import is_diagonal
 
 
 def _moments(run: Run) -> tuple[Tensor, Tensor]:

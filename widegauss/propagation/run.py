@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss._utils.precision import no_autocast
 from widegauss.propagation.backward import DIAGONAL_OUTPUTS, covariance
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph, TooLarge
@@ -18,7 +19,6 @@ from widegauss.propagation.operands import Noisy, Parameter
 from widegauss.propagation.problem import Inputs, Problem
 from widegauss.propagation.rules.dropout import DropoutOn
 from widegauss.propagation.trees import mapped
-from widegauss.reference.arguments import no_autocast
 
 CPU_BUDGET = 2**29  # bytes, for one part of the batch
 _GPU_SHARE = 8  # a GPU gives one part in this many of its memory

@@ -1,14 +1,13 @@
-"""Each op in plain torch: the fallback, the check on the kernels, and their second derivatives."""
+"""The reference implementation of each kernel, in plain torch.
 
-from widegauss.reference.activations import activation_moments
-from widegauss.reference.deep import deep_moments
-from widegauss.reference.kl import gaussian_kl, total_gaussian_kl
-from widegauss.reference.kl_inverse import kl_inverse
-from widegauss.reference.losses import expected_cross_entropy, expected_gaussian_nll
-from widegauss.reference.moments import linear_moments, network_moments, output_moments
-from widegauss.reference.probability import error_probability, log_correct_probability
+It is the fallback, the check on the kernels, and the source of their second derivatives. The
+modules here take checked tensors. The public names are the ops with `use_kernels=False`.
+"""
+
+from typing import TYPE_CHECKING
+
+from widegauss._utils.lazy import lazy_names
 from widegauss.reference.sampling import conditional_moments, standard_normal
-from widegauss.reference.windows import conv_moments, pool_moments
 
 __all__ = [
     "activation_moments",
@@ -28,3 +27,23 @@ __all__ = [
     "standard_normal",
     "total_gaussian_kl",
 ]
+
+if TYPE_CHECKING:
+    from widegauss.ops.plain import (
+        activation_moments,
+        conv_moments,
+        deep_moments,
+        error_probability,
+        expected_cross_entropy,
+        expected_gaussian_nll,
+        gaussian_kl,
+        kl_inverse,
+        linear_moments,
+        log_correct_probability,
+        network_moments,
+        output_moments,
+        pool_moments,
+        total_gaussian_kl,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(__name__, {"ops.plain": " ".join(__all__)})

@@ -1,6 +1,6 @@
 """log P(correct) for independent outputs, on the same nodes as csrc/math/diagonal.h.
 
-That file explains the method. Every tensor here is float64, with a row for each example.
+That file explains the method. The work is in float64, with a row for each example.
 """
 
 import math
@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.special import erfcx, log_ndtr
 
-from widegauss.reference.arguments import label_and_rivals
+from widegauss._utils.precision import float64_device, to_float64
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
 _FAR_SCORE = 1e15
 _MODE_STEPS, _LEFT_STEPS, _RIGHT_STEPS = 12, 5, 2
+
+
+def label_and_rivals(target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Each row's label [rows, 1], brought into range, and its other classes [rows, classes - 1]."""
+    label = target.clamp(0, classes - 1)[:, None]
+    others = torch.arange(classes - 1, device=target.device)
+    return label, others + (others >= label)
 
 
 def _hazard(z: Tensor) -> Tensor:
@@ -112,3 +119,12 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
     # An invalid row is NaN, and so are its gradients.
     poison = torch.where(valid, 0.0, math.nan)[:, None]
     return log_p + (poison * M + poison * D).sum(1)
+
+
+def diagonal_error_probability(
+    M: Tensor, D: Tensor, target: Tensor, points: int, log_correct: bool
+) -> Tensor:
+    """P(error) for each row, or log P(correct), in the dtype of M."""
+    labels = target.to(float64_device(M.device))
+    log_p = diagonal_log_correct(to_float64(M), to_float64(D), labels, points)
+    return (log_p if log_correct else 0 - log_p.expm1()).to(M.dtype).to(M.device)

@@ -45,9 +45,9 @@ def _host_steps(points: int, dimensions: int, pinned: bool) -> np.ndarray:
 
 
 def steps_on(device: torch.device, points: int, dimensions: int) -> Tensor:
-    """`lattice_steps` as a tensor, without waiting for a card.
+    """`lattice_steps` as a tensor, without waiting for a GPU.
 
-    Nothing on the card is cached: under torch.compile, it could lie in a CUDA graph's pool.
+    Nothing on the GPU is cached: under torch.compile, it could lie in a CUDA graph's pool.
     """
     pinned = device.type == "cuda" and dimensions > 0 and torch.cuda.is_available()
     return torch.from_numpy(_host_steps(points, dimensions, pinned)).to(device, non_blocking=True)

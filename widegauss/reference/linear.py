@@ -1,22 +1,27 @@
-"""Moments through a dense Gaussian layer. These are matrix products, left to the BLAS."""
+"""Moments through a dense layer of Gaussian weights."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss.reference import arguments
+from widegauss._utils.precision import no_autocast
 
 Product = Callable[[Tensor, Tensor, bool], Tensor]
 
 
-def plain_product(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
+def nan_if_negative(var: Tensor) -> Tensor:
+    """As a factor, the NaN reaches the gradients too."""
+    return var * torch.where(var < 0, math.nan, 1.0)
+
+
+def dense(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
     """x @ weight^T, or x @ (weight^2)^T."""
     return x @ (weight.square() if squared else weight).T
 
 
-def weighted_squares(squares: Tensor, std: Tensor, product: Product = plain_product) -> Tensor:
+def weighted_squares(squares: Tensor, std: Tensor, product: Product = dense) -> Tensor:
     """squares @ (std^2)^T, with no matrix product if `std` is a number, a row or a column.
 
     Where the units share the result, its last dimension is 1.
@@ -34,10 +39,10 @@ def preactivations(
     bias_mean: Tensor | None = None,
     bias_std: Tensor | None = None,
     *,
-    product: Product = plain_product,
+    product: Product = dense,
 ) -> tuple[Tensor, Tensor]:
     """mu and v of the layer's outputs for a known input. v broadcasts to mu."""
-    with arguments.no_autocast(x):
+    with no_autocast(x):
         mu, v = product(x, mean, False), weighted_squares(x.square(), std, product)
     return (mu if bias_mean is None else mu + bias_mean), (
         v if bias_std is None else v + bias_std.square()
@@ -54,13 +59,11 @@ def add_bias(
     return (M if bias_mean is None else M + bias_mean), Q
 
 
-def propagate(product: Product, *operands: Any) -> tuple[Tensor, Tensor]:
-    """`linear_moments` of its six arguments, with the given matrix product."""
-    mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(*operands)
-    shape = (*mean.shape[:-1], weight_mean.shape[0])
-    var = arguments.nan_if_negative(var).expand_as(mean)
-    mean, var = arguments.rows_of(mean), arguments.rows_of(var)
-    with arguments.no_autocast(mean):
-        noise = weighted_squares(var + mean.square(), weight_std, product)
-        centre, spread = product(mean, weight_mean, False), product(var, weight_mean, True) + noise
-        return add_bias(centre.reshape(shape), spread.reshape(shape), bias_mean, bias_std)
+def linear_moments(
+    mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The outputs' means and variances, for independent inputs [rows, n]."""
+    var = nan_if_negative(var)
+    with no_autocast(mean):
+        noise = weighted_squares(var + mean.square(), weight_std)
+        return dense(mean, weight_mean, False), dense(var, weight_mean, True) + noise

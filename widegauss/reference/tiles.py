@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-# The elements in each of a tile's few dozen temporaries. A card needs more to hide its launches.
-CPU_ELEMENTS, CARD_ELEMENTS = 2**19, 2**23
+# The elements in each of a tile's few dozen temporaries. A GPU needs more to hide its launches.
+CPU_ELEMENTS, GPU_ELEMENTS = 2**19, 2**23
 LEAST_UNITS = 256
 
 Operands = Sequence[Tensor | None]
 
 
 def elements_in_a_tile(like: Tensor) -> int:
-    return CPU_ELEMENTS if like.is_cpu else CARD_ELEMENTS
+    return CPU_ELEMENTS if like.is_cpu else GPU_ELEMENTS
 
 
 def units_in_a_tile(like: Tensor, elements_per_unit: int) -> int:
@@ -45,13 +45,13 @@ class Tiling:
         for first in range(0, self.width, self.tile):
             yield first, [self.cut(place, each, first) for place, each in enumerate(operands)]
 
-    def gradients(self, tile: list[Any], places: list[int], by_results: Any) -> Sequence[Tensor]:
+    def gradients(self, tile: list[Any], places: list[int], grad_results: Any) -> Sequence[Tensor]:
         def of_chosen(*chosen: Tensor) -> tuple[Tensor, ...]:
             given = dict(zip(places, chosen, strict=True))
             return self.function(*[given.get(place, each) for place, each in enumerate(tile)])
 
         pull_back = torch.func.vjp(of_chosen, *[tile[place] for place in places])[1]
-        return tuple(pull_back(by_results))
+        return tuple(pull_back(grad_results))
 
 
 class _SumOfTiles(torch.autograd.Function):
@@ -73,12 +73,14 @@ class _SumOfTiles(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, *by_results: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_results: Tensor) -> tuple[Tensor | None, ...]:
         tiling, operands = ctx.tiling, ctx.saved_tensors
         places = [place for place, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
         totals: dict[int, Tensor] = {}
         for first, tile in tiling.tiles(operands):
-            for place, part in zip(places, tiling.gradients(tile, places, by_results), strict=True):
+            for place, part in zip(
+                places, tiling.gradients(tile, places, grad_results), strict=True
+            ):
                 if first == 0:
                     totals[place] = part.new_zeros(operands[place].shape)
                 tiling.cut(place, totals[place], first).add_(part)

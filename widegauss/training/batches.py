@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from widegauss._utils import checks
 from widegauss.data.examples import Examples, as_examples, from_loader
 from widegauss.data.tensors import UNKNOWN, Batch, checked, input_and_label
+from widegauss.nn.base import moved
 from widegauss.nn.network import Network
-from widegauss.nn.pipeline import moved
 from widegauss.training import weights as weighting
 
 Augment = Callable[[Tensor], Tensor]
@@ -49,7 +51,7 @@ class Batches:
             self.examples = self.examples.subset(known)
         self._set_weights(class_weight, by_row)
         rows = len(self.examples)
-        size = min(250, max(16, rows // 40)) if size is None else checks.whole("batch_size", size)
+        size = min(250, max(16, rows // 40)) if size is None else checks.integer("batch_size", size)
         self.steps = -(-rows // size) if self.loader is None else len(self.loader)
         if self.steps == 0:
             raise ValueError("the loader gives no batches")
@@ -105,3 +107,26 @@ class Batches:
         for batch in self.loader:
             x, y = self._prepared(*checked(*input_and_label(batch), self.net.out_features))
             yield x, y, self._weights_at(y)
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """A random affine map of each image, [B, H, W] or [B, C, H, W], on a background of zeros.
+
+    With the image spanning -1 to 1, each of the map's six entries is within `amount` of the
+    identity's.
+    """
+
+    amount: float
+
+    def __post_init__(self) -> None:
+        checks.positive("jitter", self.amount)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.dim() not in (3, 4):
+            raise ValueError(f"x has shape {tuple(x.shape)}, but jitter needs a batch of images")
+        images = x if x.dim() == 4 else x[:, None]
+        identity = torch.eye(2, 3, dtype=x.dtype, device=x.device)
+        maps = x.new_empty(len(x), 2, 3).uniform_(-self.amount, self.amount) + identity
+        grid = functional.affine_grid(maps, list(images.shape), align_corners=False)
+        return functional.grid_sample(images, grid, align_corners=False).reshape(x.shape)

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from widegauss._compat import old_files
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss._utils.hashing import hash_tensors
-from widegauss.nn.formats import format1, format2
+from widegauss.nn import description
 from widegauss.training.batches import Batches
-from widegauss.training.step import Step
+from widegauss.training.step import TrainingStep
 
 FORMAT_VERSION = 2
 History = list[dict[str, float]]
@@ -64,7 +65,7 @@ class Checkpoint:
 
     path: StrPath
     trained: nn.Module
-    step: Step
+    step: TrainingStep
     batches: Batches
     settings: list[Any]
     repeatable: bool
@@ -73,18 +74,9 @@ class Checkpoint:
         self.task = {
             "data, labels, their order or their weights": _data(self.batches, self.repeatable),
             "augmentation": hashlib.sha256(_identity(self.batches.augment).encode()).hexdigest(),
-            "starting weights": format2.weights_hash(self.step.network),
+            "starting weights": description.weights_hash(self.step.network),
             "settings": self.settings,
             "covariance": self.step.covariance,
-        }
-
-    def _task_in_format1(self) -> dict[str, Any]:
-        """All that format 1 recorded. It must never change."""
-        from_loader = self.batches.loader is not None
-        return {
-            "data": None if from_loader else self.batches.examples.keys().sum().item(),
-            "starting weights": format1.weights_hash(self.step.network),
-            "settings": self.settings,
         }
 
     def write(self, history: History) -> None:
@@ -103,10 +95,8 @@ class Checkpoint:
         if not Path(self.path).exists():
             return []
         tensors, header, version = files.read_versioned(self.path, "checkpoint", FORMAT_VERSION)
-        task = self._task_in_format1() if version == 1 else self.task
-        start = header["task"].get("starting weights")
-        if start in format2.hashes_with_format2_schema(self.step.network):
-            task = {**task, "starting weights": start}
+        net = self.step.network
+        task = old_files.checkpoint_task(self.task, header["task"], version, net, self.batches)
         if changed := [key for key, value in task.items() if header["task"].get(key) != value]:
             raise ValueError(f"{self.path} comes from a run that differs in: {'; '.join(changed)}")
         state: dict[int, dict[str, torch.Tensor]] = {}

@@ -1,6 +1,7 @@
-"""`fit`: the epochs, their seeds, and the history."""
+"""`fit`: the epochs, their seeds, the history, and warnings of a poor result."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -11,29 +12,58 @@ from widegauss._utils.files import StrPath
 from widegauss._utils.progress import progress_bar
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
-from widegauss.training import advice
 from widegauss.training.batches import Augment, Batches
 from widegauss.training.checkpoint import Checkpoint, History
 from widegauss.training.objectives import Objective
-from widegauss.training.optimiser import one_cycle
 from widegauss.training.risks import RISKS
-from widegauss.training.step import Step
+from widegauss.training.step import TrainingStep, one_cycle
 
-__all__ = ["History", "fit"]
+_LEAST_MEAN_SQUARE, _MOST_MEAN_SQUARE = 0.01, 25.0
+
+
+class TrainingWarning(UserWarning):
+    """Training is likely to give, or has given, a much worse network than it could."""
+
+
+def warn_of_input_scale(net: Network, prepared: Tensor) -> None:
+    """A body's own weights, or a fitted scaler, may suit any scale."""
+    if net.body is not None or net.scaler is not None:
+        return
+    mean_square = float(prepared.double().square().mean())
+    if not _LEAST_MEAN_SQUARE <= mean_square <= _MOST_MEAN_SQUARE:
+        warnings.warn(
+            f"the inputs have a mean square of {mean_square:.3g}, far from the unit scale that the "
+            "network expects: scale them by constants that you knew before you saw the data, or "
+            "use learn_prior(..., standardize=True)",
+            TrainingWarning,
+            stacklevel=3,
+        )
+
+
+def warn_of_poor_result(risk: float, labels: Tensor) -> None:
+    guessing = 1 - int(labels.bincount().max()) / len(labels)
+    if guessing > 0 and risk > guessing + 0.001:  # a difference that the message can show
+        warnings.warn(
+            f"training ended at an error of {risk:.1%}, worse than the {guessing:.1%} of always "
+            "guessing the commonest class: try more epochs, another lr, inputs of unit scale, or "
+            "a learned prior",
+            TrainingWarning,
+            stacklevel=3,
+        )
 
 
 def _generators(net: Network) -> list[torch.Generator]:
-    on_card = [torch.cuda.default_generators[net.device.index]] if net.device.type == "cuda" else []
-    return [torch.default_generator, *on_card]
+    on_gpu = [torch.cuda.default_generators[net.device.index]] if net.device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
 
 
-def _epoch(step: Step, batches: Batches, risk: str, epoch: int, epochs: int) -> float:
+def _epoch(step: TrainingStep, batches: Batches, risk: str, epoch: int, epochs: int) -> float:
     """Returns the mean 0-1 risk. That is the one time that it waits for the device."""
     errors: list[Tensor] = []
     sizes: list[int] = []
     for i, (inputs, labels, weights) in enumerate(batches):
         if epoch == i == 0:
-            advice.on_inputs(step.network, inputs)
+            warn_of_input_scale(step.network, inputs)
         rate = one_cycle((epoch + (i + 0.5) / batches.steps) / epochs)
         errors.append(step(inputs, labels, risk, rate, weights))
         sizes.append(len(labels))
@@ -76,37 +106,56 @@ def fit(
     class_weight: Any = None,
     sample_weight: Any = None,
 ) -> History:
-    """Trains `net` in place on tensors, arrays, frames, a Dataset or a DataLoader.
+    """Trains a stochastic network in place: Adam on a PAC-Bayes bound, with one cycle of the rate.
 
-    It runs Adam on `objective` (None leaves the KL out), with one cycle of the rate up to `lr` and
-    back. `risk` is "gaussian" (the 0-1 loss of N(M, Q), on `points` lattice points), "surrogate"
-    (sampled cross-entropy) or "log" (-log P(correct)). The first `warmup_epochs` use "log", since
-    from a cold start the 0-1 loss can give a class up for good. `augment` maps a raw batch.
-    `covariance` is "full" or "diagonal"; "auto" takes the diagonal for many classes.
+    Under DistributedDataParallel, give every process all the data.
 
-    `class_weight` ("balanced", a mapping, or one for each class) and `sample_weight` (one for each
-    row) weigh the risk in training. A certificate still bounds the plain error, on every row.
+    Args:
+        net: a `WideNet`, a `DeepNet`, or an `nn.Sequential` that ends in a head.
+        x, y: inputs [rows, ...] and integer labels [rows], as tensors, arrays or frames; or `x` is
+            a Dataset or a DataLoader.
+        epochs: passes over the data.
+        objective: the name of a bound, an `Objective`, or None to leave the KL out.
+        risk: "gaussian" (the 0-1 loss of N(M, Q)), "surrogate" (sampled cross-entropy) or "log"
+            (-log P(correct)).
+        lr: the peak rate. By default, a hundredth of the prior's deviation.
+        output_lr_factor: the output layer's rate over `lr`.
+        batch_size: by default, a fortieth of the rows, from 16 to 250.
+        warmup_epochs: the first so many use the "log" risk, since from a cold start the 0-1 loss
+            can give a class up for good. By default, up to two.
+        points: of the lattice on which the risk is integrated.
+        delta: the bound's chance of failing, as in `certify`.
+        seed: fixes the batches and the draws.
+        augment: a function of a raw batch, such as `Jitter`.
+        checkpoint: a file to which each epoch is saved. The same call on the same starting network
+            goes on from it.
+        progress: whether to show a progress bar.
+        covariance: "full" or "diagonal"; "auto" takes the diagonal for many classes.
+        class_weight: "balanced", a mapping, or a weight for each class.
+        sample_weight: one for each row. Weights only steer training: a certificate still bounds
+            the plain error, on every row.
+        precision: "bfloat16" rounds the factors of the large matrix products, where the processor
+            has instructions for that. Sums, parameters and the KL stay in float32, and
+            certificates never use it.
 
-    With `checkpoint`, each epoch is saved to that file, and the same call on the same starting
-    network goes on from it. Under DistributedDataParallel, give every process all the data.
-
-    Returns a dict for each epoch: "epoch", its mean 0-1 "risk", the "kl" at its end, and the
-    "bound" that those two suggest, which is an estimate and not a certificate.
+    Returns:
+        A dict for each epoch: "epoch", its mean 0-1 "risk", the "kl" at its end, and the "bound"
+        that those two suggest, which is an estimate and not a certificate.
     """
     network = as_network(net)
     network.check_outputs()
     epochs, seed = (
         checks.size("epochs", epochs, "epochs", 0),
-        checks.whole("seed", seed, 0, 2**64 - 1),
+        checks.integer("seed", seed, 0, 2**64 - 1),
     )
     checks.choice("risk", risk, RISKS)
     if warmup_epochs is None:
         warmup_epochs = min(2, (epochs + 1) // 3) if risk == "gaussian" else 0
-    warmup_epochs = checks.whole("warmup_epochs", warmup_epochs, 0)
+    warmup_epochs = checks.integer("warmup_epochs", warmup_epochs, 0)
     if lr is None:  # a step should move a mean by a small part of its deviation
         lr = 0.01 * float(network.head.output.weight.prior_std)
     rates = checks.positive("lr", lr), checks.positive("output_lr_factor", output_lr_factor)
-    points, generators = checks.whole("points", points), _generators(network)
+    points, generators = checks.integer("points", points), _generators(network)
 
     with torch.random.fork_rng([generator.device for generator in generators[1:]]):
         weights = {"class_weight": class_weight, "sample_weight": sample_weight}
@@ -119,7 +168,7 @@ def fit(
             name, choices = "invkl" if objective is None else objective, network.prior.choices
             bound = Objective(name, examples=len(examples), delta=delta, prior_choices=choices)
         objective = None if objective is None else bound.to(network.device)
-        step = Step(net, objective, *rates, points, covariance)
+        step = TrainingStep(net, objective, *rates, points, covariance)
         ranks = step.replicas.ranks if network.shards.group is None else network.shards
         if ranks.group is not None:
             if batches.loader is not None:
@@ -168,5 +217,5 @@ def fit(
                 report(epoch + 1, f"risk {row['risk']:.4f}{'' if objective is None else costs}")
         step.optimiser.adam.zero_grad()
         if history and batches.weights is None:
-            advice.on_result(history[-1]["risk"], examples.labels())
+            warn_of_poor_result(history[-1]["risk"], examples.labels())
     return history

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss._utils.precision import float64_device
 from widegauss.ops.kl_inverse import invkl_objective
-from widegauss.reference.arguments import float64_device
 
 OBJECTIVES = ("invkl", "mcallester", "quadratic", "lambda", "linear")
 _FLOOR = 1e-5
@@ -41,9 +41,9 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.name = checks.choice("objective", name, OBJECTIVES)
-        self.examples = checks.whole("examples", examples)
+        self.examples = checks.integer("examples", examples)
         self.delta = checks.probability("delta", delta)
-        self.prior_choices = checks.whole("prior_choices", prior_choices)
+        self.prior_choices = checks.integer("prior_choices", prior_choices)
         if name == "lambda":
             self.logit = nn.Parameter(torch.zeros(()))
 
@@ -74,10 +74,15 @@ class Objective(nn.Module):
 
 
 def surrogate_loss(outputs: Tensor, target: Tensor) -> Tensor:
-    """The cross-entropy of sampled outputs [rows, q], for each row.
+    """The bounded cross-entropy of the paper's baselines.
 
-    For two classes it is over log 2. For more, probabilities are floored at 1e-5, and it is over
-    log 1e5.
+    Args:
+        outputs: sampled logits, [rows, q].
+        target: integer labels, [rows].
+
+    Returns:
+        [rows]. For two classes it is the cross-entropy over log 2. For more, probabilities are
+        floored at 1e-5, and it is over log 1e5.
     """
     loss = nn.functional.cross_entropy(outputs, target, reduction="none")
     if outputs.shape[1] == 2:

@@ -11,10 +11,12 @@ from widegauss.data.split import random_split
 from widegauss.nn.network import Network, as_network, unwrapped
 from widegauss.nn.scalers import Scaler, Standardize
 from widegauss.training import weights
+from widegauss.training.checkpoint import History
 from widegauss.training.loop import fit
 
 
-def _untrained(net: nn.Module) -> Network:
+def untrained(net: nn.Module) -> Network:
+    """`net`, which must be at a prior that has not been learned yet."""
     if not isinstance(unwrapped(net), Network):
         raise TypeError(
             f"net is a {type(net).__name__}, but only a WideNet or a DeepNet can record what "
@@ -56,11 +58,20 @@ def train_prior(
 
     `scaler` must have been fitted on `seen` alone. A failure leaves the network as it was.
     """
-    with _untrained(net).prior.learning(seen, held_out, scaler):
+    with untrained(net).prior.learning(seen, held_out, scaler):
         if train is None:
             fit(net, seen, **{"objective": None, "risk": "log", **training})
         else:
             train(net, seen)
+
+
+def learn_means(
+    net: nn.Module, seen: Examples, held_out: Examples, standardize: bool = False, **training: Any
+) -> tuple[nn.Module, History]:
+    """`learn_prior`, on rows that are split already. It returns `net`, and keeps no history."""
+    scaler = _standardizer(untrained(net), seen) if standardize else None
+    train_prior(net, seen, held_out, scaler=scaler, **training)
+    return net, []
 
 
 def learn_prior(
@@ -73,25 +84,25 @@ def learn_prior(
     seed: int = 0,
     **training: Any,
 ) -> Examples:
-    """Learns the prior's means on a random `share` of the rows, and returns the rest as a Dataset.
+    """Learns the prior's means on a random share of the rows.
 
-    The split ignores the labels. With `standardize`, a scaler is fitted on the same share.
-    `training` goes to `fit`, by default with no KL and the "log" risk; a `sample_weight` has one
-    for each row given here. The network records the rows, so `certify` leaves them out.
+    The network records those rows, so `certify` leaves them out.
+
+    Args:
+        net: an untrained `WideNet` or `DeepNet`. It is changed in place.
+        x, y: the whole sample, as in `fit`.
+        share: of the rows, for the prior. The split ignores the labels.
+        standardize: whether a scaler is fitted on the same share.
+        seed: fixes the split and the training.
+        training: the options of `fit`, by default with no KL and the "log" risk. A `sample_weight`
+            has one for each row given here.
+
+    Returns:
+        The other rows, as a Dataset.
     """
-    network = _untrained(net)
-    examples = as_examples(x, y, network.out_features)
+    examples = as_examples(x, y, untrained(net).out_features)
     own_rows, rest = random_split(len(examples), share, seed)
     seen, held_out = examples.subset(own_rows), examples.subset(rest)
-    training["sample_weight"] = weights.of_rows(
-        training.get("sample_weight"), len(examples), own_rows
-    )
-    train_prior(
-        net,
-        seen,
-        held_out,
-        scaler=_standardizer(network, seen) if standardize else None,
-        seed=seed,
-        **training,
-    )
+    weight = weights.of_rows(training.pop("sample_weight", None), len(examples), own_rows)
+    learn_means(net, seen, held_out, standardize, seed=seed, sample_weight=weight, **training)
     return held_out

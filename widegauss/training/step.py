@@ -1,19 +1,100 @@
-"""One step of training. Nothing in it waits for a GPU."""
+"""One step of training: its outputs on one process or several, its loss, and Adam.
 
+Nothing in it waits for a GPU.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.nn.sampling.heads import one_vector_each
+from widegauss._utils.ranks import Ranks
+from widegauss.nn.head_sampling import one_vector_each
+from widegauss.nn.network import Network, as_network
 from widegauss.training.objectives import Objective
-from widegauss.training.optimiser import Optimiser
-from widegauss.training.parallel import Replicas
 from widegauss.training.risks import RISKS
+
+_RISE = 0.15  # the share of the steps in which the rate rises
+_OBJECTIVE_RATE = 0.01
+
+
+def one_cycle(done: float) -> float:
+    """The share of the peak rate once `done` of the steps are: a linear rise, a cosine fall."""
+    if done < _RISE:
+        return 0.04 + 0.96 * done / _RISE
+    return 0.5 + 0.5 * math.cos(math.pi * min(1, (done - _RISE) / (1 - _RISE)))
+
+
+class Optimiser:
+    def __init__(
+        self, net: Network, objective: Objective | None, lr: float, output_lr_factor: float
+    ) -> None:
+        output = list(net.head.output.parameters())
+        rest = [p for p in net.parameters() if all(p is not other for other in output)]
+        own = [] if objective is None else list(objective.parameters())
+        groups = [(rest, lr), (output, lr * output_lr_factor), (own, _OBJECTIVE_RATE)]
+        self.adam = torch.optim.Adam(
+            [
+                {"params": [p for p in group if p.requires_grad], "peak": peak}
+                for group, peak in groups
+            ],
+            fused=net.device.type in ("cpu", "cuda"),
+        )
+
+    def descend(self, loss: Tensor, rate: float) -> None:
+        """One step, at `rate` times the peak rates."""
+        self.adam.zero_grad()
+        loss.backward()
+        for group in self.adam.param_groups:
+            group["lr"] = rate * group["peak"]
+        self.adam.step()
+
+
+class Replicas:
+    """`net`, which may be wrapped in DistributedDataParallel. All go on to the same loss."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self.network, self.ranks = as_network(net), Ranks.of_data(net)
+        if self.ranks.group is not None and net.module is not self.network:
+            raise TypeError("DistributedDataParallel must wrap a WideNet or a DeepNet")
+        self.call: Any = self.network if self.ranks.group is None else net
+
+    @contextmanager
+    def _keeping_buffers(self) -> Iterator[None]:
+        """The buffers are the prior, which is as large as the weights and never changes."""
+        earlier, self.call.broadcast_buffers = self.call.broadcast_buffers, False
+        try:
+            yield
+        finally:
+            self.call.broadcast_buffers = earlier
+
+    def _own_outputs(self, x: Tensor, options: dict[str, Any]) -> list[Tensor]:
+        results = self.call(x, prepared=True, **options)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    def outputs(self, x: Tensor, **options: Any) -> list[Tensor]:
+        """Of prepared inputs, with the `options` of `Network.forward`."""
+        if self.ranks.group is None:
+            return self._own_outputs(x, options)
+        rows = self.ranks.share(len(x))
+        with self._keeping_buffers():
+            own = self._own_outputs(x[rows.start : rows.stop], options)
+        around = [rows.start, len(x) - rows.stop]
+        padded = [nn.functional.pad(t, [0, 0] * (t.dim() - 1) + around) for t in own]
+        # DistributedDataParallel averages gradients: right for the KL, which every process has,
+        # and undone here for the risk, of which each has a part.
+        return [self.ranks.sum(t, gain=self.ranks.size) for t in padded]
+
 
 COVARIANCES = ("auto", "full", "diagonal")
 _MOST_CLASSES_IN_FULL = 16  # past this, the full form costs much more and certifies no better
 
 
-class Step:
+class TrainingStep:
     """Adam on `objective(risk, KL)`; with no objective, on the risk alone."""
 
     def __init__(

@@ -37,7 +37,7 @@ def of_classes(class_weight: Any, labels: Tensor, classes: int) -> Tensor:
         return 1 / torch.bincount(labels, minlength=classes).clamp(min=1).double()
     if isinstance(class_weight, Mapping):
         for label in class_weight:
-            checks.whole("a class in class_weight", label, 0, classes - 1)
+            checks.integer("a class in class_weight", label, 0, classes - 1)
         class_weight = [float(class_weight.get(label, 1)) for label in range(classes)]
     return _checked("class_weight", class_weight, classes, "classes")
 

@@ -34,16 +34,16 @@ Tensor gaussian_kl(const Tensor& mean, const Tensor& std, const Tensor& prior_me
 }
 
 template <class Device>
-Tensors gaussian_kl_backward(const Tensor& by_out, const Tensor& mean, const Tensor& std,
+Tensors gaussian_kl_backward(const Tensor& grad_out, const Tensor& mean, const Tensor& std,
                              const Tensor& prior_mean, const Tensor& prior_std, Index needs) {
   const Device device(mean);
-  expect("the gradient", by_out, {}, mean);
-  const Gradients by({mean, std, prior_mean, prior_std}, needs);
+  expect("the gradient", grad_out, {}, mean);
+  const Gradients grad({mean, std, prior_mean, prior_std}, needs);
   with_kl_operands({mean, std, prior_mean, prior_std}, [&]<class T>(const KlOperands<T>& in) {
-    T* const out[] = {by.at<T>(0), by.at<T>(1), by.at<T>(2), by.at<T>(3)};
-    device.template kernels<T>().gaussian_kl_backward(in, input<T>(by_out), out);
+    T* const out[] = {grad.at<T>(0), grad.at<T>(1), grad.at<T>(2), grad.at<T>(3)};
+    device.template kernels<T>().gaussian_kl_backward(in, input<T>(grad_out), out);
   });
-  return by.defined();
+  return grad.defined();
 }
 
 // Calls f(tensors) with each Gaussian tensor's pointers. The first `log_std_ratios.size()` of them
@@ -95,24 +95,25 @@ Tensor total_gaussian_kl(at::TensorList means, at::TensorList log_std_ratios,
 
 // The gradients of the means, and then those of the ratios.
 template <class Device>
-Tensors total_gaussian_kl_backward(const Tensor& by_out, at::TensorList means,
+Tensors total_gaussian_kl_backward(const Tensor& grad_out, at::TensorList means,
                                    at::TensorList log_std_ratios, at::TensorList prior_means,
                                    at::TensorList prior_stds) {
   const Device device(first_mean(means));
-  expect("the gradient", by_out, {}, means[0]);
-  Tensors by;
-  for (const Tensor& t : means) by.push_back(allocate(t.sizes(), t));
-  for (const Tensor& t : log_std_ratios) by.push_back(allocate(t.sizes(), t));
+  expect("the gradient", grad_out, {}, means[0]);
+  Tensors grad;
+  for (const Tensor& t : means) grad.push_back(allocate(t.sizes(), t));
+  for (const Tensor& t : log_std_ratios) grad.push_back(allocate(t.sizes(), t));
   with_gaussians(means, log_std_ratios, prior_means, prior_stds,
                  [&]<class T>(std::vector<GaussianTensor<T>>& tensors) {
                    const std::size_t count = tensors.size();
-                   for (std::size_t i = 0; i < count; ++i) tensors[i].by.first = output<T>(by[i]);
-                   for (std::size_t i = count; i < by.size(); ++i)
-                     tensors[i - count].by.second = output<T>(by[i]);
+                   for (std::size_t i = 0; i < count; ++i)
+                     tensors[i].grad.first = output<T>(grad[i]);
+                   for (std::size_t i = count; i < grad.size(); ++i)
+                     tensors[i - count].grad.second = output<T>(grad[i]);
                    device.template kernels<T>().total_gaussian_kl_backward(tensors.data(), count,
-                                                                           input<T>(by_out));
+                                                                           input<T>(grad_out));
                  });
-  return by;
+  return grad;
 }
 
 }  // namespace wg::bindings

@@ -18,19 +18,19 @@ std::tuple<Tensor, Tensor> activation_moments(const Tensor& mean, const Tensor& 
 }
 
 template <class Device>
-Tensors activation_moments_backward(const Tensor& by_first, const Tensor& by_second,
+Tensors activation_moments_backward(const Tensor& grad_first, const Tensor& grad_second,
                                     const Tensor& mean, const Tensor& var, Index kind,
                                     double parameter, bool central, Index needs) {
   const Device device(mean);
-  expect("the first gradient", by_first, mean.sizes(), mean);
-  expect("the second gradient", by_second, mean.sizes(), mean);
-  const Gradients by({mean, var}, needs);
+  expect("the first gradient", grad_first, mean.sizes(), mean);
+  expect("the second gradient", grad_second, mean.sizes(), mean);
+  const Gradients grad({mean, var}, needs);
   with_real(mean, [&]<class T>(T) {
     const auto in = hidden<T>(mean, var, kind, parameter);
-    device.template kernels<T>().activation_moments_backward(in, central, view<T>(by_first),
-                                                             view<T>(by_second), by.pair<T>(0));
+    device.template kernels<T>().activation_moments_backward(in, central, view<T>(grad_first),
+                                                             view<T>(grad_second), grad.pair<T>(0));
   });
-  return by.defined();
+  return grad.defined();
 }
 
 template <class Device>
@@ -48,20 +48,20 @@ std::tuple<Tensor, Tensor, Tensor> layer_moments(const Tensor& mean, const Tenso
 }
 
 template <class Device>
-Tensors layer_moments_backward(const Tensor& by_mean, const Tensor& by_variance,
-                               const Tensor& by_slope, const Tensor& mean, const Tensor& var,
+Tensors layer_moments_backward(const Tensor& grad_mean, const Tensor& grad_variance,
+                               const Tensor& grad_slope, const Tensor& mean, const Tensor& var,
                                Index kind, double parameter, Index needs) {
   const Device device(mean);
-  expect("the mean's gradient", by_mean, mean.sizes(), mean);
-  expect("the variance's gradient", by_variance, mean.sizes(), mean);
-  expect("the slope's gradient", by_slope, mean.sizes(), mean);
-  const Gradients by({mean, var}, needs);
+  expect("the mean's gradient", grad_mean, mean.sizes(), mean);
+  expect("the variance's gradient", grad_variance, mean.sizes(), mean);
+  expect("the slope's gradient", grad_slope, mean.sizes(), mean);
+  const Gradients grad({mean, var}, needs);
   with_real(mean, [&]<class T>(T) {
     const auto in = hidden<T>(mean, var, kind, parameter);
     device.template kernels<T>().layer_moments_backward(
-        in, {view<T>(by_mean), view<T>(by_variance), view<T>(by_slope)}, by.pair<T>(0));
+        in, {view<T>(grad_mean), view<T>(grad_variance), view<T>(grad_slope)}, grad.pair<T>(0));
   });
-  return by.defined();
+  return grad.defined();
 }
 
 template <class Device>
@@ -80,20 +80,20 @@ std::tuple<Tensor, Tensor> output_moments(const Tensor& mean, const Tensor& var,
 }
 
 template <class Device>
-Tensors output_moments_backward(const Tensor& by_M, const Tensor& by_Q, const Tensor& mean,
+Tensors output_moments_backward(const Tensor& grad_M, const Tensor& grad_Q, const Tensor& mean,
                                 const Tensor& var, const Tensor& weight_mean,
                                 const Tensor& weight_std, Index kind, double parameter,
                                 bool diagonal, Index needs) {
   const Device device(mean);
-  const Gradients by({mean, var, weight_mean, weight_std}, needs);
+  const Gradients grad({mean, var, weight_mean, weight_std}, needs);
   Device::with_storage(mean, [&]<class S, class T>(S, T) {
     const auto in = hidden<S>(mean, var, kind, parameter);
     const auto layer = weights<T>(weight_mean, weight_std, in.units, mean);
-    const MomentGradients by_out(by_M, by_Q, in.rows, weight_mean, diagonal);
-    device.template kernels<T>().output_moments_backward(in, layer, by_out.pointers<T>(),
-                                                         by.pair<S>(0), by.pair<T>(2));
+    const MomentGradients grad_out(grad_M, grad_Q, in.rows, weight_mean, diagonal);
+    device.template kernels<T>().output_moments_backward(in, layer, grad_out.pointers<T>(),
+                                                         grad.pair<S>(0), grad.pair<T>(2));
   });
-  return by.defined();
+  return grad.defined();
 }
 
 }  // namespace wg::bindings

@@ -8,20 +8,20 @@ namespace wg::bindings {
 
 // Room for one result for each row of `first` and, if they are wanted, for its slopes.
 struct RowResults {
-  Tensor result, by_first, by_second;
+  Tensor result, grad_first, grad_second;
 
   RowResults(const Tensor& first, const Tensor& second, bool slopes)
       : result(allocate({first.size(0)}, first)) {
     if (!slopes) return;
-    by_first = allocate(first.sizes(), first);
-    by_second = allocate(second.sizes(), second);
+    grad_first = allocate(first.sizes(), first);
+    grad_second = allocate(second.sizes(), second);
   }
   template <class T>
   Pair<T> slopes() const {
-    return outputs<T>(by_first, by_second);
+    return outputs<T>(grad_first, grad_second);
   }
   Tensors all() const {
-    return by_first.defined() ? Tensors{result, by_first, by_second} : Tensors{result};
+    return grad_first.defined() ? Tensors{result, grad_first, grad_second} : Tensors{result};
   }
 };
 

@@ -189,8 +189,8 @@ void call(std::string_view op, const Request& r) {
   } else if (op == "gaussian_kl") {
     kernels.gaussian_kl(r.operands<T>(0), r.pointer<T>(4));
   } else if (op == "gaussian_kl_backward") {
-    T* const by[] = {r.pointer<T>(5), r.pointer<T>(6), r.pointer<T>(7), r.pointer<T>(8)};
-    kernels.gaussian_kl_backward(r.operands<T>(1), r.pointer<T>(0), by);
+    T* const grad[] = {r.pointer<T>(5), r.pointer<T>(6), r.pointer<T>(7), r.pointer<T>(8)};
+    kernels.gaussian_kl_backward(r.operands<T>(1), r.pointer<T>(0), grad);
   } else if (op == "standard_normal") {
     kernels.standard_normal(n[0], n[1], r.draws(0, n + 2), r.pointer<T>(1));
   } else if (op == "conditional_moments") {

@@ -13,19 +13,20 @@ import torch
 from torch import Tensor
 
 from widegauss import ops
+from widegauss._compat import old_files
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.ranks import Ranks
 from widegauss.activations import Activation
-from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.kind import close, require
+from widegauss.certificates.kind import Request
+from widegauss.certificates.record import Record, close, require
 from widegauss.certificates.sample import Sample, by_class
-from widegauss.certificates.stochastic import StochasticKind, went_through_float32_exp
+from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.tensors import UNKNOWN
+from widegauss.nn.base import NotFiniteError
+from widegauss.nn.head_sampling import one_vector_each
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
-from widegauss.nn.pipeline import NotFiniteError
-from widegauss.nn.sampling.heads import one_vector_each
 from widegauss.reference import linear
 
 SHEVTSOVA = 0.56
@@ -165,14 +166,19 @@ class BerryEsseen(StochasticKind):
             checks.probability("delta_mc", delta_mc)
         return 0.0
 
-    def how(self, cert: Certificate) -> str:
+    def measure_risk(self, request: Request, sample: Sample, kl: float) -> dict[str, Any]:
+        return measure(request.model, sample, request.ranks, request.progress)
+
+    def how(self, cert: Record) -> str:
         return "Berry-Esseen, no sampling"
 
-    def redo_risk(self, cert: Certificate, net: Network, sample: Sample, progress: bool) -> str:
+    def redo_risk(self, cert: Record, net: Network, sample: Sample, progress: bool) -> str:
         found = measure(net, sample, Ranks(), progress)
         # A feature map or a body in float32 rounds differently on another device.
         exact = (
-            net.features is None and net.body is None and not went_through_float32_exp(cert, net)
+            net.features is None
+            and net.body is None
+            and not old_files.went_through_float32_exp(cert, net)
         )
         upper = found["empirical_upper"]
         require(

@@ -17,15 +17,25 @@ from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
-from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.fixed import Classifier, FixedKind, Part, require_same_tensors
+from widegauss.certificates.fixed import (
+    Classifier,
+    FixedKind,
+    Part,
+    require_same_tensors,
+    single_for,
+)
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import single_draw_bound
-from widegauss.certificates.kind import close, require
-from widegauss.certificates.stochastic import redo_prior, redo_sample
+from widegauss.certificates.kind import Figures, Request
+from widegauss.certificates.record import Record, close, require
+from widegauss.certificates.redrawing import count_attempt, fresh_seed
+from widegauss.certificates.sample import Sample
+from widegauss.certificates.stochastic import exact_kl, redo_prior, redo_sample
 from widegauss.data.examples import Examples, row_numbers
+from widegauss.data.unseen import sample_sketches
 from widegauss.nn.gaussian import gaussians
-from widegauss.nn.network import Network, unwrapped
+from widegauss.nn.network import Network
+from widegauss.nn.provenance import joined
 from widegauss.nn.single import SingleNet
 
 # Which candidate is kept may be decided in any way. Most are dropped on a part of the rows.
@@ -94,6 +104,13 @@ def best_candidate(
     return left[0]
 
 
+def _record_every_row(single: SingleNet, sample: Sample) -> None:
+    """A drawn network learned from the prior's rows, the posterior's, and those that picked it."""
+    own, source = single.provenance, single.source.provenance
+    own.seen = joined(joined(sample.given.row_keys, source.trained), source.seen)
+    own.sketches = sample_sketches(sample.given)
+
+
 class Draw(FixedKind):
     method = "draw"
     covers = (
@@ -101,23 +118,45 @@ class Draw(FixedKind):
         "from the trained posterior."
     )
 
-    def bound_of(self, cert: Certificate, part: Part) -> float:
-        candidates = checks.whole("candidates", cert.details.get("candidates"))
+    def choose(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
+        net, candidates, choices = request.model, request.candidates, request.network_choices
+        single = single_for(net, sample)
+        exact_kl(net)  # refuses NaN
+        seed = fresh_seed(net, request.ranks) if request.seed is None else request.seed
+        cost = (request.delta, choices * request.attempts * candidates)
+        kept = best_candidate(single, sample.examples, seed, candidates, cost, request.progress)
+        _record_every_row(single, sample)
+        return single, {
+            "kl": set_candidate(single, seed, kept),
+            "allowance": tail_allowance(net, candidates),
+            "prior_choices": choices,
+            "attempts": request.attempts,
+            "seed": seed,
+            "replayed": request.seed is not None,
+            "details": {"candidates": candidates, "candidate": kept},
+        }
+
+    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
+        if not cert.replayed:
+            count_attempt((self.method, request.network_hash, cert.data_hash), cert.attempts)
+
+    def bound_of(self, cert: Figures, part: Part) -> float:
+        candidates = checks.integer("candidates", cert.details.get("candidates"))
         delta = part.delta * (1 - cert.allowance / cert.delta)
         if not 0 < delta <= part.delta:
             raise ValueError(f"delta is {cert.delta}, but must be above {cert.allowance:.1e}")
         choices = cert.prior_choices * cert.attempts * candidates
         return single_draw_bound(int(part.errors), cert.kl, part.examples, delta, choices)
 
-    def figures(self, cert: Certificate) -> dict[str, str]:
+    def figures(self, cert: Record) -> dict[str, str]:
         costs = (
             f"{cert.kl:,.1f}, the best of {cert.details['candidates']:,} draws, and "
             f"{math.log2(cert.prior_choices):.4g} bits for the choice of prior"
         )
         return {**super().figures(cert), "log ratio": costs}
 
-    def redo(self, cert: Certificate, net: nn.Module, given: Examples, progress: bool) -> list[str]:
-        single: Any = unwrapped(net)
+    def redo(self, cert: Record, request: Request) -> list[str]:
+        single = request.model
         require(
             isinstance(single, SingleNet), "this certificate is about a single network: pass that"
         )
@@ -130,7 +169,7 @@ class Draw(FixedKind):
                 single.weights_hash() == cert.weights_hash,
                 "the weights were changed: their hash is not the certified model's",
             )
-            sample = redo_sample(cert, single.source, given)
+            sample = redo_sample(cert, single.source, request.examples)
             require(
                 cert.allowance >= tail_allowance(single.source, candidates),
                 "the allowance for the generator's tails was changed",

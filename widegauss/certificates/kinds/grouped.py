@@ -8,33 +8,39 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from widegauss._utils.hashing import hash_tensors
-from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.fixed import Classifier, Part
 from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import monte_carlo_upper
-from widegauss.certificates.kind import require
-from widegauss.certificates.kinds import held_out
+from widegauss.certificates.kind import Figures, Request
+from widegauss.certificates.kinds.held_out import (
+    HeldOut,
+    redo_new_sample,
+    redo_prior_means,
+    require_same_weights,
+)
+from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples
-from widegauss.data.groups import GroupSplit
+from widegauss.data.split import Split
 from widegauss.data.unseen import Counted, Evidence
-from widegauss.nn.network import Network, unwrapped
+from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
 
 
-def split_sample(net: Network, given: Examples, split: GroupSplit) -> Sample:
+def split_sample(net: Network, given: Examples, split: Split) -> Sample:
     """The groups that `split` holds out, if the prior saw the rows of the others and no more."""
-    prior_rows, rest = split.rows()
+    assert split.groups is not None
+    prior_rows, rest = split.rows(len(given))
     require(
         torch.equal(given.row_keys[prior_rows], net.provenance.seen),
         "the prior's rows are not those that this split of the groups gives it",
     )
     counted = Counted(given.subset(rest).with_classes(net.out_features), Evidence.REMOVED)
     check_network(net, counted.examples)
-    return Sample(given, counted, net.out_features, split.numbers[rest])
+    return Sample(given, counted, net.out_features, split.groups[rest])
 
 
 def _tallies(sample: Sample, wrong: Tensor) -> list[tuple[float, int]]:
@@ -50,20 +56,8 @@ def _tallies(sample: Sample, wrong: Tensor) -> list[tuple[float, int]]:
     return found
 
 
-def details(sample: Sample, wrong: Tensor, groups: Tensor) -> dict[str, Any]:
-    """`groups` are those of every given row."""
-    (errors, count), *classes = _tallies(sample, wrong)
-    return {
-        "groups": count,
-        "group_errors": errors,
-        "class_groups": [count for _, count in classes],
-        "class_group_errors": [errors for errors, _ in classes],
-        "groups_hash": hash_tensors({"groups": groups}),
-    }
-
-
-class Grouped(held_out.HeldOut):
-    method = "grouped"
+class Grouped(HeldOut):
+    method, counts_groups = "grouped", True
     population = (
         "new examples, each a random row of a new group from the distribution that the groups were "
         "independently drawn from"
@@ -73,7 +67,27 @@ class Grouped(held_out.HeldOut):
         "mean error, and it needs groups that are new to the network."
     )
 
-    def tallies(self, cert: Certificate) -> list[tuple[float, int]]:
+    def sample(self, request: Request) -> Sample:
+        if request.split is None:
+            return super().sample(request)
+        request.model.check_prior()
+        return split_sample(request.model, request.examples, request.split)
+
+    def details(self, request: Request, sample: Sample, wrong: Tensor) -> dict[str, Any]:
+        assert request.groups is not None
+        (errors, count), *classes = _tallies(sample, wrong)
+        found = {
+            "groups": count,
+            "group_errors": errors,
+            "class_groups": [count for _, count in classes],
+            "class_group_errors": [errors for errors, _ in classes],
+            "groups_hash": hash_tensors({"groups": request.groups}),
+        }
+        if request.split is None:
+            return found
+        return {"split": {"share": float(request.split.share), "seed": request.split.seed}, **found}
+
+    def tallies(self, cert: Figures) -> list[tuple[float, int]]:
         of_rows, own = super().tallies(cert), cert.details
         classes = zip(own.get("class_group_errors", ()), own.get("class_groups", ()), strict=True)
         found = [(own.get("group_errors", -1), own.get("groups", 0)), *classes]
@@ -82,28 +96,26 @@ class Grouped(held_out.HeldOut):
             raise ValueError("the counts of the groups do not fit together")
         return found
 
-    def bound_of(self, cert: Certificate, part: Part) -> float:
+    def bound_of(self, cert: Figures, part: Part) -> float:
         return monte_carlo_upper(part.errors, part.examples, part.delta, cert.prior_choices)
 
-    def figures(self, cert: Certificate) -> dict[str, str]:
+    def figures(self, cert: Record) -> dict[str, str]:
         risk = f"{cert.empirical_risk:.5f}, the mean over {cert.details['groups']:,} groups"
         return {**super().figures(cert), "empirical risk": risk}
 
-    def redo_in_groups(
-        self, cert: Certificate, net: nn.Module, given: Examples, groups: Tensor
-    ) -> list[str]:
-        """In place of `redo`."""
+    def redo(self, cert: Record, request: Request) -> list[str]:
+        model, groups, held = request.model, request.groups, []
+        assert groups is not None
         require(
             hash_tensors({"groups": groups}) == cert.details.get("groups_hash"),
             "the groups were changed: their hash is not the certified groups'",
         )
-        model, held = unwrapped(net), []
         with exact_evaluation(model):
-            held_out.require_same_weights(cert, model)
+            require_same_weights(cert, model)
             if "split" in cert.details and isinstance(model, SingleNet):
-                held = held_out.redo_prior_means(model)
-                split = GroupSplit(groups, **cert.details["split"])
-                sample = split_sample(model.source, given, split)
+                held = redo_prior_means(model)
+                split = Split(**cert.details["split"], groups=groups)
+                sample = split_sample(model.source, request.examples, split)
                 sample.require_as_in(cert)
                 require(
                     cert.prior_choices >= model.source.prior.choices,
@@ -111,7 +123,7 @@ class Grouped(held_out.HeldOut):
                 )
                 held.append("the prior saw no row of a counted group")
             else:
-                sample = held_out.redo_new_sample(cert, model, given, groups)
+                sample = redo_new_sample(cert, request)
             wrong = Classifier(model).errors(sample)
         least, most = _tallies(sample, wrong[0]), _tallies(sample, wrong[-1])
         for (errors, count), low, high in zip(self.tallies(cert), least, most, strict=True):

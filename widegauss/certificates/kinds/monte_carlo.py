@@ -11,20 +11,20 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.ranks import Ranks
-from widegauss.certificates.certificate import Certificate
-from widegauss.certificates.inequalities import monte_carlo_upper
-from widegauss.certificates.kind import require
-from widegauss.certificates.redrawing import fresh_seed
+from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
+from widegauss.certificates.kind import Figures, Request
+from widegauss.certificates.record import Record, require
+from widegauss.certificates.redrawing import count_attempt, fresh_seed
 from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import Examples, row_numbers
 from widegauss.data.tensors import UNKNOWN, is_finite
+from widegauss.nn.base import NotFiniteError
 from widegauss.nn.network import Network
-from widegauss.nn.pipeline import NotFiniteError
-from widegauss.nn.sampling.networks import leads, normals_per_draw
+from widegauss.nn.network_sampling import leads, normals_per_draw
+from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.kl_inverse import kl_interval
 from widegauss.ops.sampling import Draws
-from widegauss.reference.arguments import seed_tensor
 
 _PILOT_DRAWS = 16384
 _MOST_WORK = 4e10  # normals drawn; some tens of seconds on two cores
@@ -60,22 +60,9 @@ def count_errors(
     return int(errors_by_class(net, examples, passes, seed, ranks, progress).sum())
 
 
-def measure(
-    net: Network, sample: Sample, passes: int, seed: int, ranks: Ranks, progress: bool
-) -> dict[str, Any]:
-    errors = errors_by_class(net, sample.examples, passes, seed, ranks, progress)
-    return {
-        "passes": passes,
-        "draws": passes * len(sample.examples),
-        "errors": int(errors.sum()),
-        "class_errors": sample.class_errors(errors, passes),
-        "allowance": tail_allowance(net),
-    }
-
-
 def tail_allowance(net: Network) -> float:
     """A normal's radius comes from 32 bits, which cuts off a tail of probability 2^-32."""
-    return normals_per_draw(net) * 2.0**-32
+    return normals_per_draw(net.head, net.body) * 2.0**-32
 
 
 def pilot_risk(net: Network, examples: Examples, seed: int, ranks: Ranks) -> float:
@@ -86,7 +73,7 @@ def pilot_risk(net: Network, examples: Examples, seed: int, ranks: Ranks) -> flo
 
 
 def most_passes(net: Network, examples: int) -> int:
-    return max(4, int(_MOST_WORK / (examples * max(normals_per_draw(net), 256))))
+    return max(4, int(_MOST_WORK / (examples * max(normals_per_draw(net.head, net.body), 256))))
 
 
 def passes_for(mc_error: float, slack_after: Callable[[int], float], most: int) -> int:
@@ -94,6 +81,20 @@ def passes_for(mc_error: float, slack_after: Callable[[int], float], most: int) 
     options = range(4, most + 1, 4)
     enough = bisect.bisect_left(options, True, key=lambda n: slack_after(n) <= 0.9 * mc_error)
     return options[min(enough, len(options) - 1)]
+
+
+def _enough_passes(request: Request, sample: Sample, kl: float, seed: int) -> int:
+    """For `mc_error`. They are fixed before the draws that count."""
+    net, m, choices = request.model, len(sample.examples), request.network_choices
+    rough = pilot_risk(net, sample.examples, seed, request.ranks)
+    exact = pac_bayes_bound(rough, kl, m, request.delta, choices)
+
+    def slack_after(passes: int) -> float:
+        draws = passes * m
+        upper = monte_carlo_upper(round(rough * draws), draws, request.delta_mc, request.attempts)
+        return pac_bayes_bound(upper, kl, m, request.delta, choices) - exact
+
+    return passes_for(request.mc_error, slack_after, most_passes(net, m))
 
 
 def _agree(risks: tuple[float, float], draws: tuple[int, int], level: float) -> bool:
@@ -109,7 +110,26 @@ class MonteCarlo(StochasticKind):
     def spent(self, delta_mc: float) -> float:
         return checks.probability("delta_mc", delta_mc)
 
-    def empirical(self, cert: Certificate) -> dict[str, Any]:
+    def measure_risk(self, request: Request, sample: Sample, kl: float) -> dict[str, Any]:
+        net, ranks = request.model, request.ranks
+        seed = fresh_seed(net, ranks) if request.seed is None else request.seed
+        passes = request.passes or _enough_passes(request, sample, kl, seed)
+        errors = errors_by_class(net, sample.examples, passes, seed, ranks, request.progress)
+        return {
+            "passes": passes,
+            "draws": passes * len(sample.examples),
+            "errors": int(errors.sum()),
+            "class_errors": sample.class_errors(errors, passes),
+            "allowance": tail_allowance(net),
+            "seed": seed,
+            "replayed": request.seed is not None,
+        }
+
+    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
+        if not cert.replayed:
+            count_attempt((self.method, cert.weights_hash, cert.data_hash), cert.attempts)
+
+    def empirical(self, cert: Figures) -> dict[str, Any]:
         if not (0 <= cert.errors <= cert.draws and 0 < cert.draws == cert.passes * cert.examples):
             raise ValueError("the counts behind the empirical risk do not fit together")
         upper = monte_carlo_upper(cert.errors, cert.draws, cert.delta_mc, cert.attempts)
@@ -118,10 +138,10 @@ class MonteCarlo(StochasticKind):
             "empirical_upper": min(1.0, upper + cert.allowance),
         }
 
-    def how(self, cert: Certificate) -> str:
+    def how(self, cert: Record) -> str:
         return f"{cert.draws:,} independent draws"
 
-    def redo_risk(self, cert: Certificate, net: Network, sample: Sample, progress: bool) -> str:
+    def redo_risk(self, cert: Record, net: Network, sample: Sample, progress: bool) -> str:
         require(
             cert.allowance >= tail_allowance(net),
             "the allowance for the generator's tails was changed",

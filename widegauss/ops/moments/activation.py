@@ -1,39 +1,72 @@
 """The moments of an activation of a Gaussian."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from widegauss import reference
 from widegauss.activations import Activation, ActivationLike, resolve
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.ops.moments.shared import ACTIVATION, expanded, has_kernel
-from widegauss.reference.arguments import Lead, Operand, rows_of
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops.arguments import ArgumentChecker, Operand, expanded, has_kernel, rows_of
+from widegauss.reference import activation as reference
 
-activation_moments_op = define_differentiable(
-    "activation_moments",
-    ["Tensor mean", "Tensor var"],
-    [*ACTIVATION, "bool central"],
-    2,
+
+def _reference(
+    mean: Tensor, var: Tensor, kind: int, parameter: float, central: bool
+) -> tuple[Tensor, Tensor]:
+    return reference.activation_moments(mean, var, Activation.from_kind(kind, parameter), central)
+
+
+_op = Op(
+    "activation_moments(Tensor mean, Tensor var, int kind, float parameter, bool central)"
+    " -> (Tensor, Tensor)",
+    reference=_reference,
     fake=lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape)),
-    twin=lambda mean, var, kind, parameter, central: reference.activation_moments(
-        mean, var, activation=Activation.from_kind(kind, parameter), central=central
-    ),
-    row_arguments=2,
+    batched=["mean", "var"],
 )
+_backward_op = BackwardOp(_op, results=2)
+
+
+class ActivationMoments(OpFunction):
+    @staticmethod
+    def forward(mean: Tensor, var: Tensor, kind: int, parameter: float, central: bool) -> Any:
+        return _op(mean, var, kind, parameter, central)
+
+    @staticmethod
+    def backward(ctx: Any, grad_first: Tensor, grad_second: Tensor) -> Gradients:
+        inputs = (*ctx.saved_tensors, *ctx.options)
+        return _backward_op(grad_first, grad_second, *inputs, needs=ctx.needs_input_grad)
+
+
+activation_moments_op = differentiable(_op, ActivationMoments)
 
 
 def activation_moments(
-    mean: Tensor, var: Operand, *, activation: ActivationLike = "relu", central: bool = False
+    mean: Tensor,
+    var: Operand,
+    *,
+    activation: ActivationLike = "relu",
+    central: bool = False,
+    use_kernels: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """E[phi] and E[phi^2] for phi = activation(N(mean, var)); with `central`, E[phi] and Var[phi].
+    """The first two moments of phi = activation(Y), for each element of Y ~ N(mean, var).
 
-    `var` broadcasts to `mean`. A NaN or a negative variance gives NaN.
+    Args:
+        mean: a tensor of any shape.
+        var: a number, or a tensor that broadcasts to `mean`. A negative one gives NaN.
+        activation: a name in `ACTIVATIONS`, an `Activation`, or any elementwise callable.
+        central: whether the second result is Var[phi], in place of E[phi^2].
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        E[phi], and E[phi^2] or Var[phi]. Both have the shape of `mean`.
     """
-    phi, lead = resolve(activation), Lead("mean", mean)
-    if not has_kernel(phi):
-        return reference.activation_moments(mean, var, activation=phi, central=central)
-    var = expanded(lead.fitting("var", var, "mean", mean.shape), mean)
-    mean, options = lead.take("mean", mean), (phi.kind, phi.parameter, bool(central))
+    phi, check = resolve(activation), ArgumentChecker("mean", mean)
+    mean, var = check.tensor("mean", mean), check.broadcastable("var", var, "mean", mean.shape)
+    if not (use_kernels and has_kernel(phi)):
+        return reference.activation_moments(mean, var, phi, central)
+    var, options = expanded(var, mean), (phi.kind, phi.parameter, bool(central))
     if mean.dim() == 2:
         first, second = activation_moments_op(mean, var, *options)
         return first, second

@@ -1,30 +1,132 @@
-"""From mu and v to M and Q, and back: in the fused kernel, or on the BLAS for many outputs.
+"""From the preactivations' mu and v to M and Q, and back.
 
-These run inside the ops `output_moments` and `tiled_network_moments`.
+Few outputs go through the fused kernel, and many through matrix products. These functions are the
+kernels of the ops `output_moments`, `linear_moments` and `tiled_network_moments`. A deviation here
+is a matrix, and may have one row or one column, which saves a product.
 """
 
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from widegauss.ops import products
-from widegauss.reference.arguments import no_autocast
+from widegauss.ops._backward import call_backward
+from widegauss.ops._library import Gradients, Needs
+from widegauss.ops.products import empty, product
 
-# From this many outputs on, Q is left to the BLAS. The CPU's figures are measured: its kernel
-# does half the arithmetic of a full product, and stays ahead.
+# From this many outputs on, Q comes from matrix products. The CPU's figures are measured: its
+# kernel does half the arithmetic of a full product, and stays ahead.
 DIAGONAL_OUTPUTS = {"cpu": 256, "cuda": 32}
 FULL_OUTPUTS = {"cpu": math.inf, "cuda": 64}
 
 
-def is_for_the_blas(mu: Tensor, weight_mean: Tensor, diagonal: bool) -> bool:
-    """Hidden moments in 16 bits stay with the kernel, which reads them in place."""
+def uses_products(mu: Tensor, weight_mean: Tensor, diagonal: bool) -> bool:
+    """Hidden moments in 16 bits stay with the fused kernel, which reads them in place."""
     least = (DIAGONAL_OUTPUTS if diagonal else FULL_OUTPUTS)["cpu" if mu.is_cpu else "cuda"]
     return weight_mean.shape[0] >= least and mu.dtype == weight_mean.dtype
 
 
+def fake_moments(rows: int, weight: Tensor, diagonal: bool) -> tuple[Tensor, Tensor]:
+    """An empty M and Q."""
+    q = weight.shape[0]
+    return weight.new_empty(rows, q), weight.new_empty((rows, q) if diagonal else (rows, q, q))
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """Undoes `expand`."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+
+
+def summed_like(matrix: Tensor, columns: int) -> Tensor:
+    """Its rows' sums if `columns` is 1, for a product with a deviation that they share."""
+    return matrix.sum(1, keepdim=True) if columns == 1 else matrix
+
+
+def diagonal_moments(
+    kernels: Any, mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The means M and variances D of a dense layer's outputs."""
+    var = torch.threshold(var, -torch.finfo(var.dtype).tiny, math.nan)  # NaN where negative
+    second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
+    D = product(kernels, var, weight_mean.T, square=True)
+    if weight_std.shape[0] == 1:
+        D += product(kernels, second, weight_std.T, square=True)
+    else:
+        product(kernels, second, weight_std.T, square=True, out=D, add=True)
+    return product(kernels, mean, weight_mean.T), D
+
+
+def diagonal_moments_backward(
+    kernels: Any,
+    grad_M: Tensor,
+    grad_D: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    weight_mean: Tensor,
+    weight_std: Tensor,
+    *,
+    needs: Needs,
+) -> list[Any]:
+    needs_mean, needs_var, needs_weight, needs_std = needs
+    grad_mean = grad_var = grad_weight = grad_std = None
+    grad_noise = summed_like(grad_D, weight_std.shape[0])
+    if needs_mean or needs_var:
+        grad_second = product(kernels, grad_noise, weight_std, square=True)
+    if needs_mean:
+        grad_mean = product(kernels, grad_M, weight_mean).addcmul_(grad_second, mean, value=2)
+    if needs_var:
+        grad_var = grad_second.expand_as(var).contiguous()
+        product(kernels, grad_D, weight_mean, square=True, out=grad_var, add=True)
+    if needs_weight:
+        grad_weight = product(kernels, grad_D.T, var, scale=2, times=weight_mean)
+        product(kernels, grad_M.T, mean, out=grad_weight, add=True)
+    if needs_std:
+        second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
+        grad_std = product(kernels, grad_noise.T, second, scale=2, times=weight_std)
+    return [grad_mean, grad_var, grad_weight, grad_std]
+
+
+def _row_groups(var: Tensor, weight: Tensor) -> list[slice]:
+    """Each group's copies of the weights take about 2^26 entries."""
+    size = max(2**26 // max(weight.numel(), 1), 1)
+    return [slice(first, first + size) for first in range(0, len(var), size)]
+
+
+def covariance(kernels: Any, var: Tensor, weight: Tensor, diagonal: Tensor) -> Tensor:
+    """weight diag(var) weight^T for each row of `var`, with `diagonal` in place of its own."""
+    Q = empty(kernels, var, len(var), len(weight), len(weight))
+    for rows in _row_groups(var, weight):
+        weighted = (var[rows, None] * weight).flatten(0, 1)
+        below = product(kernels, weighted, weight.T).view_as(Q[rows]).tril_(-1)
+        torch.add(below, below.mT, out=Q[rows])
+    Q.diagonal(0, 1, 2).copy_(diagonal)
+    return Q
+
+
+def covariance_backward(
+    kernels: Any,
+    grad_Q: Tensor,
+    var: Tensor,
+    weight: Tensor,
+    grad_var: Tensor,
+    grad_weight: Tensor | None,
+) -> None:
+    """Adds the gradients that come through the entries off the diagonal."""
+    for rows in _row_groups(var, weight):
+        symmetric = grad_Q[rows] + grad_Q[rows].mT
+        symmetric.diagonal(0, 1, 2).zero_()
+        pulled = product(kernels, symmetric.flatten(0, 1), weight).unflatten(0, symmetric.shape[:2])
+        if grad_weight is not None:
+            grad_weight += (pulled * var[rows, None]).sum(0)
+        grad_var[rows].add_(pulled.mul_(weight).sum(1), alpha=0.5)
+
+
 def contract(
-    ops: Any,
+    kernels: Any,
     mu: Tensor,
     v: Tensor,
     weight_mean: Tensor,
@@ -33,18 +135,19 @@ def contract(
     parameter: float,
     diagonal: bool,
 ) -> Any:
-    if not is_for_the_blas(mu, weight_mean, diagonal):
-        return ops.output_moments.default(mu, v, weight_mean, weight_std, kind, parameter, diagonal)
-    mean, var = ops.activation_moments.default(mu, v, kind, parameter, True)
-    with no_autocast(mu):
-        M, D = products.linear_moments(ops, mean, var, weight_mean, products.compact(weight_std))
-        return M, (D if diagonal else products.covariance(ops, var, weight_mean, D))
+    """M and Q."""
+    if not uses_products(mu, weight_mean, diagonal):
+        layer = (mu, v, weight_mean, weight_std)
+        return kernels.output_moments.default(*layer, kind, parameter, diagonal)
+    mean, var = kernels.activation_moments.default(mu, v, kind, parameter, True)
+    M, D = diagonal_moments(kernels, mean, var, weight_mean, compact(weight_std))
+    return M, (D if diagonal else covariance(kernels, var, weight_mean, D))
 
 
 def contract_backward(
-    ops: Any,
-    by_M: Tensor,
-    by_Q: Tensor,
+    kernels: Any,
+    grad_M: Tensor,
+    grad_Q: Tensor,
     mu: Tensor,
     v: Tensor,
     weight_mean: Tensor,
@@ -52,24 +155,23 @@ def contract_backward(
     kind: int,
     parameter: float,
     diagonal: bool,
-    needs: int,
-) -> Any:
-    if not is_for_the_blas(mu, weight_mean, diagonal):
-        return ops.output_moments_backward.default(
-            by_M, by_Q, mu, v, weight_mean, weight_std, kind, parameter, diagonal, needs
-        )
-    hidden_needs, wants_weight, wants_std = needs & 0b11, needs & 0b100, needs & 0b1000
-    mean, var = ops.activation_moments.default(mu, v, kind, parameter, True)
-    by_D = by_Q if diagonal else by_Q.diagonal(0, 1, 2)
-    std = weight_std if wants_std else products.compact(weight_std)
-    with no_autocast(mu):
-        by_mean, by_var, *by_layer = products.linear_moments_backward(
-            ops, by_M, by_D, mean, var, weight_mean, std, needs | 0b11
-        )
-        if not diagonal:
-            by_weight = by_layer[0] if wants_weight else None
-            products.covariance_backward(by_Q, var, weight_mean, by_var, by_weight)
-    by_hidden = ops.activation_moments_backward.default(
-        by_mean, by_var, mu, v, kind, parameter, True, hidden_needs
+    *,
+    needs: Needs,
+) -> Gradients:
+    if not uses_products(mu, weight_mean, diagonal):
+        args = (grad_M, grad_Q, mu, v, weight_mean, weight_std, kind, parameter, diagonal)
+        return call_backward(kernels.output_moments_backward.default, *args, needs=needs)
+    needs_mu, needs_v, needs_weight, needs_std = needs
+    mean, var = kernels.activation_moments.default(mu, v, kind, parameter, True)
+    grad_D = grad_Q if diagonal else grad_Q.diagonal(0, 1, 2)
+    layer = (mean, var, weight_mean, weight_std if needs_std else compact(weight_std))
+    grad_mean, grad_var, grad_weight, grad_std = diagonal_moments_backward(
+        kernels, grad_M, grad_D, *layer, needs=(True, True, needs_weight, needs_std)
     )
-    return [*by_hidden, *by_layer]
+    if not diagonal:
+        covariance_backward(kernels, grad_Q, var, weight_mean, grad_var, grad_weight)
+    hidden = (grad_mean, grad_var, mu, v, kind, parameter, True)
+    grad_mu, grad_v = call_backward(
+        kernels.activation_moments_backward.default, *hidden, needs=(needs_mu, needs_v)
+    )
+    return grad_mu, grad_v, grad_weight, grad_std

@@ -1,30 +1,57 @@
 """The mean, variance and slope of a layer's units, in one kernel."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from widegauss.activations import Activation
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.ops.moments.shared import ACTIVATION, expanded, has_kernel
-from widegauss.reference import activations as twins
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops.arguments import expanded, has_kernel
+from widegauss.reference import activation as reference
 
-layer_moments_op = define_differentiable(
-    "layer_moments",
-    ["Tensor mean", "Tensor var"],
-    ACTIVATION,
-    3,
+LayerMoments = Callable[[Tensor, Tensor, Activation], tuple[Tensor, Tensor, Tensor]]
+
+
+def _reference(mean: Tensor, var: Tensor, kind: int, parameter: float) -> tuple[Tensor, ...]:
+    return reference.layer_moments(mean, var, Activation.from_kind(kind, parameter))
+
+
+_op = Op(
+    "layer_moments(Tensor mean, Tensor var, int kind, float parameter) -> (Tensor, Tensor, Tensor)",
+    reference=_reference,
     fake=lambda mean, *_: tuple(mean.new_empty(mean.shape) for _ in range(3)),
-    twin=lambda mean, var, *phi: twins.layer_moments(mean, var, Activation.from_kind(*phi)),
-    row_arguments=2,
+    batched=["mean", "var"],
 )
+_backward_op = BackwardOp(_op, results=3)
+
+
+class LayerMomentsFunction(OpFunction):
+    @staticmethod
+    def forward(mean: Tensor, var: Tensor, kind: int, parameter: float) -> Any:
+        return _op(mean, var, kind, parameter)
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor, grad_slope: Tensor) -> Gradients:
+        inputs = (*ctx.saved_tensors, *ctx.options)
+        return _backward_op(grad_mean, grad_var, grad_slope, *inputs, needs=ctx.needs_input_grad)
+
+
+layer_moments_op = differentiable(_op, LayerMomentsFunction)
 
 
 def layer_moments(mu: Tensor, v: Tensor, phi: Activation) -> tuple[Tensor, Tensor, Tensor]:
     """E[phi], Var[phi] and E[phi'] for N(mu, v). The caller has checked the tensors."""
     if not has_kernel(phi):
-        return twins.layer_moments(mu, v, phi)
+        return reference.layer_moments(mu, v, phi)
     v = expanded(v, mu)
     if mu.dim() == 2:
         return layer_moments_op(mu, v, phi.kind, phi.parameter)
     row = layer_moments_op(mu.reshape(1, -1), v.reshape(1, -1), phi.kind, phi.parameter)
     mean, variance, slope = (moment.reshape(mu.shape) for moment in row)
     return mean, variance, slope
+
+
+def layer_moments_for(use_kernels: bool) -> LayerMoments:
+    return layer_moments if use_kernels else reference.layer_moments

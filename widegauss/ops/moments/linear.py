@@ -4,40 +4,44 @@ from typing import Any
 
 from torch import Tensor
 
-from widegauss import reference
 from widegauss.activations import resolve
-from widegauss.ops import products
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.ops.moments.contraction import is_for_the_blas
+from widegauss.ops import arguments
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops.arguments import Operand, as_matrix, batched, expanded, rows_of
+from widegauss.ops.moments.contraction import (
+    diagonal_moments,
+    diagonal_moments_backward,
+    fake_moments,
+    uses_products,
+)
 from widegauss.ops.moments.output import output_moments_op
-from widegauss.ops.moments.shared import as_matrix, batched, expanded, fake_moments
-from widegauss.reference import arguments, linear
-from widegauss.reference.arguments import Operand, no_autocast, rows_of
+from widegauss.reference import linear as reference
 
 _IDENTITY = resolve("identity").kind
 
-
-def _forward(ops: Any, mean: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    with no_autocast(mean):
-        return products.linear_moments(ops, mean, *rest)
-
-
-def _backward(ops: Any, by_centre: Tensor, *rest: Any) -> list[Tensor]:
-    with no_autocast(by_centre):
-        return products.linear_moments_backward(ops, by_centre, *rest)
-
-
-linear_moments_op = define_differentiable(
-    "linear_moments",
-    ["Tensor mean", "Tensor var", "Tensor weight_mean", "Tensor weight_std"],
-    [],
-    2,
+_op = Op(
+    "linear_moments(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std)"
+    " -> (Tensor, Tensor)",
+    reference=reference.linear_moments,
     fake=lambda mean, var, weight_mean, _: fake_moments(mean.shape[0], weight_mean, diagonal=True),
-    twin=lambda *args: reference.linear_moments(*args),
-    kernel=_forward,
-    backward_kernel=_backward,
-    row_arguments=2,
+    kernel=diagonal_moments,
+    batched=["mean", "var"],
 )
+_backward_op = BackwardOp(_op, results=2, kernel=diagonal_moments_backward)
+
+
+class LinearMoments(OpFunction):
+    @staticmethod
+    def forward(mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor) -> Any:
+        return _op(mean, var, weight_mean, weight_std)
+
+    @staticmethod
+    def backward(ctx: Any, grad_M: Tensor, grad_D: Tensor) -> Gradients:
+        return _backward_op(grad_M, grad_D, *ctx.saved_tensors, needs=ctx.needs_input_grad)
+
+
+linear_moments_op = differentiable(_op, LinearMoments)
 
 
 def linear_moments(
@@ -48,20 +52,33 @@ def linear_moments(
     *,
     bias_mean: Operand | None = None,
     bias_std: Operand | None = None,
+    use_kernels: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The mean and variance of each output of a dense layer whose inputs are independent.
 
-    `mean` is [..., inputs] and `weight_mean` [outputs, inputs]. The outputs are correlated unless
-    `var` is 0; `output_moments` gives their covariance. So stacking it can lose most of the
-    variance: `deep_moments` and `propagate` keep the correlations.
+    The outputs are correlated unless `var` is 0; `output_moments` gives their covariance. So
+    stacking this op can lose most of the variance: `deep_moments` and `propagate` keep it.
+
+    Args:
+        mean: the inputs' means, [..., n].
+        var: their variances: a number, or a tensor that broadcasts to `mean`.
+        weight_mean: the weights' means, [q, n].
+        weight_std: their standard deviations, which broadcast to `weight_mean`.
+        bias_mean, bias_std: numbers, or tensors that broadcast to [q].
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        The means and the variances, both [..., q].
     """
     mean, var, weight_mean, weight_std, bias_mean, bias_std = arguments.hidden_and_layer(
         mean, var, weight_mean, weight_std, bias_mean, bias_std
     )
     inputs = rows_of(mean), rows_of(expanded(var, mean))
-    if is_for_the_blas(mean, weight_mean, diagonal=True):
-        centre, spread = linear_moments_op(*inputs, weight_mean, as_matrix(weight_std))
+    if not use_kernels:
+        M, D = reference.linear_moments(*inputs, weight_mean, weight_std)
+    elif uses_products(mean, weight_mean, diagonal=True):
+        M, D = linear_moments_op(*inputs, weight_mean, as_matrix(weight_std))
     else:  # the diagonal of `output_moments`, with no activation
         weights = weight_mean, expanded(weight_std, weight_mean)
-        centre, spread = output_moments_op(*inputs, *weights, _IDENTITY, 0.0, True)
-    return batched(mean, *linear.add_bias(centre, spread, bias_mean, bias_std))
+        M, D = output_moments_op(*inputs, *weights, _IDENTITY, 0.0, True)
+    return batched(mean, *reference.add_bias(M, D, bias_mean, bias_std))

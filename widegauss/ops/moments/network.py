@@ -1,80 +1,147 @@
 """The moments of the output of a network with one hidden layer, from its input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss import reference
 from widegauss._utils.transforms import inside_torch_func
-from widegauss.activations import ActivationLike, resolve
-from widegauss.ops._registration.registry import define_differentiable
-from widegauss.ops.dense import dense
-from widegauss.ops.moments import tiles
-from widegauss.ops.moments.contraction import is_for_the_blas
-from widegauss.ops.moments.output import output_moments_op
-from widegauss.ops.moments.shared import (
-    ACTIVATION,
+from widegauss.activations import Activation, ActivationLike, resolve
+from widegauss.ops import arguments
+from widegauss.ops._backward import BackwardOp
+from widegauss.ops._library import Function, Gradients, Op, OpFunction, differentiable
+from widegauss.ops.arguments import (
+    ArgumentChecker,
+    Operand,
     as_matrix,
     batched,
     expanded,
-    fake_moments,
     has_kernel,
-    twin_options,
+    rows_of,
 )
-from widegauss.reference import arguments, linear
-from widegauss.reference.arguments import Operand, rows_of
+from widegauss.ops.dense import dense
+from widegauss.ops.moments import tiles
+from widegauss.ops.moments.contraction import fake_moments, uses_products
+from widegauss.ops.moments.output import output_moments_op
+from widegauss.ops.moments.tiles import NetworkTensors
+from widegauss.reference import output as reference
+from widegauss.reference.linear import add_bias, preactivations
 
 # Up to this many inputs, the CPU kernel makes the first layer itself, and keeps nothing.
 FUSED_INPUTS = 64
 
-_TENSORS = [
-    "Tensor x",
-    "Tensor mean0",
-    "Tensor std0",
-    "Tensor mean1",
-    "Tensor std1",
-    "Tensor? bias_mean0",
-    "Tensor? bias_std0",
-]
+_ARGUMENTS = (
+    "Tensor x, Tensor mean0, Tensor std0, Tensor mean1, Tensor std1, Tensor? bias_mean0, "
+    "Tensor? bias_std0, int kind, float parameter, bool diagonal"
+)
 
 
-def _twin(*args: Any) -> tuple[Tensor, Tensor]:
-    *layers, bias_mean0, bias_std0 = args[:7]
-    options = twin_options(*args[7:10])
-    return reference.network_moments(*layers, bias_mean0=bias_mean0, bias_std0=bias_std0, **options)
+def _reference(*args: Any) -> tuple[Tensor, ...]:
+    *tensors, kind, parameter, diagonal = args
+    phi = Activation.from_kind(kind, parameter)
+    return reference.network_moments(*NetworkTensors(*tensors), phi, diagonal)
 
 
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:
-    net, diagonal = tiles.Network(*args[:7]), args[9]
+    *tensors, _kind, _parameter, diagonal = args
+    net = NetworkTensors(*tensors)
     return fake_moments(net.x.shape[0], net.mean1, diagonal)
 
 
-def _fake_tiled(*args: Any) -> tuple[Tensor, ...]:
-    x, mean0, std0, *_, keep = args
-    return *_fake(*args), x.new_empty(tiles.kept_entries(x, mean0, std0, keep))
-
-
-_fused = define_differentiable(
-    "network_moments",
-    _TENSORS,
-    [*ACTIVATION, "bool diagonal"],
-    2,
+_op = Op(
+    f"network_moments({_ARGUMENTS}) -> (Tensor, Tensor)",
+    reference=_reference,
     fake=_fake,
-    twin=_twin,
-    row_arguments=1,
+    batched=["x"],
 )
-_tiled = define_differentiable(
-    "tiled_network_moments",
-    _TENSORS,
-    [*ACTIVATION, "bool diagonal", "bool keep"],
-    2,
-    fake=_fake_tiled,
-    twin=_twin,
+_backward_op = BackwardOp(_op, results=2)
+
+
+class NetworkMoments(OpFunction):
+    @staticmethod
+    def forward(
+        x: Tensor,
+        mean0: Tensor,
+        std0: Tensor,
+        mean1: Tensor,
+        std1: Tensor,
+        bias_mean0: Tensor | None,
+        bias_std0: Tensor | None,
+        kind: int,
+        parameter: float,
+        diagonal: bool,
+    ) -> Any:
+        return _op(x, mean0, std0, mean1, std1, bias_mean0, bias_std0, kind, parameter, diagonal)
+
+    @staticmethod
+    def backward(ctx: Any, grad_M: Tensor, grad_Q: Tensor) -> Gradients:
+        inputs = (*ctx.saved_tensors, *ctx.options)
+        return _backward_op(grad_M, grad_Q, *inputs, needs=ctx.needs_input_grad)
+
+
+def _with_room_to_keep(moments: Function) -> Function:
+    """Adds the tiled op's third result, which only its kernel fills."""
+
+    def function(x: Tensor, mean0: Tensor, std0: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        *others, keep = rest
+        kept = x.new_empty(tiles.kept_entries(x, mean0, std0, keep))
+        return *moments(x, mean0, std0, *others), kept
+
+    return function
+
+
+_tiled_op = Op(
+    f"tiled_network_moments({_ARGUMENTS}, bool keep) -> (Tensor, Tensor, Tensor)",
+    reference=_with_room_to_keep(_reference),
+    fake=_with_room_to_keep(_fake),
     kernel=tiles.forward,
-    backward_kernel=tiles.backward,
-    kept=1,
 )
+_tiled_backward_op = BackwardOp(_tiled_op, results=2, kept=1, kernel=tiles.backward)
+
+
+class TiledNetworkMoments(OpFunction):
+    """It takes the arguments of `NetworkMoments`, and whether to keep tiles for going back."""
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return _tiled_op(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        *tensors, kind, parameter, diagonal, keep = inputs
+        M, Q, kept = output
+        ctx.save_for_backward(*tensors, kept)
+        ctx.options, ctx.shapes = (kind, parameter, diagonal, keep), (M.shape, Q.shape)
+        ctx.mark_non_differentiable(kept)
+        ctx.set_materialize_grads(False)  # or `kept` would get a gradient of zeros
+
+    @staticmethod
+    def backward(ctx: Any, grad_M: Tensor | None, grad_Q: Tensor | None, _: Any) -> Gradients:
+        x, *rest = ctx.saved_tensors
+        grad_M = x.new_zeros(ctx.shapes[0]) if grad_M is None else grad_M
+        grad_Q = x.new_zeros(ctx.shapes[1]) if grad_Q is None else grad_Q
+        inputs = (x, *rest, *ctx.options)
+        return _tiled_backward_op(grad_M, grad_Q, *inputs, needs=ctx.needs_input_grad)
+
+
+_fused = differentiable(_op, NetworkMoments)
+_tiled = differentiable(_tiled_op, TiledNetworkMoments)
+
+
+def _on_kernels(net: NetworkTensors, phi: Activation, diagonal: bool) -> tuple[Tensor, Tensor]:
+    x, mean0, std0, mean1, std1, *biases = net
+    std1, options = expanded(std1, mean1), (phi.kind, phi.parameter, diagonal)
+    full_biases = [None if bias is None else bias.expand(mean0.shape[0]) for bias in biases]
+    if x.is_cpu and mean0.shape[1] <= FUSED_INPUTS and not uses_products(x, mean1, diagonal):
+        return _fused(x, mean0, expanded(std0, mean0), mean1, std1, *full_biases, *options)
+    if inside_torch_func():  # vmap can join the rows of these ops, but not what tiles keep
+        mu, v = preactivations(x, mean0, std0, *biases, product=dense)
+        return output_moments_op(mu, expanded(v, mu), mean1, std1, *options)
+    tensors = (x, mean0, as_matrix(std0), mean1, std1, *full_biases)
+    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    M, Q, _ = _tiled(*tensors, *options, trains)
+    return M, Q
 
 
 def network_moments(
@@ -90,40 +157,37 @@ def network_moments(
     bias_mean1: Operand | None = None,
     bias_std1: Operand | None = None,
     covariance: str = "full",
+    use_kernels: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The exact mean and covariance of W1 activation(W0 x + b0) + b1, as in `output_moments`.
+    """The exact mean and covariance of W1 activation(W0 x + b0) + b1, for Gaussian weights.
 
-    `x` is [..., p], `mean0` is [n, p] and `mean1` is [q, n]. The width is taken in tiles. At most
-    256 MiB of them are kept for the backward pass, which computes the others again.
+    The width is taken in tiles. At most 256 MiB of them are kept for the backward pass, which
+    computes the others again.
+
+    Args:
+        x: the inputs, [..., p].
+        mean0: the means of W0, [n, p].
+        mean1: the means of W1, [q, n].
+        std0, std1: their standard deviations: numbers, or tensors that broadcast to the means.
+        activation: a name in `ACTIVATIONS`, an `Activation`, or any elementwise callable.
+        bias_mean0, bias_std0: those of b0, which broadcast to [n].
+        bias_mean1, bias_std1: those of b1, which broadcast to [q].
+        covariance: "full" or "diagonal".
+        use_kernels: False runs the reference implementation.
+
+    Returns:
+        M [..., q], and Q [..., q, q] or its diagonal [..., q].
     """
     phi, diagonal = resolve(activation), arguments.is_diagonal(covariance)
-    if not has_kernel(phi):
-        return reference.network_moments(
-            x,
-            mean0,
-            std0,
-            mean1,
-            std1,
-            activation=phi,
-            bias_mean0=bias_mean0,
-            bias_std0=bias_std0,
-            bias_mean1=bias_mean1,
-            bias_std1=bias_std1,
-            covariance=covariance,
-        )
-    (x, mean0, std0, mean1, std1), biases = arguments.network(
-        x, mean0, std0, mean1, std1, (bias_mean0, bias_std0, bias_mean1, bias_std1)
-    )
-    rows, std1, options = rows_of(x), expanded(std1, mean1), (phi.kind, phi.parameter, diagonal)
-    hidden = [None if b is None else b.expand(mean0.shape[0]) for b in biases[:2]]
-    many_outputs = is_for_the_blas(x, mean1, diagonal)
-    if x.is_cpu and mean0.shape[1] <= FUSED_INPUTS and not many_outputs:
-        M, Q = _fused(rows, mean0, expanded(std0, mean0), mean1, std1, *hidden, *options)
-    elif inside_torch_func():  # vmap can join the rows of these ops, but not what tiles keep
-        mu, v = linear.preactivations(rows, mean0, std0, *biases[:2], product=dense)
-        M, Q = output_moments_op(mu, expanded(v, mu), mean1, std1, *options)
-    else:
-        net = (rows, mean0, as_matrix(std0), mean1, std1, *hidden)
-        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in net)
-        M, Q = _tiled(*net, *options, trains)
-    return batched(x, *linear.add_bias(M, Q, *biases[2:]))
+    check = ArgumentChecker("x", x)
+    mean0, std0 = check.layer(("mean0", "std0"), mean0, std0, "x", arguments.units("x", x))
+    mean1, std1 = check.layer(("mean1", "std1"), mean1, std1, "mean0", mean0.shape[0])
+    x, width, outputs = check.tensor("x", x), mean0.shape[0], mean1.shape[0]
+    bias0 = check.bias("bias_mean0", bias_mean0, width), check.bias("bias_std0", bias_std0, width)
+    bias_mean1 = check.bias("bias_mean1", bias_mean1, outputs)
+    bias_std1 = check.bias("bias_std1", bias_std1, outputs)
+    if not (use_kernels and has_kernel(phi)):
+        M, Q = reference.network_moments(x, mean0, std0, mean1, std1, *bias0, phi, diagonal)
+        return add_bias(M, Q, bias_mean1, bias_std1)
+    M, Q = _on_kernels(NetworkTensors(rows_of(x), mean0, std0, mean1, std1, *bias0), phi, diagonal)
+    return batched(x, *add_bias(M, Q, bias_mean1, bias_std1))

@@ -27,7 +27,9 @@ def compare(device: torch.device | str, dtype: torch.dtype = torch.float32) -> d
     with full_precision(), torch.autograd.set_multithreading_enabled(False):
         for name, check in CHECKS.items():
             calls = check.cases(Inputs(dtype))
-            errors[name] = max(c.error(check.op, check.twin, torch.device(device)) for c in calls)
+            errors[name] = max(
+                c.error(check.op, check.reference, torch.device(device)) for c in calls
+            )
     return errors
 
 

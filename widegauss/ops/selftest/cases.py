@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import reference
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.ops import kl, losses, moments, probability, sampling
+from widegauss.ops import kl, losses, moments, plain, probability, sampling
 from widegauss.ops import kl_inverse as inverse
 from widegauss.ops.factored import LIBRARY_CLASSES
 from widegauss.ops.moments.layer import layer_moments as fused_layer
+from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.selftest.measure import Call, Function, Inputs
-from widegauss.reference.kl_inverse import invkl_objective as twin_objective
+from widegauss.reference import divergence
+from widegauss.reference import sampling as plain_sampling
 
 Calls = Iterator[Call]
 Cases = Callable[[Inputs], Calls]
@@ -27,22 +28,22 @@ Cases = Callable[[Inputs], Calls]
 @dataclass(frozen=True)
 class Check:
     op: Function
-    twin: Function
+    reference: Function
     cases: Cases
 
 
 CHECKS: dict[str, Check] = {}
 
 
-def checks(op: Function, twin: Function) -> Callable[[Cases], Cases]:
+def checks(op: Function, reference: Function) -> Callable[[Cases], Cases]:
     def register(cases: Cases) -> Cases:
-        CHECKS[cases.__name__] = Check(op, twin, cases)
+        CHECKS[cases.__name__] = Check(op, reference, cases)
         return cases
 
     return register
 
 
-@checks(moments.activation_moments, reference.activation_moments)
+@checks(moments.activation_moments, plain.activation_moments)
 def activation_moments(draw: Inputs) -> Calls:
     mean, var = draw.gaussians(9, 151)
     for name in ACTIVATIONS:
@@ -52,7 +53,7 @@ def activation_moments(draw: Inputs) -> Calls:
     yield Call(mean, torch.where(mean > 1, 0.0, var), constant=[1])
 
 
-@checks(moments.output_moments, reference.output_moments)
+@checks(moments.output_moments, plain.output_moments)
 def output_moments(draw: Inputs) -> Calls:
     # Each size of the kernels for few outputs, and of their blocks of rows; then many outputs.
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
@@ -80,7 +81,7 @@ def output_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(2**14 + 45, 3, 2))
 
 
-@checks(moments.network_moments, reference.network_moments)
+@checks(moments.network_moments, plain.network_moments)
 def network_moments(draw: Inputs) -> Calls:
     for inputs in (5, 70):
         x, (mean0, std0) = draw.normal(9, inputs), draw.gaussians(301, inputs)
@@ -88,12 +89,12 @@ def network_moments(draw: Inputs) -> Calls:
         yield Call(x, mean0, std0[0, 0], *draw.gaussians(3, 301), constant=[0])
 
 
-@checks(moments.linear_moments, reference.linear_moments)
+@checks(moments.linear_moments, plain.linear_moments)
 def linear_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(9, 301, 3))
 
 
-@checks(fused_layer, reference.activations.layer_moments)
+@checks(fused_layer, layer_moments_for(False))
 def layer_moments(draw: Inputs) -> Calls:
     for name in ACTIVATIONS:
         yield Call(*draw.gaussians(3, 45), resolve(name))
@@ -106,30 +107,30 @@ def _of_layers(deep: Function) -> Function:
     )
 
 
-@checks(_of_layers(moments.deep_moments), _of_layers(reference.deep_moments))
+@checks(_of_layers(moments.deep_moments), _of_layers(plain.deep_moments))
 def deep_moments(draw: Inputs) -> Calls:
     weights = (*draw.gaussians(21, 5), *draw.gaussians(13, 21), *draw.gaussians(3, 13))
     for covariance in ("full", "diagonal"):
         yield Call(draw.normal(9, 5), *weights, covariance=covariance)
 
 
-@checks(moments.conv_moments, reference.conv_moments)
+@checks(moments.conv_moments, plain.conv_moments)
 def conv_moments(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(2, 3, 7, 5), *draw.gaussians(4, 3, 3, 3), padding=1)
 
 
-@checks(moments.pool_moments, reference.pool_moments)
+@checks(moments.pool_moments, plain.pool_moments)
 def pool_moments(draw: Inputs) -> Calls:
     for mode in ("avg", "max"):
         yield Call(*draw.gaussians(2, 3, 7, 5), 3, mode, stride=2, padding=1)
 
 
-@checks(losses.expected_gaussian_nll, reference.expected_gaussian_nll)
+@checks(losses.expected_gaussian_nll, plain.expected_gaussian_nll)
 def expected_gaussian_nll(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(9, 3), *draw.gaussians(9, 3))
 
 
-@checks(losses.expected_cross_entropy, reference.expected_cross_entropy)
+@checks(losses.expected_cross_entropy, plain.expected_cross_entropy)
 def expected_cross_entropy(draw: Inputs) -> Calls:
     M, Q, target = draw.classification(9, 5)
     yield Call(M, Q, target)
@@ -142,7 +143,7 @@ def _with_a_lead(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor, 
     return M.scatter(1, target[:, None], lead[:, None]), Q, target
 
 
-@checks(probability.error_probability, reference.error_probability)
+@checks(probability.error_probability, plain.error_probability)
 def error_probability(draw: Inputs) -> Calls:
     # A thread for each row, then a warp with its workspace in shared memory and in global memory.
     for rows, classes in ((131, 2), (9, 5), (2, 21)):
@@ -153,12 +154,12 @@ def error_probability(draw: Inputs) -> Calls:
         yield Call(*_with_a_lead(*draw.gaussians(rows, classes), target), points=16)
 
 
-@checks(probability.log_correct_probability, reference.log_correct_probability)
+@checks(probability.log_correct_probability, plain.log_correct_probability)
 def log_correct_probability(draw: Inputs) -> Calls:
     yield from error_probability(draw)
 
 
-@checks(kl.gaussian_kl, reference.gaussian_kl)
+@checks(kl.gaussian_kl, plain.gaussian_kl)
 def gaussian_kl(draw: Inputs) -> Calls:
     (mean, std), (prior_mean, prior_std) = draw.gaussians(9, 301), draw.gaussians(9, 301)
     yield Call(mean, std, prior_mean, prior_std)
@@ -172,24 +173,24 @@ def _of_two_tensors(total: Function) -> Function:
     return lambda *tensors: total(*zip(tensors[:4], tensors[4:], strict=True))
 
 
-@checks(_of_two_tensors(kl.total_gaussian_kl), _of_two_tensors(reference.total_gaussian_kl))
+@checks(_of_two_tensors(kl.total_gaussian_kl), _of_two_tensors(plain.total_gaussian_kl))
 def total_gaussian_kl(draw: Inputs) -> Calls:
     fixed = (draw.normal(9, 301), None, draw.normal(9, 301), draw.gaussians()[1])
     learned = (draw.normal(1301), draw.normal(1301), draw.normal(1301), draw.gaussians()[1])
     yield Call(*fixed, *learned, constant=[2, 3, 6, 7])
 
 
-@checks(inverse.kl_inverse, reference.kl_inverse)
+@checks(inverse.kl_inverse, plain.kl_inverse)
 def kl_inverse(draw: Inputs) -> Calls:
     yield Call(draw.normal(151).sigmoid(), draw.normal(151).exp() / 10)
 
 
-@checks(inverse.invkl_objective, twin_objective)
+@checks(inverse.invkl_objective, divergence.invkl_objective)
 def invkl_objective(draw: Inputs) -> Calls:
     yield Call(1.2 * draw.normal(151).sigmoid(), 90 * draw.normal(151).exp(), 7.5, 100)
 
 
-@checks(sampling.standard_normal, reference.standard_normal)
+@checks(sampling.standard_normal, plain_sampling.standard_normal)
 def standard_normal(draw: Inputs) -> Calls:
     seed, rows, count, units = torch.tensor(2**40 + 5, device="cpu"), 9, 6, 77
     yield Call(seed, [1, 2**32 - rows, 7, 8], rows, count, units, draw.dtype)
@@ -199,7 +200,7 @@ def _sampler(*args: Any, activation: Activation) -> Any:
     return sampling.conditional_moments(*args, activation.kind, activation.parameter)
 
 
-@checks(_sampler, reference.conditional_moments)
+@checks(_sampler, plain_sampling.conditional_moments)
 def conditional_moments(draw: Inputs) -> Calls:
     draws = (torch.tensor(2**40 + 5, device="cpu"), [2, 11, 3, 4], 6)
     layers = [draw.layer(9, 301, 2), draw.layer(9, 45, 10), draw.layer(2, 45, 23)]

@@ -1,4 +1,4 @@
-"""How far one call of an op is from its float64 twin, forward and backward."""
+"""How far one call of an op is from its float64 reference, forward and backward."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -65,10 +65,10 @@ class Call:
         self.args, self.options = args, options
         self.leaves = [i for i, arg in enumerate(args) if _is_real(arg) and i not in constant]
 
-    def error(self, op: Function, twin: Function, device: torch.device) -> float:
+    def error(self, op: Function, reference: Function, device: torch.device) -> float:
         """An op may take another kernel when no gradient is wanted, so it runs both ways."""
         placed = [arg.to(device) if isinstance(arg, Tensor) else arg for arg in self.args]
-        exact, exact_gradients = self._run(twin, [_in_float64(arg) for arg in self.args])
+        exact, exact_gradients = self._run(reference, [_in_float64(arg) for arg in self.args])
         found, gradients = self._run(op, placed)
         with torch.no_grad():
             without_gradients = _listed(op(*placed, **self.options))

@@ -94,7 +94,7 @@ To same_bits(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// Far coarser than a card's, so that a result that skips the Newton step fails.
+// Far coarser than a GPU's, so that a result that skips the Newton step fails.
 inline float estimate_reciprocal(float x) { return 1.0001f / (std::fabs(x) < 0x1p-126f ? 0 : x); }
 inline float estimate_inverse_root(float x) { return 1.0001f / std::sqrt(x); }
 inline float estimate_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }

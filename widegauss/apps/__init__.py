@@ -1,0 +1,1 @@
+"""Applications of the core. Each is imported on first use."""

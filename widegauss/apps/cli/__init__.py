@@ -1,0 +1,1 @@
+"""The `widegauss` command: its recipes, its run folders and its report."""

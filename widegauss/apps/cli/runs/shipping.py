@@ -1,0 +1,126 @@
+"""What a run's single network is for: predicting, certifying on new rows, and exporting."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from widegauss._utils import files
+from widegauss._utils.files import StrPath
+from widegauss.apps import saving
+from widegauss.apps.cli.recipes import read_recipe
+from widegauss.apps.cli.runs import folder
+from widegauss.apps.cli.runs.rows import NewRows
+from widegauss.apps.export import export
+from widegauss.apps.tables.cells import as_spreadsheet_text
+from widegauss.certificates import Certificate, VerificationError, certify_held_out
+from widegauss.certificates.wording import class_name
+from widegauss.nn import SingleNet, TableEncoder
+
+_BATCH_ROWS = 512
+
+
+def load_single(run: StrPath) -> SingleNet:
+    folder.require(run, folder.CERTIFICATE_FILE, folder.RECIPE_FILE)
+    path = Path(run, folder.SINGLE_FILE)
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{run} has no single network: train it with --single. The bound of a stochastic "
+            "network does not cover its mean weights"
+        )
+    net = saving.load(path)
+    if not isinstance(net, SingleNet):
+        raise ValueError(f"{path} is not a single network")
+    return net
+
+
+def _certified_single(run: StrPath) -> SingleNet:
+    net = load_single(run)
+    if net.certified() != Certificate.load(Path(run, folder.CERTIFICATE_FILE)):
+        raise VerificationError(
+            f"{folder.CERTIFICATE_FILE} or {folder.SINGLE_FILE} was changed: they do not belong "
+            "together"
+        )
+    return net
+
+
+def _new_rows(run: StrPath, data: StrPath, device: torch.device, decimal: str | None) -> NewRows:
+    recipe = read_recipe(Path(run, folder.RECIPE_FILE))
+    return NewRows(_certified_single(run).to(device), recipe, data, decimal)
+
+
+def _check_spares(out: StrPath, run: StrPath, data: StrPath | None = None) -> None:
+    inputs = [Path(run, name) for name in folder.RUN_FILES] + ([Path(data)] if data else [])
+    if Path(out).resolve() in [path.resolve() for path in inputs]:
+        raise FileExistsError(f"{out} is the data, or a file of the run: choose another --out")
+
+
+def _write_predictions(rows: NewRows, file: IO[str]) -> int:
+    net, count = rows.net, 0
+    target = net.scaler.schema["target"] if isinstance(net.scaler, TableEncoder) else "label"
+    classes = (class_name(net.certificate, number) for number in range(net.out_features))
+    cells = [[as_spreadsheet_text(name)] for name in classes]
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow([as_spreadsheet_text(target)])
+    for chunk in rows.inputs():
+        for x in chunk.split(_BATCH_ROWS):
+            writer.writerows(cells[label] for label in net.predict(x).tolist())
+        count += len(chunk)
+    return count
+
+
+def predict_run(
+    run: StrPath,
+    data: StrPath,
+    *,
+    out: StrPath | None = None,
+    device: torch.device | str = "cpu",
+    decimal: str | None = None,
+) -> int:
+    """Writes a CSV of one column, to `out` or to standard output, and returns its length."""
+    rows = _new_rows(run, data, torch.device(device), decimal)
+    if out is None:
+        return _write_predictions(rows, sys.stdout)
+    _check_spares(out, run, data)
+    with (
+        files.replacing(out) as temporary,
+        temporary.open("w", encoding="utf-8", newline="") as file,
+    ):
+        return _write_predictions(rows, file)
+
+
+def certify_run(
+    run: StrPath,
+    data: StrPath,
+    *,
+    fresh: bool = False,
+    by_class: bool = False,
+    out: StrPath | None = None,
+    device: torch.device | str = "cpu",
+    decimal: str | None = None,
+) -> Certificate:
+    """A hold-out bound on new labelled rows, at the run's confidence. The run stays as it is."""
+    rows = _new_rows(run, data, torch.device(device), decimal)
+    if out is not None:
+        _check_spares(out, run, data)
+    own = rows.net.certificate
+    cert = certify_held_out(
+        rows.net,
+        rows.examples(),
+        delta=own.delta,
+        by_class=by_class,
+        fresh=fresh,
+        class_names=own.class_names or None,
+        groups=rows.groups(),
+    )
+    if out is not None:
+        cert.save(out)
+    return cert
+
+
+def export_run(run: StrPath, out: StrPath) -> Certificate:
+    net = _certified_single(run)
+    export(net, out)
+    return net.certificate

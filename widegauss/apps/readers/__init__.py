@@ -1,0 +1,1 @@
+"""Arrays from files and from named data sets. `sources.py` picks the reader."""

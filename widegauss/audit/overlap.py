@@ -1,0 +1,172 @@
+"""Signs that a sample is not independent of the rows that a prior saw.
+
+Most functions take hashes of inputs. Were both samples independent draws from one distribution,
+every way of dealing their pooled rows between them would be as likely as any other.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from widegauss._utils.tails import log_binomial_tail, log_choose, log_hypergeometric_tail
+from widegauss.data.examples import LABEL, Examples
+from widegauss.data.unseen import (
+    Counted,
+    Evidence,
+    SeenRows,
+    compared_column,
+    labelled_keys,
+    numbered,
+    share_rows,
+    sketch_projection,
+    sketches_of,
+)
+
+LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest sample
+_LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared distribution to hold
+_FEWEST_SKETCHES, _RATIO, _SHARE = 32, 0.25, 0.75
+
+
+def _pairs_straddle(in_seen: Tensor, in_given: Tensor) -> bool:
+    """Of the inputs that occur twice in all, too many occur once in each sample."""
+    n, m = int(in_seen.sum()), int(in_given.sum())
+    pairs = in_seen + in_given == 2
+    on_one_side = int((pairs & (in_seen != 1)).sum())
+    chance = 1 - 2 * n * m / ((n + m) * (n + m - 1))
+    return log_binomial_tail(on_one_side, int(pairs.sum()), chance) < LOG_LEVEL
+
+
+def _in_order(seen: Tensor, given: Tensor, in_given: Tensor) -> bool:
+    """The seen rows stand among the given ones in their own order, and chance cannot explain it."""
+    remaining = iter(given.tolist())
+    if not all(row in remaining for row in seen.tolist()):
+        return False
+    placings = log_choose(len(given), seen.new_tensor(len(seen), dtype=torch.float64))
+    return float(placings + (in_given[seen].double() / len(given)).log().sum()) < LOG_LEVEL
+
+
+def _too_alike(in_seen: Tensor, in_given: Tensor) -> bool:
+    """The counts of the common inputs agree better than those of two samples would."""
+    pooled = (in_seen + in_given).double()
+    share = float(in_seen.sum() / pooled.sum())
+    common = pooled * min(share, 1 - share) >= _LEAST_EXPECTED
+    if common.sum() < 10:
+        return False
+    gaps = (in_seen - share * pooled).square() / (pooled * share * (1 - share))
+    degrees = (common.sum() - 1).double()
+    return bool(torch.special.gammainc(degrees / 2, gaps[common].sum() / 2) < math.exp(LOG_LEVEL))
+
+
+def holds_all(given: Tensor, part: Tensor) -> bool:
+    """Whether `given` evidently holds every row of `part`, and not just rows that equal them."""
+    (given, part), (in_given, in_part) = numbered(given, part)
+    if not len(part) or (in_given < in_part).any():
+        return False
+    return _in_order(part, given, in_given) or _too_alike(in_part, in_given)
+
+
+def holds_some(given: Tensor, part: Tensor) -> bool:
+    """Whether `given` evidently holds many rows of `part`, or all of them."""
+    _, (in_given, in_part) = numbered(given, part)
+    return _pairs_straddle(in_part, in_given) or holds_all(given, part)
+
+
+def is_thinned(given: Tensor, part: Tensor) -> bool:
+    """Whether `given` has each distinct row of `part`, which has repeats, and none of its own."""
+    _, (in_given, in_part) = numbered(given, part)
+    repeats = int((in_part > 1).sum())
+    return repeats > 0 and bool(in_given.max() == 1) and bool(in_given[in_part > 0].all())
+
+
+def holds_copies(examples: Examples, sketches: Tensor) -> bool:
+    """Whether most of `sketches` have a rounded or rescaled copy in `examples`.
+
+    In an independent sample, a row's nearest sketch is seldom much closer than its second nearest:
+    a ratio under r has a chance of about r at most. Too few sketches cannot tell.
+    """
+    if len(sketches) < _FEWEST_SKETCHES:
+        return False
+    known, projection = sketches.double(), sketch_projection(examples)
+    distances, rows = known.new_full((len(known), 2), torch.inf), sketches.new_zeros(len(known), 2)
+    for first, x, _ in examples.batches():
+        found = torch.cdist(
+            known, sketches_of(x, projection), compute_mode="donot_use_mm_for_euclid_dist"
+        )
+        numbers = torch.arange(first, first + len(x), device="cpu").expand_as(found)
+        distances, places = torch.cat([distances, found], 1).topk(2, largest=False)
+        rows = torch.cat([rows, numbers], 1).gather(1, places)
+    copies = rows[distances[:, 0] < _RATIO * distances[:, 1], 0]
+    return len(copies.unique()) >= _SHARE * len(sketches)
+
+
+def check_split_is_random(seen: Tensor, rest: Tensor) -> None:
+    """Given the labels of two parts of one sample, refuses if a class is split too unevenly."""
+    total = len(seen) + len(rest)
+    labels, sizes = torch.cat([seen, rest]).unique(return_counts=True)
+    in_seen = torch.bincount(torch.searchsorted(labels, seen.contiguous()), minlength=len(labels))
+    for label, size, count in zip(labels.tolist(), sizes.tolist(), in_seen.tolist(), strict=True):
+        too_few = log_hypergeometric_tail(count, len(seen), size, total)
+        too_many = log_hypergeometric_tail(size - count, len(rest), size, total)
+        if min(too_few, too_many) < LOG_LEVEL - math.log(2 * len(labels)):
+            raise ValueError(
+                f"the split is not random: class {label} is {count / len(seen):.1%} of the rows "
+                f"that the prior saw, and {(size - count) / len(rest):.1%} of the rest. The rest "
+                "is then no sample of the data's distribution: shuffle the rows before splitting"
+            )
+
+
+def _check_declared(keys: Tensor, record: SeenRows) -> None:
+    """For rows that are neither the whole sample nor its held-out part."""
+    column = compared_column(keys, record)
+    tables = (keys, record.seen, record.held_out)
+    given, seen, held_out = (table[:, column] for table in tables)
+    overlaps = share_rows(given, seen)
+    if not overlaps and share_rows(held_out, seen) and share_rows(given, held_out):
+        raise ValueError(
+            "these examples overlap the held-out part, but lack its rows that equal ones the "
+            "prior saw: dropping rows by content makes a certificate false"
+        )
+    rows, *parts = (labelled_keys(table, column) for table in tables)
+    if any(is_thinned(rows, part) for part in parts):
+        raise ValueError(
+            "these examples are the old rows with their repeats taken out: dropping rows by "
+            "content makes a certificate false"
+        )
+    if holds_all(given, torch.cat([seen, held_out])):
+        raise _holds_seen_rows()
+
+
+def _holds_seen_rows() -> ValueError:
+    return ValueError(
+        "these examples overlap the rows that the prior saw far more than new rows would: they "
+        "hold those very rows"
+    )
+
+
+def _check_holds_none(counted: Examples, record: SeenRows) -> None:
+    column = compared_column(counted.row_keys, record)
+    given, seen = counted.row_keys[:, column], record.seen[:, column]
+    if holds_some(given, seen):
+        raise _holds_seen_rows()
+    unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
+    if len(unequal) and holds_copies(counted.subset(unequal), record.sketches):
+        raise ValueError(
+            "these examples hold rounded or rescaled copies of the rows that the prior saw: pass "
+            "the same values that it was given"
+        )
+
+
+def refuse_overlap(counted: Counted, *, grouped: bool) -> None:
+    """Raises if the counted rows seem to hold those that the prior saw, or to be split unevenly.
+
+    `grouped` says that whole groups were split, which leaves the classes less even.
+    """
+    if counted.record is None:
+        return
+    for form in counted.forms:
+        if counted.evidence == Evidence.DECLARED:
+            _check_declared(form.row_keys, counted.record)
+        _check_holds_none(form, counted.record)
+    if counted.evidence != Evidence.DECLARED and not grouped:
+        check_split_is_random(counted.record.seen[:, LABEL], counted.examples.labels())

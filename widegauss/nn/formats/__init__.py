@@ -1,1 +1,0 @@
-"""The file formats of a model, one file for each version. Nothing is pickled."""

@@ -1,1 +1,0 @@
-"""Draws of the real network, with weights of their own for every example."""
