@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import widegauss as wg
-from bench.machine import peak_bytes
-from bench.timing import Work, interleaved, write_json
 from bench.training import step_of_fit
+from widegauss.apps.bench.machine import peak_bytes, write_json
+from widegauss.apps.bench.timing import Work, interleaved
 from widegauss.data import load_data
 
 PIXELS, CLASSES, BATCH = 784, 10, 500

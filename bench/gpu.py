@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 import widegauss as wg
-from bench import rivals, rows
+from bench import rows
 from bench.rows import Row
-from bench.timing import Work, interleaved
+from widegauss.apps.bench import rivals
+from widegauss.apps.bench.timing import Work, interleaved
 from widegauss.ops import factored
 from widegauss.ops.moments import contraction
 from widegauss.ops.selftest import Inputs

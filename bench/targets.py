@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 import widegauss as wg
-from bench import machine, rivals, rows
-from bench.problems import BATCH, Problem, both_ways, require_equal
+from bench import rivals, rows
 from bench.rows import Row
-from bench.timing import Timing, Work, interleaved
+from widegauss.apps.bench import machine
+from widegauss.apps.bench import rivals as network_rivals
+from widegauss.apps.bench.problems import BATCH, Problem, both_ways, require_equal
+from widegauss.apps.bench.timing import Timing, Work, interleaved
 
 ACTIVATIONS = ("relu", "sin")
 
@@ -76,10 +78,10 @@ def small() -> Iterator[Row]:
     relu = {"activation": "relu"}
     twin = wg.reference.error_probability  # on the same points: there is no shorter form
     for op, note, rival, tensors, options in (
-        ("activation_moments", "", rivals.activation_moments, ten[:2], relu),
-        ("output_moments", ", 2 classes", rivals.output_moments, two, relu),
-        ("output_moments", ", 10 classes", rivals.output_moments, ten, relu),
-        ("network_moments", ", 13 inputs", rivals.network_moments, network, relu),
+        ("activation_moments", "", network_rivals.activation_moments, ten[:2], relu),
+        ("output_moments", ", 2 classes", network_rivals.output_moments, two, relu),
+        ("output_moments", ", 10 classes", network_rivals.output_moments, ten, relu),
+        ("network_moments", ", 13 inputs", network_rivals.network_moments, network, relu),
         ("linear_moments", "", rivals.linear_moments, ten, {}),
         ("gaussian_kl", "", rivals.gaussian_kl, ten[2:] + prior, {}),
         ("error_probability", ", 2 classes", rivals.binary_error, outputs(two), {}),

@@ -18,9 +18,10 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 
 import widegauss as wg
-from bench import machine, rows
+from bench import rows
 from bench.rows import Row
-from bench.timing import Work, interleaved
+from widegauss.apps.bench import machine
+from widegauss.apps.bench.timing import Work, interleaved
 from widegauss.apps.cli.recipes import read_recipe
 from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
 from widegauss.certificates.inequalities import pac_bayes_bound

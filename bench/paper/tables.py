@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import widegauss as wg
-from bench.timing import write_json
+from widegauss.apps.bench.machine import write_json
 from widegauss.apps.cli.recipes import Recipe, read_recipe
 from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
 from widegauss.data import Data

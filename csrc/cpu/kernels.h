@@ -9,6 +9,19 @@ namespace wg::cpu {
 // own thread pool.
 void run_tasks(Index count, void (*body)(Index, void*), void* context);
 
+// out = scale * (left right) * times, or with `add`, that plus what it held. With `square`, each
+// entry of `right` is squared first. `times` may have null data. No size is zero.
+struct MatrixProduct {
+  View<float> left, right, times;  // [rows, depth], [depth, columns] and [rows, columns]
+  Index rows, depth, columns;
+  bool square, add;
+  float scale;
+  float* out;
+  Index out_stride;
+};
+
+void matrix_product(const MatrixProduct& product, int threads);
+
 // The first layer of network_moments. A bias is a [units, 1] view, or has null data.
 template <class T>
 struct FirstLayer {
@@ -23,6 +36,21 @@ template <class T>
 struct FirstLayerGradient {
   T* x;
   Pair<T> weights, biases;
+};
+
+// A layer in the downward pass of deep_moments. The response G is [rows, outputs, units], or if it
+// is `shared`, [outputs, units]. The slopes may have null data.
+template <class T>
+struct Responses {
+  View<T> variance, slope;  // [rows, units]
+  const T* response;
+  Index rows, outputs, units;
+  bool shared, diagonal;
+};
+
+template <class T>
+struct ResponseGradient {
+  T *variance, *slope, *response;
 };
 
 template <class T>
@@ -49,6 +77,13 @@ struct Kernels {
                                 const OutputGradient<T>& grad_out,
                                 const FirstLayerGradient<T>& grad_first,
                                 Pair<T> grad_weights) const;
+
+  // G diag(variance) G^T, or its diagonal. With slopes, `gated` gets G times them.
+  void weighted_gram(const Responses<T>& in, T* gram, T* gated) const;
+  // A full `grad_gram` holds the gradient plus its transpose. With slopes, `gated` comes holding
+  // its gradient, and is left as the forward pass wrote it.
+  void weighted_gram_backward(const Responses<T>& in, const T* grad_gram, T* gated,
+                              const ResponseGradient<T>& grad) const;
 
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;

@@ -124,6 +124,15 @@ WG_INLINE void multiply_add(const T* a, const T* b, Index count, T* to) {
     (V::load(to + j) + V::load(a + j) * V::load(b + j)).store(to + j);
 }
 
+// to += from, where `to` has no padding.
+template <class T>
+WG_INLINE void add_row(const T* from, Index count, T* to) {
+  using V = Vec<T>;
+  Index j = 0;
+  for (; j + V::size <= count; j += V::size) (V::load(to + j) + V::load(from + j)).store(to + j);
+  for (; j < count; ++j) to[j] += from[j];
+}
+
 // Outputs that share their standard deviations share the noise of their weights too.
 template <class T>
 Index noise_rows(const Weights<T>& weights) {
@@ -160,10 +169,7 @@ class Partials {
     return part == 0 || !out_ ? out_ : rest_.data() + (part - 1) * size_;
   }
   void reduce() {
-    for (Index part = 1; part < parts_; ++part) {
-      const T* from = (*this)[part];
-      for (Index i = 0; i < size_; ++i) out_[i] += from[i];
-    }
+    for (Index part = 1; part < parts_; ++part) add_row((*this)[part], size_, out_);
   }
 };
 

@@ -1,4 +1,4 @@
-// Runs every CPU kernel with no torch, for a build that only an emulator can run. It writes what
+// Runs the CPU kernels with no torch, for a build that only an emulator can run. It writes what
 // test_toolchains.py computes with the reference, in the same order, as raw floats then doubles.
 #include <cstdio>
 #include <deque>
@@ -64,6 +64,8 @@ struct Driver {
     kernels.total_gaussian_kl(&tensor, 1, result(1));
     const Pair<T> units = two(kRows * kUnits);
     kernels.layer_moments(hidden, {units.first, units.second, result(kRows * kUnits)});
+    kernels.weighted_gram({hidden.var, {}, top.mean.data, kRows, q, kUnits, true, false},
+                          result(kRows * q * q), nullptr);
   }
 
   void write() {

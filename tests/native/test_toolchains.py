@@ -16,6 +16,7 @@ import widegauss as wg
 from widegauss.activations import ACTIVATIONS, resolve
 from widegauss.native import build, cpu_plan
 from widegauss.native.build import LIBRARY, Plan
+from widegauss.reference import deep
 
 pytestmark = pytest.mark.toolchain
 ROOT = Path(__file__).resolve().parents[2]
@@ -56,7 +57,7 @@ def build_and_test(folder, **variables):
     assert info["backend"] == "native" and info["second"] == pytest.approx(2)
     assert "warning:" not in Path(info["library"]).with_name("build.log").read_text()
     names = ["activation_moments", "output_moments", "error_probability", "gaussian_kl", "draws"]
-    files = [f"tests/ops/test_{name}.py" for name in names]
+    files = [f"tests/ops/test_{name}.py" for name in [*names, "products"]]
     options = ["-q", "-x", "-s", "-p", "no:cacheprovider", "-k", KERNEL_TESTS]
     tests = run([sys.executable, "-m", "pytest", *options, *files], **variables)
     assert b"compiling" not in tests.stderr  # so they ran on that library
@@ -135,6 +136,7 @@ def driver_results(activation, q):
         log_diagonal,
         ops.total_gaussian_kl([mean1], [mean[:q]], [std1], [var[0, 0]]),
         *ops.activations.layer_moments(mean, var, resolve(activation)),
+        deep.weighted_gram(var, mean1, diagonal=False),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import widegauss as wg
 from widegauss.activations import ACTIVATIONS
@@ -185,3 +186,10 @@ both = pytest.mark.parametrize("ops", [wg, wg.reference], ids=["kernel", "refere
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["float32", "float64"])
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 every_case = pytest.mark.parametrize("name", CASES)
+
+
+def native_calls(work, device):
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        work()
+    prefix = f"widegauss_{device.type}::"
+    return {e.name.removeprefix(prefix) for e in trace.events() if e.name.startswith(prefix)}

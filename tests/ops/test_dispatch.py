@@ -9,6 +9,7 @@ from op_cases import (
     every_case,
     every_dtype,
     leaves,
+    native_calls,
     values_and_gradients,
 )
 from torch.profiler import ProfilerActivity, profile
@@ -27,13 +28,6 @@ COMPILED = [
     "total_gaussian_kl",
     "kl_inverse",
 ]
-
-
-def native_calls(work, device):
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
-        work()
-    prefix = f"widegauss_{device.type}::"
-    return {e.name.removeprefix(prefix) for e in trace.events() if e.name.startswith(prefix)}
 
 
 def raw_arguments(name, device):
@@ -114,7 +108,8 @@ def test_the_compiled_kernels_run(name, device):
 @pytest.mark.parametrize("name", ["deep_moments", "conv_and_pool_moments", "expected_losses"])
 def test_the_layer_kernel_runs(name, device):
     calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
-    assert calls - {"allocate"} == {"layer_moments", "layer_moments_backward"}
+    downward = {"weighted_gram", "weighted_gram_backward"} if name == "deep_moments" else set()
+    assert calls - {"allocate"} - downward == {"layer_moments", "layer_moments_backward"}
 
 
 def test_a_training_step_walks_the_lattice_once(device):

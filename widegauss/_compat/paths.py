@@ -126,8 +126,11 @@ def _find(old: str, name: str) -> Any:
     raise AttributeError(f"module {old!r} has no attribute {name!r}")
 
 
-class _KeepsFunctions(ModuleType):
-    """A package in which an old module, such as `export`, has the name of a public function."""
+class _KeepsNames(ModuleType):
+    """A module that has its own use for the name of an old submodule, such as `export`.
+
+    Importing the submodule would overwrite that name.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (isinstance(value, ModuleType) and isinstance(value.__loader__, _Forwarder)):
@@ -146,8 +149,9 @@ class _Forwarder(Loader):
             self.own.exec_module(module)
         else:
             package, _, name = module.__name__.rpartition(".")
-            if name in getattr(sys.modules[package], "__all__", ()):
-                sys.modules[package].__class__ = _KeepsFunctions
+            parent = sys.modules[package]
+            if name in vars(parent) or name in vars(parent).get("__all__", ()):
+                parent.__class__ = _KeepsNames
         _forward(module)
 
 

@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
+# Whether the ops' large matrix products round their factors. Only a step of `fit` sets it.
+BFLOAT16_PRODUCTS = ContextVar("bfloat16_products", default=False)
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
@@ -30,6 +33,24 @@ def float64_device(device: torch.device) -> torch.device:
 def to_float64(tensor: Tensor) -> Tensor:
     """In float64, on `float64_device`."""
     return tensor.to(float64_device(tensor.device)).double()
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for bfloat16 products. Emulating them is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def bfloat16_products(enabled: bool) -> Iterator[None]:
+    """For this thread, on which a backward pass then stays too."""
+    token = BFLOAT16_PRODUCTS.set(enabled)
+    try:
+        with torch.autograd.set_multithreading_enabled(False) if enabled else nullcontext():
+            yield
+    finally:
+        BFLOAT16_PRODUCTS.reset(token)
 
 
 def _set_for_now(undo: ExitStack, owner: Any, name: str, value: object) -> None:
@@ -77,7 +98,7 @@ def full_precision() -> Iterator[None]:
             _Switches.undo = _switch_off_shortcuts()
         _Switches.users += 1
     try:
-        with ExitStack() as uncast:
+        with bfloat16_products(False), ExitStack() as uncast:
             for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 uncast.enter_context(torch.autocast(kind, enabled=False))
             yield

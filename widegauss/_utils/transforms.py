@@ -30,9 +30,13 @@ def values_can_be_read(like: Tensor) -> bool:
     return type(like) in (Tensor, torch.nn.Parameter) and not like.is_meta
 
 
+def in_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
 def refuse_forward_mode(name: str, args: Iterable[Any]) -> None:
     """Raises if a tensor has a tangent, which the op `name` would drop in silence."""
-    if getattr(forward_ad, "_current_level", 0) < 0:
+    if not in_forward_mode():
         return
     for arg in args:
         if isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None:

@@ -16,6 +16,7 @@ from widegauss._utils.precision import widened
 from widegauss.activations import Activation
 from widegauss.nn.layers import GaussianLinear
 from widegauss.ops.arguments import seed_tensor
+from widegauss.ops.dense import preactivations
 from widegauss.ops.sampling import Draws, Stream, conditional_moments, standard_normal
 from widegauss.reference import linear
 
@@ -70,6 +71,12 @@ def _normals(draws: Draws, stream: int, rows: int, units: range, dtype: torch.dt
         for part, own in pieces(draws, rows)
     ]
     return _joined(parts)
+
+
+def _preactivations(layer: GaussianLinear, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`layer.preactivations`, on the ops' products."""
+    mu, v = preactivations(x, *(moment.to(x.dtype) for moment in layer.moments()))
+    return mu, v.expand_as(mu)
 
 
 def noise_underflows(layer: GaussianLinear, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -177,8 +184,8 @@ class _Layerwise(_HeadSampler):
             hidden = self._hidden(draws, depth, mu, v)
             underflows = underflows | noise_underflows(layer, hidden, self.dtype).any(1)
             if layer is not self.head.output:
-                mu, v = layer.preactivations(hidden)
-        mean, variance = linear.preactivations(hidden, self.weight_mean, self.weight_std)
+                mu, v = _preactivations(layer, hidden)
+        mean, variance = preactivations(hidden, self.weight_mean, self.weight_std)
         outputs = self._summed_outputs(draws, mean, variance.expand_as(mean))
         return outputs, self._slack(hidden.abs().amax(1), underflows)
 
@@ -210,16 +217,14 @@ def differentiable_draw(head: HeadLayers, x: Tensor, total: Total = unshared) ->
     """One draw of the outputs for each row, from torch's generator."""
     x = one_vector_each(x)
     for layer in head.layers[:-1]:
-        mu, v = layer.preactivations(x)
+        mu, v = _preactivations(layer, x)
         # Processes that share the width have one generator state, and differ by first unit.
         units = head.units if layer is head.hidden else range(layer.out_features)
         noise = _normals(
             Draws(seed_tensor(None, x.device), 1), Stream.HIDDEN, len(x), units, mu.dtype
         )
         x = head.activation(mu + _root(v) * noise[:, 0])
-    mean, variance = linear.preactivations(
-        x, *(t.to(x.dtype) for t in head.output.weight.moments())
-    )
+    mean, variance = preactivations(x, *(t.to(x.dtype) for t in head.output.weight.moments()))
     mean, variance = total(mean), total(variance.expand_as(mean))
     mean, variance = linear.add_bias(mean, variance, *head.output.bias_moments())
     return mean + _root(variance) * torch.randn_like(mean)

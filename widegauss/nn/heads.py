@@ -21,6 +21,7 @@ from widegauss.nn.head_sampling import Total, unshared
 from widegauss.nn.layers import GaussianLinear
 from widegauss.nn.scalers import check_features
 from widegauss.ops import arguments
+from widegauss.ops.dense import preactivations
 from widegauss.ops.sampling import Draws
 from widegauss.reference import linear
 
@@ -131,7 +132,7 @@ class LinearHead(Head):
     ) -> tuple[Tensor, Tensor]:
         dtype = widened(x.dtype)
         operands = (x, *first, *self.output.moments()[2:])
-        mu, v = linear.preactivations(*(operand.to(dtype) for operand in operands))
+        mu, v = preactivations(*(operand.to(dtype) for operand in operands))
         variances = v.expand_as(mu)
         return mu, variances if arguments.is_diagonal(covariance) else torch.diag_embed(variances)
 

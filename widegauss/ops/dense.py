@@ -6,10 +6,13 @@ standard deviation takes no temporary of the weights' size.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from widegauss._utils.transforms import in_forward_mode, inside_torch_func
 from widegauss.ops._backward import BackwardOp
 from widegauss.ops._library import Gradients, Needs, Op, OpFunction, differentiable
+from widegauss.ops.arguments import rows_of
 from widegauss.ops.products import product
 from widegauss.reference import linear as reference
 
@@ -51,3 +54,17 @@ class Dense(OpFunction):
 
 
 dense = differentiable(_op, Dense)
+
+
+def linear(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
+    """`dense` for x [..., inputs]. What the op does not serve is left to plain torch."""
+    is_plain = x.dtype == weight.dtype == torch.float32
+    if not is_plain or inside_torch_func() or in_forward_mode():
+        return reference.dense(x, weight, squared)
+    result: Tensor = dense(rows_of(x), weight, squared)
+    return result.reshape(*x.shape[:-1], weight.shape[0])
+
+
+def preactivations(x: Tensor, *moments: Any) -> tuple[Tensor, Tensor]:
+    """mu and v of a layer with these weights and biases: see `reference.linear`."""
+    return reference.preactivations(x, *moments, product=linear)

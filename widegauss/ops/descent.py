@@ -1,8 +1,7 @@
 """The ops of the downward pass of `deep_moments`: `weighted_gram` and `descend`.
 
-The response G is rows x q x width, and on a CPU a fresh temporary of that size costs more than a
-product. So these ops take the rows in tiles that stay in cache, and only G and its gradient are
-ever held in full. They stay in full precision under autocast, in the backward pass too.
+The response G is rows x q x width. On a CPU, one kernel does all that is not a matrix product in
+one pass over G, and `descend` takes the rows in tiles that stay in cache. On a GPU it is cuBLAS's.
 """
 
 from typing import Any
@@ -15,7 +14,7 @@ from widegauss.ops._library import Gradients, Needs, Op, OpFunction, differentia
 from widegauss.ops.products import empty, product
 from widegauss.reference import deep as reference
 
-_TILE = 1024  # rows of a product, which is enough for its full speed
+_TILE = 2560  # rows of a product, which is enough for its full speed
 
 
 def _tiles(variance: Tensor, response: Tensor) -> list[tuple[slice, Tensor]]:
@@ -31,15 +30,51 @@ def _empty_gram(variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
     return response.new_empty((rows, q) if diagonal else (rows, q, q))
 
 
+def _write_gram(
+    kernels: Any, variance: Tensor, slope: Tensor | None, G: Tensor, diagonal: bool, gram: Tensor
+) -> Any:
+    """Fills `gram`. With a `slope`, it returns G times that, as [rows * q, units]."""
+    if not variance.is_cpu:
+        gram.copy_(reference.weighted_gram(variance, G, diagonal))
+        return None if slope is None else (G * slope[:, None]).flatten(0, 1)
+    gated = None if slope is None else G.new_empty(len(slope) * G.shape[-2], G.shape[-1])
+    kernels.weighted_gram.default(variance, slope, G, diagonal, gram, gated)
+    return gated
+
+
+def _write_gradients(
+    kernels: Any,
+    grad_gram: Tensor,
+    variance: Tensor,
+    slope: Tensor | None,
+    G: Tensor,
+    diagonal: bool,
+    gated: Any,
+    grad_variance: Tensor,
+    grad_slope: Tensor | None,
+    grad_G: Tensor,
+) -> None:
+    """Fills the last three. With a `slope`, `gated` holds its gradient, and then its value."""
+    if variance.is_cpu:
+        inputs = (grad_gram, variance, slope, G, diagonal, gated)
+        kernels.weighted_gram_backward.default(*inputs, grad_variance, grad_slope, grad_G)
+        return
+    unweighted = 2 * grad_gram[..., None] * G if diagonal else (grad_gram + grad_gram.mT) @ G
+    each_row = torch.mul(unweighted, variance[:, None], out=grad_G if G.dim() == 3 else None)
+    torch.sum(unweighted.mul_(G), 1, out=grad_variance).mul_(0.5)
+    if slope is not None:
+        gated = gated.view_as(each_row)
+        each_row.addcmul_(gated, slope[:, None])
+        torch.sum(gated.mul_(G), 1, out=grad_slope)
+        torch.mul(G, slope[:, None], out=gated)
+    if G.dim() == 2:
+        torch.sum(each_row, 0, out=grad_G)
+
+
 def _gram_kernel(kernels: Any, variance: Tensor, response: Tensor, diagonal: bool) -> Tensor:
     gram = _empty_gram(variance, response, diagonal)
-    for part, G in _tiles(variance, response):
-        gram[part] = reference.weighted_gram(variance[part], G, diagonal)
+    _write_gram(kernels, variance, None, response, diagonal, gram)
     return gram
-
-
-def _grad_response_over_variance(grad_gram: Tensor, G: Tensor, diagonal: bool) -> Tensor:
-    return 2 * grad_gram[..., None] * G if diagonal else (grad_gram + grad_gram.mT) @ G
 
 
 def _gram_backward_kernel(
@@ -52,11 +87,9 @@ def _gram_backward_kernel(
     needs: Needs,
 ) -> Gradients:
     grad_variance, grad_response = (empty(kernels, t, *t.shape) for t in (variance, response))
-    for part, G in _tiles(variance, response):
-        unweighted = _grad_response_over_variance(grad_gram[part], G, diagonal)
-        torch.mul(unweighted, variance[part, None], out=grad_response[part])
-        torch.sum(unweighted.mul_(G), 1, out=grad_variance[part])
-    return grad_variance.mul_(0.5), grad_response
+    inputs = (grad_gram, variance, None, response, diagonal, None)
+    _write_gradients(kernels, *inputs, grad_variance, None, grad_response)
+    return grad_variance, grad_response
 
 
 _gram_op = Op(
@@ -93,10 +126,11 @@ def _kernel(
     kernels: Any, variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
 ) -> tuple[Tensor, Tensor]:
     below = empty(kernels, weight, variance.shape[0], response.shape[-2], weight.shape[1])
+    gram = _empty_gram(variance, response, diagonal)
     for part, G in _tiles(variance, response):
-        gated = G * slope[part, None]
-        product(kernels, gated.flatten(0, 1), weight, out=below[part].flatten(0, 1))
-    return _gram_kernel(kernels, variance, response, diagonal), below
+        gated = _write_gram(kernels, variance[part], slope[part], G, diagonal, gram[part])
+        product(kernels, gated, weight, out=below[part].flatten(0, 1))
+    return gram, below
 
 
 def _backward_kernel(
@@ -119,20 +153,16 @@ def _backward_kernel(
     )
     grad_weight = weight.new_zeros(weight.shape)
     for part, G in _tiles(variance, response):
-        incoming, gate = grad_below[part].flatten(0, 1), slope[part, None]
-        if needs_weight:
-            product(kernels, (G * gate).flatten(0, 1).T, incoming, out=grad_weight, add=True)
-        unweighted = _grad_response_over_variance(grad_gram[part], G, diagonal)
-        grad_gated = product(kernels, incoming, weight.T).view_as(unweighted)
-        grad_G = torch.mul(
-            unweighted, variance[part, None], out=None if shared else grad_response[part]
-        )
-        grad_G.addcmul_(grad_gated, gate)
+        incoming = grad_below[part].flatten(0, 1)
+        gated = product(kernels, incoming, weight.T)
+        grad_G = G.new_empty(G.shape) if shared else grad_response[part]
+        inputs = (grad_gram[part], variance[part], slope[part], G, diagonal, gated)
+        _write_gradients(kernels, *inputs, grad_variance[part], grad_slope[part], grad_G)
         if shared:
-            grad_response += grad_G.sum(0)
-        torch.sum(unweighted.mul_(G), 1, out=grad_variance[part])
-        torch.sum(grad_gated.mul_(G), 1, out=grad_slope[part])
-    return grad_variance.mul_(0.5), grad_slope, grad_response, grad_weight
+            grad_response += grad_G
+        if needs_weight:
+            product(kernels, gated.T, incoming, out=grad_weight, add=True)
+    return grad_variance, grad_slope, grad_response, grad_weight
 
 
 # The two differ only under vmap: at the top layer, G is shared and has no rows.

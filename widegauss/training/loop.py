@@ -1,5 +1,6 @@
 """`fit`: the epochs, their seeds, the history, and warnings of a poor result."""
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from widegauss import native
 from widegauss._utils import checks
 from widegauss._utils.files import StrPath
+from widegauss._utils.precision import has_bfloat16
 from widegauss._utils.progress import progress_bar
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
@@ -16,7 +19,7 @@ from widegauss.training.batches import Augment, Batches
 from widegauss.training.checkpoint import Checkpoint, History
 from widegauss.training.objectives import Objective
 from widegauss.training.risks import RISKS
-from widegauss.training.step import TrainingStep, one_cycle
+from widegauss.training.step import PRECISIONS, TrainingStep, one_cycle
 
 _LEAST_MEAN_SQUARE, _MOST_MEAN_SQUARE = 0.01, 25.0
 
@@ -50,6 +53,26 @@ def warn_of_poor_result(risk: float, labels: Tensor) -> None:
             TrainingWarning,
             stacklevel=3,
         )
+
+
+@functools.cache  # so that it is said once
+def _warn_of_no_bfloat16(reason: str) -> None:
+    message = f'precision is "bfloat16", but {reason}, so training keeps its full precision'
+    warnings.warn(message, TrainingWarning, stacklevel=4)
+
+
+def _uses_bfloat16(net: Network, precision: str) -> bool:
+    if checks.choice("precision", precision, PRECISIONS) == "float32":
+        return False
+    if net.dtype == torch.float64:
+        _warn_of_no_bfloat16("the network is in float64")
+    elif not has_bfloat16(net.device):
+        _warn_of_no_bfloat16("this processor has no instructions for it")
+    elif native.kernels(net.device) is None:
+        _warn_of_no_bfloat16("the reference implementation runs in place of the kernels")
+    else:
+        return True
+    return False
 
 
 def _generators(net: Network) -> list[torch.Generator]:
@@ -105,6 +128,7 @@ def fit(
     covariance: str = "auto",
     class_weight: Any = None,
     sample_weight: Any = None,
+    precision: str = "float32",
 ) -> History:
     """Trains a stochastic network in place: Adam on a PAC-Bayes bound, with one cycle of the rate.
 
@@ -155,6 +179,7 @@ def fit(
     if lr is None:  # a step should move a mean by a small part of its deviation
         lr = 0.01 * float(network.head.output.weight.prior_std)
     rates = checks.positive("lr", lr), checks.positive("output_lr_factor", output_lr_factor)
+    bfloat16 = _uses_bfloat16(network, precision)
     points, generators = checks.integer("points", points), _generators(network)
 
     with torch.random.fork_rng([generator.device for generator in generators[1:]]):
@@ -168,7 +193,7 @@ def fit(
             name, choices = "invkl" if objective is None else objective, network.prior.choices
             bound = Objective(name, examples=len(examples), delta=delta, prior_choices=choices)
         objective = None if objective is None else bound.to(network.device)
-        step = TrainingStep(net, objective, *rates, points, covariance)
+        step = TrainingStep(net, objective, *rates, points, covariance, bfloat16)
         ranks = step.replicas.ranks if network.shards.group is None else network.shards
         if ranks.group is not None:
             if batches.loader is not None:
@@ -192,6 +217,7 @@ def fit(
                 warmup_epochs,
                 points,
                 seed,
+                *([] if precision == "float32" else [precision]),
             ]
             trained = nn.ModuleList([network, bound])
             saved = Checkpoint(checkpoint, trained, step, batches, settings, repeatable)

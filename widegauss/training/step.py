@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss._utils.precision import bfloat16_products
 from widegauss._utils.ranks import Ranks
 from widegauss.nn.head_sampling import one_vector_each
 from widegauss.nn.network import Network, as_network
@@ -90,8 +91,15 @@ class Replicas:
         return [self.ranks.sum(t, gain=self.ranks.size) for t in padded]
 
 
+PRECISIONS = ("float32", "bfloat16")
 COVARIANCES = ("auto", "full", "diagonal")
 _MOST_CLASSES_IN_FULL = 16  # past this, the full form costs much more and certifies no better
+
+
+def chosen_covariance(covariance: str, classes: int) -> str:
+    if checks.choice("covariance", covariance, COVARIANCES) != "auto":
+        return covariance
+    return "diagonal" if classes > _MOST_CLASSES_IN_FULL else "full"
 
 
 class TrainingStep:
@@ -105,20 +113,28 @@ class TrainingStep:
         output_lr_factor: float,
         points: int,
         covariance: str = "auto",
+        bfloat16: bool = False,
     ) -> None:
         self.replicas, self.objective = Replicas(net), objective
         self.network = self.replicas.network
         self.optimiser = Optimiser(self.network, objective, lr, output_lr_factor)
         self.risks = {name: risk(points) for name, risk in RISKS.items()}
-        if checks.choice("covariance", covariance, COVARIANCES) == "auto":
-            many = self.network.out_features > _MOST_CLASSES_IN_FULL
-            covariance = "diagonal" if many else "full"
-        self.covariance = covariance
+        self.covariance = chosen_covariance(covariance, self.network.out_features)
+        self.bfloat16 = bfloat16
 
     def __call__(
         self, x: Tensor, y: Tensor, risk: str, rate: float, weights: Tensor | None = None
     ) -> Tensor:
         """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's 0-1 risk."""
+        with bfloat16_products(self.bfloat16):
+            loss, error = self._loss(x, y, risk, weights)
+            self.optimiser.descend(loss, rate)
+        return error
+
+    def _loss(
+        self, x: Tensor, y: Tensor, risk: str, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What the step minimises, and the batch's 0-1 risk."""
         chosen = self.risks[risk]
         outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)
         one_vector_each(outputs[0])
@@ -129,5 +145,4 @@ class TrainingStep:
         error = loss.detach() if losses is errors else errors.detach().mean()
         if self.objective is not None:
             loss = chosen.with_kl(self.objective, loss, self.network.kl())
-        self.optimiser.descend(loss, rate)
-        return error
+        return loss, error

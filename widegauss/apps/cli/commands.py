@@ -11,7 +11,7 @@ import torch
 import typer
 
 from widegauss import native
-from widegauss.apps.cli import kernels, runs
+from widegauss.apps.cli import benchmark, kernels, runs
 from widegauss.apps.cli.recipes import built_in_recipes, read_recipe
 from widegauss.apps.cli.runs.run import usable_device
 
@@ -161,6 +161,7 @@ def export(
     print(f"Saved in {out}.")
 
 
+app.command()(benchmark.bench)
 app.command()(kernels.doctor)
 app.command()(kernels.build)
 

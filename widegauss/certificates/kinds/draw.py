@@ -33,10 +33,12 @@ from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import exact_kl, redo_prior, redo_sample
 from widegauss.data.examples import Examples, row_numbers
 from widegauss.data.unseen import sample_sketches
+from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.nn.provenance import joined
 from widegauss.nn.single import SingleNet
+from widegauss.ops.dense import linear
 
 # Which candidate is kept may be decided in any way. Most are dropped on a part of the rows.
 _ROUNDS = (12, 3, 1)  # each takes one row in so many, and keeps a quarter of the candidates
@@ -76,6 +78,18 @@ def _batches(single: SingleNet, examples: Examples) -> Iterator[tuple[Tensor, Te
         yield single.scaled(single.place(x)), y.to(single.device)
 
 
+def _predicted(single: SingleNet, x: Tensor) -> Tensor:
+    """On the ops' products, which are faster than its own. This only helps to pick a candidate."""
+    x = x if single.body is None else run_body(single.body, x)
+    for layer in single.layers:
+        if isinstance(layer, nn.Linear):
+            x = linear(x, layer.weight, False)
+            x = x if layer.bias is None else x.add_(layer.bias)
+        else:
+            x = layer(x)
+    return x.argmax(-1)
+
+
 def best_candidate(
     single: SingleNet,
     examples: Examples,
@@ -97,7 +111,7 @@ def best_candidate(
             for done, candidate in enumerate(left, 1):
                 log_ratio = set_candidate(single, seed, candidate)
                 batches = held or _batches(single, some)
-                errors = sum(int((single.from_scaled(x).argmax(-1) != y).sum()) for x, y in batches)
+                errors = sum(int((_predicted(single, x) != y).sum()) for x, y in batches)
                 bounds[candidate] = single_draw_bound(errors * m // count, log_ratio, m, *cost)
                 report(done, "")
         left = sorted(left, key=bounds.__getitem__)[: 1 if count == m else -(-len(left) // 4)]

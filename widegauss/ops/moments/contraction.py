@@ -70,7 +70,9 @@ def diagonal_moments_backward(
     weight_std: Tensor,
     *,
     needs: Needs,
+    out: Gradients = (None, None),
 ) -> list[Any]:
+    """`out` may give room for the gradients of the weights' means and deviations."""
     needs_mean, needs_var, needs_weight, needs_std = needs
     grad_mean = grad_var = grad_weight = grad_std = None
     grad_noise = summed_like(grad_D, weight_std.shape[0])
@@ -82,11 +84,11 @@ def diagonal_moments_backward(
         grad_var = grad_second.expand_as(var).contiguous()
         product(kernels, grad_D, weight_mean, square=True, out=grad_var, add=True)
     if needs_weight:
-        grad_weight = product(kernels, grad_D.T, var, scale=2, times=weight_mean)
+        grad_weight = product(kernels, grad_D.T, var, scale=2, times=weight_mean, out=out[0])
         product(kernels, grad_M.T, mean, out=grad_weight, add=True)
     if needs_std:
         second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
-        grad_std = product(kernels, grad_noise.T, second, scale=2, times=weight_std)
+        grad_std = product(kernels, grad_noise.T, second, scale=2, times=weight_std, out=out[1])
     return [grad_mean, grad_var, grad_weight, grad_std]
 
 
@@ -157,7 +159,9 @@ def contract_backward(
     diagonal: bool,
     *,
     needs: Needs,
+    out: Gradients = (None, None),
 ) -> Gradients:
+    """Matrix products write the weights' gradients to `out`, if it is given."""
     if not uses_products(mu, weight_mean, diagonal):
         args = (grad_M, grad_Q, mu, v, weight_mean, weight_std, kind, parameter, diagonal)
         return call_backward(kernels.output_moments_backward.default, *args, needs=needs)
@@ -166,7 +170,7 @@ def contract_backward(
     grad_D = grad_Q if diagonal else grad_Q.diagonal(0, 1, 2)
     layer = (mean, var, weight_mean, weight_std if needs_std else compact(weight_std))
     grad_mean, grad_var, grad_weight, grad_std = diagonal_moments_backward(
-        kernels, grad_M, grad_D, *layer, needs=(True, True, needs_weight, needs_std)
+        kernels, grad_M, grad_D, *layer, needs=(True, True, needs_weight, needs_std), out=out
     )
     if not diagonal:
         covariance_backward(kernels, grad_Q, var, weight_mean, grad_var, grad_weight)

@@ -53,7 +53,10 @@ class FirstLayer:
 
     def __init__(self, kernels: Any, net: NetworkTensors, kept: Tensor) -> None:
         self.kernels, self.net, self.kept = kernels, net, kept
-        self.squares = summed_like(net.x * net.x, net.std0.shape[1])
+        if net.std0.shape[1] == 1:  # the inputs share a deviation
+            self.squares = torch.linalg.vector_norm(net.x, dim=1, keepdim=True).square_()
+        else:
+            self.squares = net.x * net.x
 
     def _slices(self) -> list[slice]:
         width = self.net.mean0.shape[0]
@@ -141,12 +144,12 @@ def backward(kernels: Any, grad_M: Tensor, grad_Q: Tensor, *args: Any, needs: Ne
     tile_needs = (True, needed.x or needed.std0 or needed.bias_std0, needed.mean1, needed.std1)
     for units, mu, v in layer.tiles(filling=False):
         tile = (mu, v, net.mean1[:, units], net.std1[:, units], kind, parameter, diagonal)
-        grad_mu, grad_v, grad_mean1, grad_std1 = contract_backward(
-            kernels, grad_M, grad_Q, *tile, needs=tile_needs
+        rooms = [None if t is None else t[:, units] for t in (grad.mean1, grad.std1)]
+        grad_mu, grad_v, *of_weights = contract_backward(
+            kernels, grad_M, grad_Q, *tile, needs=tile_needs, out=rooms
         )
         layer.backward(units, grad_mu, grad_v, grad)
-        if needed.mean1:
-            grad.mean1[:, units] = grad_mean1
-        if needed.std1:
-            grad.std1[:, units] = grad_std1
+        for room, found in zip(rooms, of_weights, strict=True):
+            if room is not None and found is not None and found is not room:
+                room.copy_(found)
     return grad

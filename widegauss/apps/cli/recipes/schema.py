@@ -14,7 +14,7 @@ from widegauss.certificates.certify import METHODS, check_confidence
 from widegauss.data import DATA_SETS
 from widegauss.training.objectives import OBJECTIVES
 from widegauss.training.risks import RISKS
-from widegauss.training.step import COVARIANCES
+from widegauss.training.step import COVARIANCES, PRECISIONS
 
 _KEY = "{key}"  # in a message, stands for the key's full name
 _WANTED = {
@@ -133,6 +133,7 @@ class FitKeys(Section):
     risk: Annotated[str, _by(checks.choice, options=RISKS)] | None = None
     covariance: Annotated[str, _by(checks.choice, options=COVARIANCES)] = "auto"
     class_weight: Annotated[Any, _by(_class_weight)] = None
+    precision: Annotated[str, _by(checks.choice, options=PRECISIONS)] = "float32"
 
 
 class PriorKeys(FitKeys):
@@ -199,6 +200,7 @@ _NOT_FOR_TABLES = {
     "model.bias",
     "model.prior_mean_scale",
     "fit.jitter",
+    "fit.precision",
     *(
         f"learned_prior.{key}"
         for key in PriorKeys.model_fields

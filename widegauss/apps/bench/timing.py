@@ -1,19 +1,12 @@
-"""Timing rivals fairly, and recording what they ran on."""
+"""Timing rivals fairly."""
 
 import gc
-import json
-import os
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-
-import widegauss as wg
 
 Work = Callable[[], object]
 # A turn repeats a call for this long, so that the first call's cold cache does not set the time.
@@ -73,41 +66,3 @@ def interleaved(
             samples[name].append(seconds_per_call(work, calls[name], device))
         done += 1
     return {name: Timing.of(times) for name, times in samples.items()}
-
-
-def _processor() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return platform.processor()
-    fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
-    name = fields.get("model name", platform.machine())
-    if "cpu family" not in fields:
-        return name
-    return f"{name} (family {fields['cpu family']}, model {fields['model']})"
-
-
-def environment(device: torch.device | str = "cpu") -> dict[str, Any]:
-    """The hardware and the versions."""
-    info = wg.backend_info(device)
-    found = {
-        "processor": _processor(),
-        "cores": os.cpu_count(),
-        "threads": torch.get_num_threads(),
-        "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1),
-        "system": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}",
-        "huge_pages_for_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
-        "python": platform.python_version(),
-    }
-    kept = ("widegauss", "torch", "device", "backend", "instructions", "compiler")
-    found |= {key: info[key] for key in kept if key in info}
-    if torch.device(device).type == "cuda":
-        found["gpu"] = torch.cuda.get_device_name(device)
-    return found
-
-
-def write_json(path: Path, results: dict[str, Any], device: torch.device | str = "cpu") -> None:
-    """Writes `results` with the environment. A `Timing` becomes an object."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    record = {"environment": environment(device), **results}
-    path.write_text(json.dumps(record, indent=1, default=vars) + "\n")
