@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from widegauss.apps.bench import machine
 from widegauss.apps.bench import rivals as network_rivals
 from widegauss.apps.bench.problems import BATCH, Problem, both_ways, require_equal
 from widegauss.apps.bench.timing import Timing, Work, interleaved
+from widegauss.ops import products
 
 ACTIVATIONS = ("relu", "sin")
 
@@ -112,6 +114,22 @@ def bare_products(problem: Problem) -> Work:
     return run
 
 
+def all_products(problem: Problem) -> Work:
+    """Those of the first layer, and the nine of a diagonal Q."""
+    first, weight = bare_products(problem), problem.tensors[-2].detach().clone()
+    hidden = torch.randn(problem.batch, problem.width)
+    outputs, grad_hidden, grad_weight = hidden @ weight.T, hidden.clone(), weight.clone()
+
+    def run() -> None:
+        first()
+        for _ in range(3):
+            torch.mm(hidden, weight.T, out=outputs)
+            torch.mm(outputs, weight, out=grad_hidden)
+            torch.mm(outputs.T, hidden, out=grad_weight)
+
+    return run
+
+
 def many_inputs() -> Iterator[Row]:
     for scalar_std, activation in itertools.product((False, True), ACTIVATIONS):
         problem = Problem(16_384, 10, activation, inputs=784, scalar_std=scalar_std)
@@ -120,6 +138,36 @@ def many_inputs() -> Iterator[Row]:
         ratio = times["fused"].median / times["products"].median
         goal = 1.25 if scalar_std else 1.15
         yield Row(str(problem), "time over bare products", ratio, at_most=goal, details=times)
+
+
+def on_torch_mm(work: Work) -> Work:
+    def run() -> None:
+        with mock.patch.object(products, "_takes_packed_kernel", lambda *_, **__: False):
+            work()
+
+    return run
+
+
+def products_dominate() -> Iterator[Row]:
+    """Where every contender's time goes to matrix products. Ours are also sent to `torch.mm`."""
+    wide = Problem(65_536, 10, inputs=784, scalar_std=True)
+    goals = {wide: 2 if wg.backend_info()["instructions"] == "avx512" else 1.3}
+    for classes in (10, 1000, 10_000):
+        goals[Problem(2048, classes, inputs=512, scalar_std=True, covariance="diagonal")] = 1.2
+    for problem, goal in goals.items():
+        steps = {name: problem.step(name) for name in ("fused", "compiled")}
+        require_equal("compiled", steps["compiled"](), steps["fused"]())
+        peaks = {name: machine.peak_bytes(step, "cpu") for name, step in steps.items()}
+        works = {**steps, "on torch.mm": on_torch_mm(steps["fused"])}
+        bare = all_products if problem.covariance == "diagonal" else bare_products
+        times = interleaved(works | {"products": bare(problem)}, seconds=15)
+        over = {name: time.median / times["fused"].median for name, time in times.items()}
+        yield Row(str(problem), "speed over compiled", over["compiled"], goal, details=times)
+        yield Row(str(problem), "speed over itself on `torch.mm`", over["on torch.mm"])
+        yield Row(str(problem), "bare products' share of its time", over["products"])
+        if peaks["fused"] and peaks["compiled"]:
+            ratio = peaks["fused"] / peaks["compiled"]
+            yield Row(str(problem), "memory over compiled's", ratio, at_most=1, details=peaks)
 
 
 def probability() -> Iterator[Row]:
@@ -217,6 +265,7 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     "many-classes": lambda: faster(Problem(16_384, 100), compiled=1.3),
     "few-inputs": few_inputs,
     "many-inputs": many_inputs,
+    "products": products_dominate,
     "probability": probability,
     "memory": memory,
     "growth": growth,

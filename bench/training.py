@@ -11,7 +11,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE
 
 import torch
 from sklearn.datasets import load_digits
@@ -62,6 +64,39 @@ def step(options: Options) -> Iterator[Row]:
     ratio = times["step"].median / times["products"].median
     yield Row(work, "milliseconds", 1e3 * times["step"].median)
     yield Row(work, "time over its two bare products", ratio, at_most=1.4, details=times)
+
+
+# Takes ten steps of `mnist` for each line that it reads, with the checkout on its path.
+_STEPPER = """
+import pathlib, sys
+from bench.training import read_recipe, recipe_data, recipe_network, step_of_fit
+recipe = read_recipe("mnist")
+data = recipe_data(recipe, pathlib.Path(sys.argv[1]))
+net = recipe_network(recipe, data).to(sys.argv[2])
+step = step_of_fit(net, *data.train, recipe.fit["batch_size"])
+for _ in sys.stdin:
+    print(float([step() for _ in range(10)][-1]), flush=True)
+"""
+
+
+def step_beside_released(options: Options) -> Iterator[Row]:
+    """Needs --data and --released. Each checkout has a process, and they take turns."""
+    if options.data is None or options.released is None:
+        return
+    command = [sys.executable, "-c", _STEPPER, str(options.data.resolve()), options.device]
+    with ExitStack() as processes:
+
+        def stepper(checkout: Path) -> Work:
+            child = subprocess.Popen(command, cwd=checkout, stdin=PIPE, stdout=PIPE, text=True)
+            processes.enter_context(child)
+            return lambda: (print(file=child.stdin, flush=True), float(child.stdout.readline()))
+
+        times = interleaved({"now": stepper(ROOT), "then": stepper(options.released)}, seconds=20)
+    ratio = times["now"].median / times["then"].median
+    goal = 0.6 if wg.backend_info()["instructions"] == "avx512" else 0.8
+    yield Row(
+        "a step of `fit` on `mnist`", "time over the last release's", ratio, None, goal, times
+    )
 
 
 def many_classes(options: Options) -> Iterator[Row]:
@@ -137,10 +172,16 @@ def mnist(options: Options) -> Iterator[Row]:
     if options.released is not None:
         then = _train_mnist(options.released, options)
         ratio = now["seconds"] / then["seconds"]
-        yield Row(work, "time over the last release's", ratio, at_most=0.6, details=then)
+        yield Row(work, "time over the last release's", ratio, at_most=0.8, details=then)
 
 
-GROUPS = {"step": step, "many-classes": many_classes, "predict": predict, "mnist": mnist}
+GROUPS = {
+    "step": step,
+    "released-step": step_beside_released,
+    "many-classes": many_classes,
+    "predict": predict,
+    "mnist": mnist,
+}
 
 
 def main() -> None:

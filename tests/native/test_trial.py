@@ -50,8 +50,9 @@ def raising(error):
     return outcome
 
 
-def test_the_trial_is_the_self_test():
-    assert trial._find_faults is selftest.faults
+def test_the_trial_is_the_self_test(monkeypatch):
+    monkeypatch.setattr(selftest, "faults", lambda device: [f"a fault on {device}"])
+    assert trial._find_faults(torch.device("cpu")) == ["a fault on cpu"]
 
 
 def test_the_library_serves_the_trial_alone_and_no_mode_reaches_it(bench, monkeypatch):

@@ -114,7 +114,7 @@ from widegauss.nn.conversion.stochastic import stochastic
 assert wg.export is export and wg.reference.kl_inverse is kl_inverse
 assert wg.nn.conversion.stochastic is stochastic is wg.nn.stochastic
 import widegauss.nn.heads.linear
-assert wg.nn.heads.linear is wg.ops.dense.linear
+assert wg.nn.heads.linear.LinearHead is wg.nn.LinearHead
 print(wg.nn.saving.FORMAT_VERSION, wg.cli.runs.folder.RECIPE_FILE, wg.training.step.Step.__name__)
 """
     assert python("-c", code).split()[1:] == ["recipe.toml", "TrainingStep"]

@@ -159,7 +159,7 @@ def test_moved_modules_import_under_their_old_paths():
     for old, homes in paths.HOMES.items():
         for home in homes:
             holder = importlib.import_module(f"widegauss.{home}")
-            for name in (name for name in vars(holder) if not name.startswith("_")):
+            for name in [name for name in vars(holder) if not name.startswith("_")]:
                 assert hasattr(importlib.import_module(old), name), (old, name)
     with pytest.raises(ImportError):
         from widegauss.bounds import no_such_name  # noqa: F401

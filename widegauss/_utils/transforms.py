@@ -12,13 +12,14 @@ from torch.autograd import forward_ad
 
 inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 FUNCTIONS: dict[str, Any] = {}  # the autograd.Function of each op, by its name
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float}
 
 
 def needs_dispatcher(args: Sequence[Any]) -> bool:
     """Whether a transform, a mode, a tracer or a tensor subclass must see this call of an op."""
-    if _dispatch_modes() or inside_torch_func() or torch.jit.is_tracing():
+    if _dispatch_modes() or inside_torch_func() or _is_tracing():
         return True
     return not _PLAIN_TYPES.issuperset(map(type, args)) or args[0].is_meta
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss._utils.precision import to_float64
 from widegauss.activations import quadrature
 from widegauss.activations.closed_forms import Moments
 from widegauss.activations.table import ACTIVATIONS, TABLE
@@ -134,7 +133,7 @@ class _Callable(Activation):
 
     def __call__(self, y: Tensor) -> Tensor:
         exact = self._closed_form(y)
-        return self.given(y.clone()) if exact is None else to_float64(y)  # it may work in place
+        return self.given(y.clone()) if exact is None else exact(y)  # it may work in place
 
     def moments(self, mu: Tensor, v: Tensor) -> Moments:
         exact = self._closed_form(mu)

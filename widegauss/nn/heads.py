@@ -23,7 +23,7 @@ from widegauss.nn.scalers import check_features
 from widegauss.ops import arguments
 from widegauss.ops.dense import preactivations
 from widegauss.ops.sampling import Draws
-from widegauss.reference import linear
+from widegauss.reference.linear import add_bias
 
 PerLayer = float | Sequence[float]
 
@@ -241,7 +241,7 @@ class GaussianHead(Head):
             bias_std0=bias_std,
             covariance=covariance,
         )
-        return linear.add_bias(total(M), total(Q), *self.output.bias_moments())
+        return add_bias(total(M), total(Q), *self.output.bias_moments())
 
 
 class DeepHead(Head):

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from widegauss import native
+from widegauss._utils.precision import no_autocast
+from widegauss._utils.transforms import in_forward_mode, needs_dispatcher
 from widegauss.ops._library import (
     Function,
     Gradients,
@@ -17,10 +20,12 @@ from widegauss.ops._library import (
     differentiable,
 )
 
+_BITS = [1 << i for i in range(63)]
+
 
 def _as_integer(needs: Needs) -> int:
     """As the schemas take it: bit i stands for tensor i."""
-    return sum(1 << i for i, needed in enumerate(needs) if needed)
+    return sum(compress(_BITS, needs))
 
 
 def _with_gaps(wanted: Iterable[Tensor], needs: Needs) -> tuple[Tensor | None, ...]:
@@ -90,6 +95,13 @@ class BackwardOp:
 
     def __call__(self, *args: Any, needs: Needs) -> Gradients:
         """From the results' gradients, and then the forward op's arguments."""
+        is_seen = torch.is_grad_enabled() or torch.compiler.is_compiling() or in_forward_mode()
+        if self.kernel is not None and not is_seen and not needs_dispatcher(args):
+            count, kernels = len(self.tensors), native.kernels(args[0].device)
+            if kernels is not None:  # as in `Op`, a plain eager call goes straight to the kernel
+                with no_autocast(args[0]):
+                    found = self.kernel(kernels, *args, needs=needs[:count])
+                return (*found, *[None] * (len(needs) - count))
         return call_backward(self.call, *args, needs=needs)
 
     def _needs(self, args: Sequence[Any]) -> Needs:

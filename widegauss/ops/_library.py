@@ -139,11 +139,25 @@ def differentiable(op: Op, function: type[OpFunction]) -> Function:
         overload, function.backward, setup_context=function.setup_context, lib=LIBRARY
     )
 
+    # With a separate `setup_context`, `apply` takes longer than a small kernel.
+    class Eager(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = function.forward(*args)
+            function.setup_context(ctx, args, output)
+            return output
+
+        backward = staticmethod(function.backward)
+
+    Eager._backward_cls.__name__ = f"{function.__name__}Backward"  # type: ignore[attr-defined]
+
     def call(*args: Any) -> Any:
         # torch.func needs the Function. Without it, `grad` would raise and `jvp` give zeros.
         if not torch.compiler.is_compiling():
-            if torch.is_grad_enabled() or inside_torch_func():
+            if inside_torch_func():
                 return function.apply(*args)
+            if torch.is_grad_enabled():
+                return Eager.apply(*args)
             refuse_forward_mode(name, args)
             return op(*args)
         if inside_torch_func():

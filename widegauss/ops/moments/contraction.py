@@ -76,6 +76,13 @@ def diagonal_moments_backward(
     needs_mean, needs_var, needs_weight, needs_std = needs
     grad_mean = grad_var = grad_weight = grad_std = None
     grad_noise = summed_like(grad_D, weight_std.shape[0])
+    if needs_weight:
+        grad_weight = product(kernels, grad_D.T, var, scale=2, times=weight_mean, out=out[0])
+        product(kernels, grad_M.T, mean, out=grad_weight, add=True)
+    if needs_std:
+        second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
+        grad_std = product(kernels, grad_noise.T, second, scale=2, times=weight_std, out=out[1])
+        del second
     if needs_mean or needs_var:
         grad_second = product(kernels, grad_noise, weight_std, square=True)
     if needs_mean:
@@ -83,12 +90,6 @@ def diagonal_moments_backward(
     if needs_var:
         grad_var = grad_second.expand_as(var).contiguous()
         product(kernels, grad_D, weight_mean, square=True, out=grad_var, add=True)
-    if needs_weight:
-        grad_weight = product(kernels, grad_D.T, var, scale=2, times=weight_mean, out=out[0])
-        product(kernels, grad_M.T, mean, out=grad_weight, add=True)
-    if needs_std:
-        second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
-        grad_std = product(kernels, grad_noise.T, second, scale=2, times=weight_std, out=out[1])
     return [grad_mean, grad_var, grad_weight, grad_std]
 
 
@@ -174,6 +175,7 @@ def contract_backward(
     )
     if not diagonal:
         covariance_backward(kernels, grad_Q, var, weight_mean, grad_var, grad_weight)
+    del mean, var, layer  # their memory serves for grad_mu and grad_v
     hidden = (grad_mean, grad_var, mu, v, kind, parameter, True)
     grad_mu, grad_v = call_backward(
         kernels.activation_moments_backward.default, *hidden, needs=(needs_mu, needs_v)

@@ -15,8 +15,9 @@ from widegauss.ops.moments.contraction import compact, contract, contract_backwa
 from widegauss.ops.products import empty, product
 
 KEPT_BYTES = 256 * 2**20
-# The entries in a tile of mu, or of the weights. A CPU's stay in its cache, and a GPU's fill it.
-TILE_ENTRIES = {"cpu": 2**20, "cuda": 2**24}
+# The entries in a tile of mu. A tile of the weights may have four times as many. Smaller tiles
+# would fit a CPU's cache, but lose more to the fixed cost of each tile's calls.
+TILE_ENTRIES = {"cpu": 2**21, "cuda": 2**24}
 _GRAIN = 128  # units
 
 
@@ -59,8 +60,8 @@ class FirstLayer:
             self.squares = net.x * net.x
 
     def _slices(self) -> list[slice]:
-        width = self.net.mean0.shape[0]
-        longest = TILE_ENTRIES[self.net.x.device.type] // max(*self.net.x.shape, 1)
+        width, (rows, inputs) = self.net.mean0.shape[0], self.net.x.shape
+        longest = TILE_ENTRIES[self.net.x.device.type] // max(rows, inputs // 4, 1)
         span = max(longest // _GRAIN, 1) * _GRAIN
         return [slice(first, min(first + span, width)) for first in range(0, width or 1, span)]
 
