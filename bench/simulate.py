@@ -85,19 +85,22 @@ def _timed_launches(simulator: Simulator, only: str) -> Iterator[tuple[str, floa
 def cycles(start: Start, options: argparse.Namespace) -> Iterator[Row]:
     """In float32, on one multiprocessor, with two blocks wanted."""
 
-    def measure(**choice: Path) -> Iterator[tuple[str, float, list[Launch]]]:
+    def measure(**choice: Path) -> dict[str, tuple[float, list[Launch]]]:
+        """One simulator at a time: an idle one keeps a core busy."""
         settings = [LOWEST_LATENCY] if options.lowest_latency else []
         with closing(start(*settings, wanted_blocks=2, **choice)) as simulator:
-            yield from _timed_launches(simulator, options.only)
+            return {
+                name: (goal, ran) for name, goal, ran in _timed_launches(simulator, options.only)
+            }
 
     released = options.released and measure(sources=options.released.resolve() / "csrc")
-    for name, target, launches in measure():
+    for name, (target, launches) in measure().items():
         total = sum(launch.cycles for launch in launches)
         yield Row(name, "simulated cycles", total, details={"kernels": launches})
         for figure in ("instructions", "registers", "spilled_bytes"):
             yield Row(name, figure.replace("_", " "), getattr(launches[0], figure))
         if released:
-            then = next(released)[2]
+            _, then = released[name]
             ratio = total / sum(launch.cycles for launch in then)
             yield Row(name, "over the released cycles", ratio, None, target, {"kernels": then})
 

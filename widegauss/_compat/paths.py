@@ -150,7 +150,7 @@ class _Forwarder(Loader):
         else:
             package, _, name = module.__name__.rpartition(".")
             parent = sys.modules[package]
-            if name in vars(parent) or name in vars(parent).get("__all__", ()):
+            if name in vars(parent) or name in getattr(parent, "__all__", ()):
                 parent.__class__ = _KeepsNames
         _forward(module)
 

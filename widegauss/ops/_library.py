@@ -149,7 +149,7 @@ def differentiable(op: Op, function: type[OpFunction]) -> Function:
 
         backward = staticmethod(function.backward)
 
-    Eager._backward_cls.__name__ = f"{function.__name__}Backward"  # type: ignore[attr-defined]
+    Eager._backward_cls.__name__ = f"{function.__name__}Backward"
 
     def call(*args: Any) -> Any:
         # torch.func needs the Function. Without it, `grad` would raise and `jvp` give zeros.
