@@ -1,4 +1,4 @@
-"""The kinds of GPU, and the code that runs on each. Gpus are numbers: 90 stands for sm_90."""
+"""The kinds of GPU, and the code that runs on each. GPUs are numbers: 90 stands for sm_90."""
 
 import os
 import re
