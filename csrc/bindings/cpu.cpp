@@ -135,7 +135,7 @@ struct CheckedResponses {
 
   CheckedResponses(const Tensor& variance, const std::optional<Tensor>& slope, const Tensor& G,
                    bool diagonal, const std::optional<Tensor>& gated_tensor)
-      : response(G.contiguous()) {
+      : response(G.dim() && G.stride(-1) == 1 ? G : G.contiguous()) {
     expect_matrix("variance", variance);
     TORCH_CHECK_VALUE(G.dim() >= 2, "response must have rows and columns");
     TORCH_CHECK_VALUE(bool(slope) == bool(gated_tensor), "slope and gated go together");
@@ -146,7 +146,16 @@ struct CheckedResponses {
       expect("slope", *slope, {rows, units}, variance);
       gated = dense_output<T>("gated", *gated_tensor, {rows * q, units}, variance);
     }
-    in = {view<T>(variance), view<T>(slope), input<T>(response), rows, q, units, shared, diagonal};
+    in = {view<T>(variance),
+          view<T>(slope),
+          input<T>(response),
+          shared ? 0 : response.stride(0),
+          response.stride(-2),
+          rows,
+          q,
+          units,
+          shared,
+          diagonal};
     gram_shape = diagonal ? std::vector{rows, q} : std::vector{rows, q, q};
   }
 };

@@ -44,6 +44,7 @@ template <class T>
 struct Responses {
   View<T> variance, slope;  // [rows, units]
   const T* response;
+  Index row_stride, output_stride;  // of G, whose units are dense
   Index rows, outputs, units;
   bool shared, diagonal;
 };

@@ -19,8 +19,8 @@ struct ResponseTile {
 
   void load(const Responses<T>& in, Index row, Index unit) {
     count = std::min(kSpan, in.units - unit), width = padded<T>(count);
-    const T* own = in.response + (in.shared ? 0 : row * in.outputs * in.units);
-    gather<T>({own, in.units, 1}, 0, in.outputs, unit, count, response);
+    const View<T> own{in.response + row * in.row_stride, in.output_stride, 1};
+    gather(own, 0, in.outputs, unit, count, response);
     gather(in.variance, row, 1, unit, count, variance);
     if (in.slope.data) gather(in.slope, row, 1, unit, count, slope);
   }

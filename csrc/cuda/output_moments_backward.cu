@@ -1,7 +1,7 @@
 // All four gradients in one pass over `mean` and `var`, whose moments are made again. With G the
 // gradient of Q plus its transpose, a unit with weights N(a, b^2) has t = G a, and then
-//   by E[phi] = grad_M . a     by Var[phi] = t . a / 2     by E[phi^2] = diag(G) . b^2 / 2
-//   by a = grad_M E[phi] + t Var[phi]     by b = diag(G) b E[phi^2]     (summed over the rows)
+//   grad E[phi] = grad_M . a     grad Var[phi] = t . a / 2     grad E[phi^2] = diag(G) . b^2 / 2
+//   grad a = grad_M E[phi] + t Var[phi]     grad b = diag(G) b E[phi^2]     (summed over the rows)
 // Both kernels cut the rows into slices, and leave each slice's part of the last two for
 // `sum_slices`.
 //

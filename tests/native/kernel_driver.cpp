@@ -64,7 +64,7 @@ struct Driver {
     kernels.total_gaussian_kl(&tensor, 1, result(1));
     const Pair<T> units = two(kRows * kUnits);
     kernels.layer_moments(hidden, {units.first, units.second, result(kRows * kUnits)});
-    kernels.weighted_gram({hidden.var, {}, top.mean.data, kRows, q, kUnits, true, false},
+    kernels.weighted_gram({hidden.var, {}, top.mean.data, 0, kUnits, kRows, q, kUnits, true, false},
                           result(kRows * q * q), nullptr);
   }
 

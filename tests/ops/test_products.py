@@ -125,7 +125,7 @@ def test_the_downward_pass_matches_the_reference(
 ):
     threads(3), monkeypatch.setattr(descent, "_TILE", 1)
     draw = Random(device, dtype)
-    G = draw.normal(q, units) if shared else draw.normal(rows, units, q).mT
+    G = draw.normal(units, q).T if shared else draw.normal(q, rows, units).transpose(0, 1)
     inputs = [draw.positive(rows, units), draw.normal(units, rows).T, G, draw.normal(units, 9)]
 
     def both(module):

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from widegauss.activations import resolve
 from widegauss.ops.descent import weighted_gram
-from widegauss.ops.moments.output import output_moments_op
 from widegauss.propagation.graph import Graph, Tap
 from widegauss.propagation.layout import ExamplesMixed, Layout, Probe
 from widegauss.propagation.operands import Parameter, Weight, total
@@ -22,8 +20,6 @@ from widegauss.propagation.uses import ElementwiseUse, Use
 
 DIAGONAL_OUTPUTS = 16  # go down at once, where Q is diagonal and so needs no pairs of them
 _CPU_TILE, _GPU_TILE = 2**20, 2**27  # elements of a Jacobian at once; the CPU's stays in cache
-_FUSED_FROM = 2**12  # sources in one example, from which one call of the kernel for each pays
-_IDENTITY = resolve("identity").kind
 
 
 class _Reached(NamedTuple):
@@ -37,21 +33,6 @@ class _Reached(NamedTuple):
 def _tiles(rows: int, size: int, like: Tensor) -> Iterator[slice]:
     step = max(1, (_CPU_TILE if like.is_cpu else _GPU_TILE) // max(size, 1))
     return (slice(first, first + step) for first in range(0, rows, step))
-
-
-def _gram(variance: Tensor, J: Tensor, diagonal: bool) -> Tensor:
-    """J diag(variance) J^T, or its diagonal, for J [examples, outputs, n]."""
-    if not J.is_cpu or J.shape[2] < _FUSED_FROM:
-        return weighted_gram(variance, J, diagonal)
-    # This is the Q of a dense layer whose weights are J.
-    mean, std = J.new_zeros(1, J.shape[2]), J.new_zeros(()).expand(J.shape[1:])
-    pairs = zip(variance.split(1), J, strict=True)
-    return torch.cat(
-        [
-            output_moments_op(mean, r, weight, std, _IDENTITY, 0.0, diagonal)[1]
-            for r, weight in pairs
-        ]
-    )
 
 
 def _jacobian(parameter: Parameter, uses: Sequence[_Reached], part: slice) -> tuple[Tensor, Tensor]:
@@ -92,7 +73,7 @@ class _Covariance:
         grams = []
         for part in _tiles(self.rows, size, like):
             variance, J = term(part)
-            grams.append(_gram(variance.expand(len(J), -1), J, self.diagonal))
+            grams.append(weighted_gram(variance.expand(len(J), -1), J, self.diagonal))
         self.Q = self.Q + torch.cat(grams).to(self.Q)
 
     def _add_parameter(self, parameter: Parameter, uses: Sequence[_Reached]) -> None:

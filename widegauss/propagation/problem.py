@@ -28,7 +28,7 @@ def _std(name: str, std: Std, owner: str, mean: Any) -> Tensor:
     if not isinstance(std, Tensor):
         std = checks.positive(name, std, or_zero=True)
     std = ArgumentChecker(owner, mean).broadcastable(name, std, owner, mean.shape)
-    if std.numel() and not (std.min() >= 0 and std.max() < torch.inf):
+    if std.numel() and not (std.amin() >= 0 and std.amax() < torch.inf):
         raise ValueError(f"{name} has an entry that is negative, infinite or NaN")
     return std
 
