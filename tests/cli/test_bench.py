@@ -95,6 +95,13 @@ def test_bad_flags(flag, value, message, hurried, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_rival_runs_in_16_bits(activation, dtype):
+    problem = Problem(16, 3, activation, inputs=5, batch=4, dtype=dtype)
+    assert {result.dtype for result in problem.step("eager")()} == {dtype}
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_has_a_rival_that_agrees_and_traces(activation, hurried):
     problem = Problem(16, 3, activation, inputs=5, batch=4)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from widegauss._utils.precision import widened
 from widegauss.activations import resolve
 
 Moments = tuple[Tensor, Tensor]
@@ -19,8 +20,9 @@ Covariance = Callable[[Tensor, Tensor], Tensor]
 def activation_moments(mu: Tensor, v: Tensor, activation: str) -> Moments:
     """E[phi] and E[phi^2]. For other activations than relu and sin, by the reference's formulas."""
     if activation not in ("relu", "sin"):
-        mean, variance, _ = resolve(activation).moments(*torch.broadcast_tensors(mu, v))
-        return mean, variance + mean * mean
+        moments = torch.broadcast_tensors(mu.to(widened(mu.dtype)), v.to(widened(v.dtype)))
+        mean, variance, _ = resolve(activation).moments(*moments)
+        return mean.to(mu.dtype), (variance + mean * mean).to(mu.dtype)
     if activation == "sin":
         damp, sin = torch.exp(-0.5 * v), torch.sin(mu)
         fourth = damp.square().square()

@@ -64,8 +64,8 @@ def _warm_steps(problem: Problem, names: Sequence[str]) -> tuple[dict[str, Step]
             else:
                 step()
             steps[name] = step
-        except (RuntimeError, AssertionError, MemoryError) as error:
-            reasons[name] = f"it cannot run: {str(error).strip().splitlines()[0]}"
+        except Exception as error:  # a compiler's may be of any type
+            reasons[name] = f"it cannot run: {(str(error).strip() or repr(error)).splitlines()[0]}"
     return steps, reasons
 
 

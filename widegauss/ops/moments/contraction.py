@@ -17,7 +17,7 @@ from widegauss.ops.products import empty, product
 
 # From this many outputs on, Q comes from matrix products. The CPU's figures are measured: its
 # kernel does half the arithmetic of a full product, and stays ahead.
-DIAGONAL_OUTPUTS = {"cpu": 256, "cuda": 32}
+DIAGONAL_OUTPUTS = {"cpu": 144, "cuda": 32}
 FULL_OUTPUTS = {"cpu": math.inf, "cuda": 64}
 
 
@@ -50,7 +50,6 @@ def diagonal_moments(
     kernels: Any, mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The means M and variances D of a dense layer's outputs."""
-    var = torch.threshold(var, -torch.finfo(var.dtype).tiny, math.nan)  # NaN where negative
     second = summed_like(torch.addcmul(var, mean, mean), weight_std.shape[1])
     D = product(kernels, var, weight_mean.T, square=True)
     if weight_std.shape[0] == 1:

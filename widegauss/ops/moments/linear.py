@@ -1,7 +1,9 @@
 """The moments of a dense layer."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from widegauss.activations import resolve
@@ -20,12 +22,18 @@ from widegauss.reference import linear as reference
 
 _IDENTITY = resolve("identity").kind
 
+
+def _kernel(kernels: Any, mean: Tensor, var: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+    var = torch.threshold(var, -torch.finfo(var.dtype).tiny, math.nan)  # NaN where negative
+    return diagonal_moments(kernels, mean, var, *weights)
+
+
 _op = Op(
     "linear_moments(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std)"
     " -> (Tensor, Tensor)",
     reference=reference.linear_moments,
     fake=lambda mean, var, weight_mean, _: fake_moments(mean.shape[0], weight_mean, diagonal=True),
-    kernel=diagonal_moments,
+    kernel=_kernel,
     batched=["mean", "var"],
 )
 _backward_op = BackwardOp(_op, results=2, kernel=diagonal_moments_backward)

@@ -92,7 +92,7 @@ def network_moments(draw: Inputs) -> Calls:
 @checks(moments.linear_moments, plain.linear_moments)
 def linear_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(9, 301, 3))
-    yield Call(*draw.layer(53, 601, 37))  # large enough for the CPU's packed product
+    yield Call(*draw.layer(23, 401, 147))  # large enough for the CPU's packed product
 
 
 @checks(fused_layer, layer_moments_for(False))
