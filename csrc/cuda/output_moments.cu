@@ -40,8 +40,9 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
   for (int first = 0; first < length; first += kTileUnits) {
     tile.fill(p.weights, 0, block.begin + first, block.end);
     __syncthreads();  // the tile is full
+    const int stop = smaller(mine - first, kTileUnits);
     WG_ROLLED
-    for (int j = lane * N; j < kTileUnits && first + j < mine; j += lanes * N) {
+    for (int j = lane * N; j < stop; j += lanes * N) {
       Spread<T> spreads[N];
       take_moments<Outputs>(p.in, reader, spreads, 0, lanes * N, count_at(first + j + lanes * N));
       WG_FOR(u, N) {
