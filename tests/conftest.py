@@ -10,7 +10,7 @@ os.environ.setdefault("WIDEGAUSS_BACKEND", "native")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--toolchain", action="store_true", help="also run the tests that compile the kernels again"
+        "--toolchain", action="store_true", help="also run the slow builds and examples"
     )
 
 

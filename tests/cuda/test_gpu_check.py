@@ -1,5 +1,6 @@
 import time
 
+import pytest
 from processes import python
 
 from bench import gpu_check
@@ -20,6 +21,7 @@ def test_its_steps_need_no_pydantic_or_webencodings(tmp_path):
     assert "ok: " in python("-c", BARE, cwd=tmp_path)
 
 
+@pytest.mark.toolchain  # the CPU kernels compile again, into an empty cache
 def test_a_failed_build_is_reported_as_one(tmp_path, monkeypatch):
     monkeypatch.setenv("WIDEGAUSS_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))

@@ -51,12 +51,14 @@ def test_the_api_page_lists_each_functions_real_arguments():
         assert re.findall(r"(?:^|, )\**([A-Za-z_]\w*)", listed[name]) == list(real), name
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize("script", ["data_parallel.py", "sharded_width.py"])
 def test_distributed_example(script, tmp_path):
     assert "With confidence 96.5%" in torchrun(2, ROOT / "examples" / script, cwd=tmp_path)
     assert wg.load(next(tmp_path.glob("*.safetensors"))).kl() > 0
 
 
+@pytest.mark.toolchain
 @pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs the examples extra")
 def test_pretrained_backbone_example(tmp_path):
     output = python(ROOT / "examples" / "pretrained_backbone.py", cwd=tmp_path)

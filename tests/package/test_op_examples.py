@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from processes import ROOT, python
 
 
@@ -17,6 +18,7 @@ def test_the_regression_fits_and_its_intervals_cover():
     assert 0.93 < figures(output, "Coverage")[0] < 0.99
 
 
+@pytest.mark.toolchain
 def test_the_convolutional_network_learns_and_predicts_its_own_error():
     output = python(ROOT / "examples" / "bayesian_convnet.py")
     real, predicted = figures(output, "Test error")[:2]

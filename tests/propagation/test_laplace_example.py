@@ -1,6 +1,8 @@
+import pytest
 from processes import ROOT, python
 
 
+@pytest.mark.toolchain
 def test_the_posterior_improves_the_log_loss_as_sampling_it_does():
     *_, plain, propagated, _, sampled, _ = (
         line.split() for line in python(ROOT / "examples" / "laplace_classifier.py").splitlines()
