@@ -8,6 +8,11 @@
 // would lose its digits, and the rule runs evenly over the t that make an error. The slopes are
 // the same rule's for the integrand's derivatives.
 //
+// A rival with much less noise than the label makes a step of width 1 / b. Every such step lies
+// within a few of its own widths of the left end, since the integrand is zero left of it. So a
+// "steep" example has more nodes, whose distances from that end grow geometrically at first and
+// evenly later, and these resolve steps of all widths at once.
+//
 // A Team spreads one example's classes over lanes. It has
 //   V                       what one caller holds: a vector, or a number
 //   each(f)                 calls f(k) for this caller's classes, V's worth at a time
@@ -28,6 +33,16 @@ inline constexpr double kSupportDrop = 16;
 inline constexpr double kRareError = 0.01;
 inline constexpr double kFarScore = 1e15;
 inline constexpr int kModeSteps = 12, kLeftSteps = 5, kRightSteps = 2;
+// An example is steep if some b is above kSteep. A rival's deviation is raised to keep its b
+// below kSteepest, which moves P by less than 1e-4.
+inline constexpr double kSteep = 4, kSteepest = 16384;
+// A steep example's slopes by D cancel to one part in b, so it takes a wider support, and
+// kSteepEffort times the nodes, of at least kSteepPoints.
+inline constexpr double kSteepDrop = 22;
+inline constexpr int kSteepPoints = 32, kSteepEffort = 4;
+// Its nodes lie at start + unit * softplus(u), for even u up to kEvenSpan. They begin kFirstOffset
+// of the integrand's local width from the start.
+inline constexpr double kFirstOffset = 0.1, kEvenSpan = 6;
 inline constexpr int kDiagonalArrays = 5;
 
 template <class T, class Team>
@@ -40,10 +55,24 @@ class DiagonalExample {
   // One entry for each class. A class that is no rival has a = kFarScore and b = 0.
   T *a_, *b_, *hazard_, *mean_hazard_, *mean_hazard_t_;
   T sigma_y_ = 0, least_sigma_ = 0;
+  bool rare_ = false, steep_ = false;
+  // `a_` holds a + b * origin_, and every t below is measured from there. Near a steep example's
+  // step, a + b t would otherwise cancel to rounding.
+  double origin_ = 0;
 
+  struct Range {
+    double start, end;
+  };
+
+  // The midpoint rule over u in (0, 1), for the nodes t(u).
   struct Rule {
-    double start, length;
-    bool graded;
+    Index points;
+    double start, unit;
+    double first;  // a steep example's argument of softplus at u = 0
+  };
+
+  struct Node {
+    double t, slope;  // t(u), and its derivative
   };
 
   // The log of the integrand, but for a constant, with its slope and minus its second derivative.
@@ -80,8 +109,7 @@ class DiagonalExample {
   // Fills a and b. False if a rival with no noise is level with a label that has none, or ahead.
   WG_INLINE bool prepare() {
     sigma_y_ = sqrt(D_[y_]);
-    // The nodes could not follow a steeper step.
-    least_sigma_ = sigma_y_ / T(in_.points < 32 ? 32 : in_.points);
+    least_sigma_ = sigma_y_ / T(kSteepest);
     const V own_mean = V(M_[y_]), far = V(kFarScore);
     const double certain_winners = sum([&](Index k) {
       const V gap = own_mean - team_.read(M_, k, y_, T(-INFINITY));
@@ -95,7 +123,16 @@ class DiagonalExample {
     return certain_winners == 0;
   }
 
-  WG_INLINE Shape shape_at(double t) const {
+  // Moves the origin to about t, and returns how far it moved.
+  WG_INLINE double move_origin(double t) {
+    const T shift = T(t);
+    team_.each([&](Index k) { team_.store(a_ + k, a(k) + b(k) * V(shift)); });
+    origin_ += shift;
+    return shift;
+  }
+
+  // With `density` 0, the integrand lacks its factor d(t).
+  WG_INLINE Shape shape_at(double t, double density = 1) const {
     V height = V(0), slope = V(0), curvature = V(0);
     team_.each([&](Index k) {
       const V z = a(k) + b(k) * V(t);
@@ -105,7 +142,27 @@ class DiagonalExample {
       slope = slope + b(k) * mass.slope;
       curvature = curvature + b(k) * b(k) * bend;
     });
-    return {team_.sum(height) - 0.5 * t * t, team_.sum(slope) - t, team_.sum(curvature) + 1};
+    const double own = density * (origin_ + t);
+    return {team_.sum(height) - 0.5 * own * own, team_.sum(slope) - own,
+            team_.sum(curvature) + density};
+  }
+
+  WG_INLINE double drop() const { return steep_ ? kSteepDrop : kSupportDrop; }
+  WG_INLINE int steps(int gentle) const { return steep_ ? 2 * gentle : gentle; }
+
+  // The first point from t on where the integrand is at most `drop` nats below `top`.
+  WG_INLINE double left_end(double t, double top, double density) const {
+    const V radius = V(sqrt(2 * (drop() - top)));
+    const auto wall = [&](Index k) {
+      return select(b(k) > V(0), -(radius + a(k)) / b(k), V(-INFINITY));
+    };
+    t = at_least(t, highest(wall));
+    for (int i = 0; i < steps(kLeftSteps); ++i) {  // on the fall's root, which is nearly straight
+      const Shape at = shape_at(t, density);
+      const double fallen = top - at.height;
+      if (fallen > drop() && at.slope > 0) t += 2 * (fallen - sqrt(fallen * drop())) / at.slope;
+    }
+    return t;
   }
 
   // How many of its deviations the margin over rival k lies above zero.
@@ -113,71 +170,85 @@ class DiagonalExample {
 
   // In the plane of t and its own noise, a rival wins beyond a line. The rule covers the part of
   // each such half plane that lies inside a circle.
-  WG_INLINE Rule over_errors() const {
+  WG_INLINE Range over_errors() const {
     const double nearest = at_most(-highest([&](Index k) { return -margin(k); }), double(kFarTail));
-    const double radius = sqrt(nearest * nearest + 2 * kSupportDrop);
+    const double radius = sqrt(nearest * nearest + 2 * drop());
     const double end = highest([&](Index k) {
       const V z = at_most(margin(k), V(radius));
       const V chord = sqrt((V(radius) - z) * (V(radius) + z));
       const V reach = (chord - z * b(k)) / sqrt(V(1) + b(k) * b(k));
       return select(z < V(radius), reach, V(-radius));
     });
-    return {-radius, at_least(end + radius, 1.0), false};
+    const double start = steep_ ? left_end(-radius, 0, 0) : -radius;
+    return {start, at_least(end, start + 1)};
   }
 
   // The slope is convex, so Newton's method climbs to the mode from the left. The curvature falls
   // from left to right, which brackets both ends: far in the tail, rounding is all that their
   // steps see.
-  WG_INLINE Rule over_support() const {
+  WG_INLINE Range over_support() {
     const auto lone_mode = [&](Index k) { return -a(k) * b(k) / (V(1) + b(k) * b(k)); };
     double mode = at_least(highest(lone_mode), 0.0);
+    if (steep_) mode -= move_origin(mode);
     Shape top{};
-    for (int i = 0; i <= kModeSteps; ++i) {
+    for (int i = 0; i <= steps(kModeSteps); ++i) {
       if (i > 0) mode += top.slope / top.curvature;
       top = shape_at(mode);
     }
-    const double widest = sqrt(2 * kSupportDrop), width = widest / sqrt(top.curvature);
-
-    const double radius = sqrt(2 * (kSupportDrop - top.height));
-    const double wall = highest(
-        [&](Index k) { return select(b(k) > V(0), -(V(radius) + a(k)) / b(k), V(-INFINITY)); });
-    double left = at_least(at_most(mode - wall, width), 0.0);
-    for (int i = 0; i < kLeftSteps; ++i) {  // on the root of the drop, which is nearly straight
-      const Shape at = shape_at(mode - left);
-      const double drop = top.height - at.height;
-      if (drop > kSupportDrop && at.slope > 0)
-        left = at_least(left - 2 * (drop - sqrt(drop * kSupportDrop)) / at.slope, 0.0);
-    }
+    const double widest = sqrt(2 * drop()), width = widest / sqrt(top.curvature);
 
     double right = width;
     for (int i = 0; i < kRightSteps; ++i) {
       const Shape at = shape_at(mode + right);
-      if (at.slope < 0) right += (top.height - at.height - kSupportDrop) / at.slope;
+      if (at.slope < 0) right += (top.height - at.height - drop()) / at.slope;
       right = at_most(at_least(right, width), widest);
     }
-    return {mode - left, left + right, true};
+    return {at_most(left_end(mode - width, top.height, 1), mode), mode + right};
+  }
+
+  WG_INLINE Rule choose_rule() {
+    rare_ = sum([&](Index k) { return normal_cdf(-margin(k)); }) < kRareError;
+    steep_ = highest([&](Index k) { return b(k); }) > kSteep;
+    const Range range = rare_ ? over_errors() : over_support();
+    const double length = range.end - range.start;
+    if (!steep_) return {in_.points, range.start, length, 0};
+    const double start = range.start - move_origin(range.start);
+    const double finest = kFirstOffset / sqrt(shape_at(start).curvature);
+    const double unit = at_least(length / kEvenSpan, finest);
+    const Index points = in_.points < kSteepPoints ? kSteepPoints : in_.points;
+    return {kSteepEffort * points, start, unit, log(finest / unit)};
+  }
+
+  WG_INLINE Node node_at(const Rule& rule, double u) const {
+    if (steep_) {
+      const double span = kEvenSpan - rule.first, power = exp(rule.first + span * u);
+      return {rule.start + rule.unit * log_one_plus(power), rule.unit * span * power / (1 + power)};
+    }
+    if (rare_) return {rule.start + rule.unit * u, rule.unit};
+    return {rule.start + rule.unit * (u * u), rule.unit * 2 * u};
   }
 
   // log P. With `slopes`, it leaves the means of each hazard, and of t times it, under the
   // integrand, and `scale` turns them from sums to those means.
   WG_INLINE double integrate(const Rule& rule, bool slopes, double& scale) const {
-    double misses = 0, scaled = 0, peak = -INFINITY;
+    // Left of a steep example's nodes, a rival is sure to win.
+    double misses = steep_ ? normal_cdf(origin_ + node_at(rule, 0).t) : 0;
+    double scaled = 0, peak = -INFINITY;
     team_.each([&](Index k) {
       team_.store(mean_hazard_ + k, V(0));
       team_.store(mean_hazard_t_ + k, V(0));
     });
-    const double step = 1 / double(in_.points);
-    for (Index node = 0; node < in_.points; ++node) {
-      const double u = (double(node) + 0.5) * step;
-      const double t = rule.start + rule.length * (rule.graded ? u * u : u);
-      const double dt = rule.length * step * (rule.graded ? 2 * u : 1);
+    const double step = 1 / double(rule.points);
+    for (Index i = 0; i < rule.points; ++i) {
+      const Node node = node_at(rule, (double(i) + 0.5) * step);
+      const double t = node.t;
       const double log_product = sum([&](Index k) {
         const LogCdf<V> mass = normal_log_cdf(a(k) + b(k) * V(t));
         team_.store(hazard_ + k, mass.slope);
         return mass.value;
       });
-      const double log_mass = log(dt) - 0.5 * t * t - kLogSqrt2Pi;
-      if (!rule.graded) misses -= exp(log_mass) * expm1(log_product);
+      const double log_mass = log(node.slope * step) - 0.5 * square(origin_ + t) - kLogSqrt2Pi;
+      if (rare_) misses -= exp(log_mass) * expm1(log_product);
       // Sums are kept over e^peak, the largest weight so far.
       const double log_weight = log_mass + log_product, fall = exp(-abs(log_weight - peak));
       const double shrink = log_weight > peak ? fall : 1, weight = log_weight > peak ? 1 : fall;
@@ -190,8 +261,8 @@ class DiagonalExample {
         team_.store(mean_hazard_t_ + k, V(shrink) * team_.load(mean_hazard_t_ + k) + V(t) * share);
       });
     }
-    const double log_p = rule.graded ? at_most(peak + log(scaled), 0.0) : log_one_plus(-misses);
-    scale = rule.graded ? 1 / scaled : exp(peak - log_p);
+    const double log_p = rare_ ? log_one_plus(-misses) : at_most(peak + log(scaled), 0.0);
+    scale = rare_ ? exp(peak - log_p) : 1 / scaled;
     return log_p;
   }
 
@@ -207,7 +278,7 @@ class DiagonalExample {
       team_.write(grad_M, k, -grad_a * inverse);
       team_.write(grad_D, k, select(own > V(least_sigma_), grad_variance, V(0)));
       grad_own_mean = grad_own_mean + grad_a * inverse;
-      grad_own_sigma = grad_own_sigma + grad_b * inverse;
+      grad_own_sigma = grad_own_sigma + (grad_b + V(origin_) * grad_a) * inverse;
     });
     const double mean_total = team_.sum(grad_own_mean), sigma_total = team_.sum(grad_own_sigma);
     if (!team_.owns(y_)) return;
@@ -247,8 +318,7 @@ class DiagonalExample {
       if (grad_M) fill_slopes(T(0), grad_M, grad_D);
       return in_.log_correct ? T(-INFINITY) : T(1);
     }
-    const double union_bound = sum([&](Index k) { return normal_cdf(-margin(k)); });
-    const Rule rule = union_bound < kRareError ? over_errors() : over_support();
+    const Rule rule = choose_rule();
     double scale;
     const double log_p = integrate(rule, grad_M != nullptr, scale);
     if (grad_M) write_slopes(in_.log_correct ? scale : -exp(log_p) * scale, grad_M, grad_D);

@@ -204,10 +204,11 @@ def factored_error_probability(compare, draw, rows, classes, points, log_correct
 
 # Rows, classes, points, and the label's lead. Above 128 classes a block has eight warps.
 @case((5, 3, 32, 0), (3, 37, 9, 3), (3, 5, 32, 12), (2, 5, 32, -8), (3, 300, 8, 5))
-def diagonal_error_probability(compare, draw, rows, classes, points, lead):
+def diagonal_error_probability(compare, draw, rows, classes, points, lead, own_variance=1):
     M, D = draw.gaussians(rows, classes)
     target = torch.arange(rows) * 97 % classes
     M[torch.arange(rows), target] += lead
+    D[torch.arange(rows), target] += own_variance - 1
     errors = []
     for log_correct in (False, True) if lead >= 0 else (True,):
         exact = with_slopes(REFERENCES[log_correct], M, D + 1, target, points=points)
@@ -215,6 +216,11 @@ def diagonal_error_probability(compare, draw, rows, classes, points, lead):
         found = compare._call(*args, False) + compare._call(*args, True)
         errors.append(relative_error(found, [exact[0], *exact]))
     return max(errors)
+
+
+@case((3, 5, 0), (2, 37, 40), (2, 5, -30), (1, 130, 5))
+def diagonal_error_probability_with_quiet_rivals(compare, draw, rows, classes, lead):
+    return diagonal_error_probability(compare, draw, rows, classes, 16, lead, own_variance=100)
 
 
 @case((1,), (300,))

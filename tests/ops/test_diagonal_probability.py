@@ -80,11 +80,53 @@ def test_far_behind(ops, lead, own, classes, dtype, device):
     assert grad_D.isfinite().all()
 
 
+def log_correct_among_groups(lead, groups):
+    """For a label N(lead, 1), and rivals in groups of (count, mean, deviation)."""
+    count, mean, sigma = np.array(groups).T
+    steps = (mean[:, None] - lead + sigma[:, None] * np.arange(-8, 9)).ravel()
+    edges = np.unique(np.concatenate([np.arange(-15, steps.max() + 9, 0.02), steps]))
+    x, w = np.polynomial.legendre.leggauss(12)
+    half = np.diff(edges)[:, None] / 2
+    t, dt = (edges[:-1, None] + half * (1 + x)).ravel(), (half * w).ravel()
+    mass = dt * np.exp(-t * t / 2) / math.sqrt(2 * math.pi)
+    log_wins = special.log_ndtr((lead + t[:, None] - mean) / sigma) @ count
+    error = -mass @ np.expm1(log_wins)
+    return math.log1p(-error) if error < 0.5 else math.log(mass @ np.exp(log_wins))
+
+
+@both
+@every_dtype
+@pytest.mark.parametrize("lead", [-6, 0, 2, 6])
+@pytest.mark.parametrize(
+    "groups",
+    [[(9, 0, 0.1)], [(999, 0, 2**-13)], [(1, 0, 2**-10), (30, -0.25, 2**-3), (2, -4, 1.5)]],
+    ids=["quiet", "nearly silent", "of every scale"],
+)
+def test_rivals_with_far_less_noise_than_the_label(ops, groups, lead, dtype, device):
+    rivals = [(mean, sigma**2) for count, mean, sigma in groups for _ in range(count)]
+    M, D = torch.tensor([(lead, 1), *rivals], dtype=dtype, device=device).T[:, None]
+    target = torch.zeros(1, dtype=torch.long, device=device)
+    M, D = leaves([M, D])
+    result = ops.log_correct_probability(M, D, target)
+    result.backward()
+    assert result.item() == pytest.approx(log_correct_among_groups(lead, groups), rel=1e-4)
+    ahead, behind = (log_correct_among_groups(lead + step, groups) for step in (1e-4, -1e-4))
+    assert M.grad[0, 0].item() == pytest.approx((ahead - behind) / 2e-4, rel=1e-3)
+    (count, mean, sigma), *others = groups
+    wider, narrower = (
+        log_correct_among_groups(lead, [(count, mean, sigma * scale**0.5), *others])
+        for scale in (1.01, 0.99)
+    )
+    by_variance = (wider - narrower) / (0.02 * sigma**2)
+    assert D.grad[0, 1 : count + 1].sum().item() == pytest.approx(by_variance, rel=1e-2)
+
+
 @every_dtype
 @pytest.mark.parametrize("lead", [-1e4, -1e7, -1e12, -1e30, 1e30])
 def test_any_finite_lead_gives_finite_results(lead, dtype, device):
     M, D, target = hard_rows(50, Random(device, dtype))
     M[:, 0] = lead
+    D[::2, 1:9] = 1e-9
     results = values_and_gradients(lambda *t: (wg.log_correct_probability(*t, target),), [M, D])
     assert all(tensor.isfinite().all() for tensor in results)
 
@@ -112,6 +154,7 @@ def test_matches_the_reference(name, rows, classes, points, dtype, device):
     M, D = random.normal(rows, classes), random.positive(rows, classes)
     target = random.labels(rows, classes)
     M[torch.arange(rows), target] += torch.linspace(-1, 9, rows).to(M)
+    D[::3, 1] /= 100  # a quiet rival
     ours, theirs = (
         lambda *t, ops=ops: (getattr(ops, name)(*t, target, points=points),)
         for ops in (wg, wg.reference)

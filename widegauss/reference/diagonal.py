@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.special import erfcx, log_ndtr
 
 from widegauss._utils.precision import float64_device, to_float64
@@ -15,6 +16,9 @@ _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
 _FAR_SCORE = 1e15
 _MODE_STEPS, _LEFT_STEPS, _RIGHT_STEPS = 12, 5, 2
+_STEEP, _STEEPEST = 4, 16384
+_STEEP_DROP, _STEEP_POINTS, _STEEP_EFFORT = 22, 32, 4
+_FIRST_OFFSET, _EVEN_SPAN = 0.1, 6
 
 
 def label_and_rivals(target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -36,59 +40,98 @@ def log_cdf(z: Tensor) -> Tensor:
     return torch.where(z < -1, tail, log_ndtr(z.clamp(min=-1)))
 
 
-def _shape_at(a: Tensor, b: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The log of the integrand, with its slope and minus its second derivative."""
+def _shape_at(a: Tensor, b: Tensor, t: Tensor, density: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """The log of the integrand, with its slope and minus its second derivative.
+
+    With `density` 0, the integrand lacks its factor d(t).
+    """
     z = a + b * t[:, None]
     hazard = _hazard(z)
     bend = torch.where(z < -30, 1.0, hazard * (hazard + z))
-    return log_ndtr(z).sum(1) - t * t / 2, (b * hazard).sum(1) - t, (b * b * bend).sum(1) + 1
+    height, slope = log_ndtr(z).sum(1) - density * t * t / 2, (b * hazard).sum(1) - density * t
+    return height, slope, (b * b * bend).sum(1) + density
 
 
-def _over_errors(margin: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The start and the length of the range of t that makes errors."""
-    radius = (margin.amin(1, keepdim=True).clamp(max=40).square() + 2 * _SUPPORT_DROP).sqrt()
+def _left_end(
+    a: Tensor, b: Tensor, t: Tensor, top: Tensor, drop: float, effort: int, density: int
+) -> Tensor:
+    """The first point from t on where the integrand is at most `drop` nats below `top`."""
+    radius = (2 * (drop - top)).sqrt()
+    t = torch.maximum(t, torch.where(b > 0, -(radius[:, None] + a) / b, -math.inf).amax(1))
+    for _ in range(_LEFT_STEPS * effort):
+        height, slope, _ = _shape_at(a, b, t, density)
+        fallen = top - height
+        nearer = t + 2 * (fallen - (fallen * drop).sqrt()) / slope
+        t = torch.where((fallen > drop) & (slope > 0), nearer, t)
+    return t
+
+
+def _over_errors(margin: Tensor, b: Tensor, drop: float) -> tuple[Tensor, Tensor]:
+    """The start and the end of the range of t that makes errors."""
+    radius = (margin.amin(1, keepdim=True).clamp(max=40).square() + 2 * drop).sqrt()
     chord = ((radius - margin) * (radius + margin)).sqrt()
     reach = torch.where(margin < radius, (chord - margin * b) / (1 + b * b).sqrt(), -radius)
-    return -radius[:, 0], (reach + radius).amax(1).clamp(min=1)
+    return -radius[:, 0], torch.maximum(reach, 1 - radius).amax(1)
 
 
-def _over_support(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The start and the length of the integrand's support."""
+def _over_support(a: Tensor, b: Tensor, drop: float, effort: int) -> tuple[Tensor, Tensor]:
+    """The start and the end of the integrand's support."""
     mode = (-a * b / (1 + b * b)).amax(1).clamp(min=0)
     top, slope, curvature = _shape_at(a, b, mode)
-    for _ in range(_MODE_STEPS):
+    for _ in range(_MODE_STEPS * effort):
         mode = mode + slope / curvature
         top, slope, curvature = _shape_at(a, b, mode)
-    widest = math.sqrt(2 * _SUPPORT_DROP)
+    widest = math.sqrt(2 * drop)
     width = widest / curvature.sqrt()
-
-    radius = (2 * (_SUPPORT_DROP - top)).sqrt()
-    wall = torch.where(b > 0, -(radius[:, None] + a) / b, -math.inf).amax(1)
-    left = torch.minimum(mode - wall, width).clamp(min=0)
-    for _ in range(_LEFT_STEPS):
-        height, slope, _ = _shape_at(a, b, mode - left)
-        drop = top - height
-        nearer = left - 2 * (drop - (drop * _SUPPORT_DROP).sqrt()) / slope
-        left = torch.where((drop > _SUPPORT_DROP) & (slope > 0), nearer.clamp(min=0), left)
 
     right = width
     for _ in range(_RIGHT_STEPS):
         height, slope, _ = _shape_at(a, b, mode + right)
-        right = torch.where(slope < 0, right + (top - height - _SUPPORT_DROP) / slope, right)
+        right = torch.where(slope < 0, right + (top - height - drop) / slope, right)
         right = torch.maximum(right, width).clamp(max=widest)
-    return mode - left, left + right
+    start = _left_end(a, b, mode - width, top, drop, effort, density=1)
+    return torch.minimum(start, mode), mode + right
 
 
-def _nodes(a: Tensor, b: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The nodes t and the log of d(t) dt, both [rows, points], and whether an error is rare."""
+def _midpoints(count: int, like: Tensor) -> Tensor:
+    return (torch.arange(count, dtype=like.dtype, device=like.device) + 0.5) / count
+
+
+def _gentle_nodes(a: Tensor, b: Tensor, margin: Tensor, rare: Tensor, points: int) -> list[Tensor]:
+    """The nodes t and their lengths dt, both [rows, points]."""
+    ranges = _over_errors(margin, b, _SUPPORT_DROP), _over_support(a, b, _SUPPORT_DROP, 1)
+    start, end = (torch.where(rare, *pair)[:, None] for pair in zip(*ranges, strict=True))
+    u = _midpoints(points, a)
+    t = start + (end - start) * torch.where(rare[:, None], u, u * u)
+    return [t, (end - start) / points * torch.where(rare[:, None], 1.0, 2 * u)]
+
+
+def _steep_nodes(a: Tensor, b: Tensor, margin: Tensor, rare: Tensor, points: int) -> list[Tensor]:
+    """As `_gentle_nodes`, and then where the first node's cell begins, [rows]."""
+    start, end = _over_errors(margin, b, _STEEP_DROP)
+    start = _left_end(a, b, start, torch.zeros_like(start), _STEEP_DROP, 2, density=0)
+    ranges = (start, torch.maximum(end, start + 1)), _over_support(a, b, _STEEP_DROP, 2)
+    start, end = (torch.where(rare, *pair)[:, None] for pair in zip(*ranges, strict=True))
+    finest = _FIRST_OFFSET / _shape_at(a, b, start[:, 0])[2].sqrt()[:, None]
+    unit = torch.maximum((end - start) / _EVEN_SPAN, finest)
+    first = (finest / unit).log()
+    u = first + (_EVEN_SPAN - first) * _midpoints(points, a)
+    dt = unit * u.sigmoid() * (_EVEN_SPAN - first) / points
+    return [start + unit * u.exp().log1p(), dt, (start + unit * first.exp().log1p())[:, 0]]
+
+
+def _nodes(a: Tensor, b: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The nodes t and the log of d(t) dt, both [rows, nodes], whether an error is rare, and the
+    chance of the errors that lie left of the nodes. A gentle row's spare nodes have no weight."""
     margin = a / (1 + b * b).sqrt()
     rare = torch.special.ndtr(-margin).sum(1) < _RARE_ERROR
-    ranges = zip(_over_errors(margin, b), _over_support(a, b), strict=True)
-    start, length = (torch.where(rare, *pair)[:, None] for pair in ranges)
-    u = (torch.arange(points, dtype=a.dtype, device=a.device) + 0.5) / points
-    t = start + length * torch.where(rare[:, None], u, u * u)
-    dt = length / points * torch.where(rare[:, None], 1.0, 2 * u)
-    return t, dt.log() - t * t / 2 - math.log(2 * math.pi) / 2, rare
+    steep = b.amax(1, keepdim=True) > _STEEP
+    count = _STEEP_EFFORT * max(points, _STEEP_POINTS)
+    *steep_nodes, edge = _steep_nodes(a, b, margin, rare, count)
+    gentle_nodes = (pad(x, (0, count - points)) for x in _gentle_nodes(a, b, margin, rare, points))
+    t, dt = (torch.where(steep, *pair) for pair in zip(steep_nodes, gentle_nodes, strict=True))
+    beyond = torch.where(steep[:, 0], log_ndtr(edge).exp(), 0.0)
+    return t, dt.log() - t * t / 2 - math.log(2 * math.pi) / 2, rare, beyond
 
 
 def _root(variance: Tensor, least: Tensor | float) -> Tensor:
@@ -103,16 +146,16 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
 
     gap = M.gather(1, label) - M.gather(1, rivals)
     own_sigma = _root(D.gather(1, label), 0.0)
-    sigma = _root(D.gather(1, rivals), own_sigma.detach() / max(points, 32))
+    sigma = _root(D.gather(1, rivals), own_sigma.detach() / _STEEPEST)
     noisy = sigma > 0
     hopeless = (~noisy & (gap <= 0)).any(1)  # a tie is an error
     sigma = torch.where(noisy, sigma, 1.0)
     a = torch.where(noisy, (gap / sigma).clamp(-_FAR_SCORE, _FAR_SCORE), _FAR_SCORE)
     b = torch.where(a < _FAR_SCORE, own_sigma / sigma, 0.0)
 
-    t, log_mass, rare = _nodes(a.detach(), b.detach(), points)
+    t, log_mass, rare, beyond = _nodes(a.detach(), b.detach(), points)
     log_product = log_cdf(a[:, None] + b[:, None] * t[:, :, None]).sum(2)
-    misses = torch.where(rare, -(log_mass.exp() * log_product.expm1()).sum(1), 0.0)
+    misses = torch.where(rare, beyond - (log_mass.exp() * log_product.expm1()).sum(1), 0.0)
     log_total = (log_mass + log_product).logsumexp(1)
     log_total = log_total - log_total.detach().clamp(min=0)
     log_p = torch.where(hopeless, -math.inf, torch.where(rare, torch.log1p(-misses), log_total))
