@@ -17,6 +17,7 @@ import widegauss as wg
 from bench import rows
 from bench.rows import Row
 from widegauss.apps.bench import rivals
+from widegauss.apps.bench.problems import with_tf32
 from widegauss.apps.bench.timing import Work, interleaved
 from widegauss.ops import factored
 from widegauss.ops.moments import contraction
@@ -50,7 +51,9 @@ def large_shapes() -> Iterator[Row]:
         compiled = torch.compile(rivals.output_moments, dynamic=False)
         work = {
             "widegauss": _both_ways(partial(wg.output_moments, activation=activation), tensors),
-            "torch.compile": _both_ways(partial(compiled, activation=activation), tensors),
+            "torch.compile": with_tf32()(
+                _both_ways(partial(compiled, activation=activation), tensors)
+            ),
             "copy": partial(torch.empty_like(tensors[0]).copy_, tensors[0].detach()),
         }
         times = interleaved(work, seconds=1, device="cuda")
@@ -58,7 +61,7 @@ def large_shapes() -> Iterator[Row]:
         name = f"`output_moments`, {batch:,} × {units:,}, {outputs} classes, {activation}"
         yield Row(name, "milliseconds", 1e3 * ours, None, 3 if has_targets else None, times)
         speedup = times["torch.compile"].median / ours
-        yield Row(name, "speed over `torch.compile`", speedup, 3 if has_targets else None)
+        yield Row(name, "speed over `torch.compile` with TF32", speedup, 3 if has_targets else None)
         # The op must move six such matrices (two read twice, two written), and a copy moves two.
         yield Row(name, "share of a copy's bandwidth", 3 * times["copy"].median / ours)
 

@@ -15,12 +15,12 @@ from widegauss.apps.bench.scaling import Sweep
 def sweeps(device: str, quick: bool) -> list[Sweep]:
     widths = [2**10, 2**13, 2**16] if quick else [2**k for k in range(10, 21, 2)]
     classes = [2, 1000] if quick else [2, 10, 100, 1000, 10_000]
-    problem, usual = partial(Problem, 2048, 10, device=device), ("fused", "compiled", "eager")
+    problem = partial(Problem, 2048, 10, device=device)
     diagonal = problem(inputs=512, scalar_std=True, covariance="diagonal")
     return [
-        Sweep(problem(inputs=16), "width", widths, (*usual, "broadcast")),
+        Sweep(problem(inputs=16), "width", widths, ["broadcast"]),
         Sweep(problem(inputs=784, scalar_std=True), "width", widths),
-        Sweep(diagonal, "classes", classes, (*usual, "full")),
+        Sweep(diagonal, "classes", classes, ["full"]),
     ]
 
 

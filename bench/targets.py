@@ -17,11 +17,13 @@ from torch import Tensor
 import widegauss as wg
 from bench import rivals, rows
 from bench.rows import Row
+from widegauss._utils.precision import has_bfloat16
 from widegauss.apps.bench import machine
 from widegauss.apps.bench import rivals as network_rivals
 from widegauss.apps.bench.problems import BATCH, Problem, both_ways, require_equal
 from widegauss.apps.bench.timing import Timing, Work, interleaved
 from widegauss.ops import products
+from widegauss.training.step import chosen_covariance
 
 ACTIVATIONS = ("relu", "sin")
 
@@ -30,7 +32,7 @@ def race(problem: Problem, *names: str) -> dict[str, Timing]:
     steps = {name: problem.step(name) for name in ("fused", *names)}
     expected = steps["fused"]()
     for name in names:
-        require_equal(name, steps[name](), expected)
+        require_equal(name, steps[name](), expected, problem.tolerance(name))
     del expected
     return interleaved(steps, rounds=3, warmups=1)
 
@@ -142,7 +144,7 @@ def many_inputs() -> Iterator[Row]:
 
 def on_torch_mm(work: Work) -> Work:
     def run() -> None:
-        with mock.patch.object(products, "_takes_packed_kernel", lambda *_, **__: False):
+        with mock.patch.object(products, "_takes_own_kernel", lambda *_, **__: False):
             work()
 
     return run
@@ -168,6 +170,24 @@ def products_dominate() -> Iterator[Row]:
         if peaks["fused"] and peaks["compiled"]:
             ratio = peaks["fused"] / peaks["compiled"]
             yield Row(str(problem), "memory over compiled's", ratio, at_most=1, details=peaks)
+
+
+def under_autocast() -> Iterator[Row]:
+    """Without bfloat16 instructions, the rival's products would be emulated."""
+    if has_bfloat16(torch.device("cpu")):
+        for width in (4096, 16_384, 65_536):
+            yield from faster(Problem(width, 10, inputs=784, autocast=True), compiled=1.4)
+
+
+def small_networks() -> Iterator[Row]:
+    """Shapes of `widegauss bench` at which the cost of a call counts."""
+    shapes = [(64, 1, 2), (64, 1, 10), (64, 16, 10), (64, 256, 10), (1024, 1, 10)]
+    shapes += [(1024, 16, 100), (64, 1, 1000), (64, 16, 1000)]
+    for width, batch, classes in shapes:
+        form = chosen_covariance("auto", classes)
+        problem = Problem(width, classes, inputs=784, batch=batch, covariance=form)
+        for scalar_std in (True, False):
+            yield from faster(replace(problem, scalar_std=scalar_std), compiled=1)
 
 
 def probability() -> Iterator[Row]:
@@ -266,6 +286,8 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     "few-inputs": few_inputs,
     "many-inputs": many_inputs,
     "products": products_dominate,
+    "autocast": under_autocast,
+    "small-networks": small_networks,
     "probability": probability,
     "memory": memory,
     "growth": growth,

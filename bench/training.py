@@ -22,6 +22,7 @@ from torch import Tensor
 import widegauss as wg
 from bench import rows
 from bench.rows import Row
+from widegauss._utils.precision import has_bfloat16
 from widegauss.apps.bench import machine
 from widegauss.apps.bench.timing import Work, interleaved
 from widegauss.apps.cli.recipes import read_recipe
@@ -34,11 +35,15 @@ ROOT = Path(__file__).resolve().parents[1]
 Options = argparse.Namespace
 
 
-def step_of_fit(net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "gaussian") -> Work:
+def step_of_fit(
+    net: wg.WideNet, x: Tensor, y: Tensor, batch: int, risk: str = "gaussian", **options: bool
+) -> Work:
     """A step as `fit` takes it, the gathering of its batch included."""
     inputs, labels = net.prepare(net.place(x)), y.to(net.device)
     chosen = torch.randperm(len(x), device=net.device)[:batch]
-    step = TrainingStep(net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16)
+    step = TrainingStep(
+        net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16, **options
+    )
     return lambda: step(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
 
 
@@ -73,7 +78,7 @@ from bench.training import read_recipe, recipe_data, recipe_network, step_of_fit
 recipe = read_recipe("mnist")
 data = recipe_data(recipe, pathlib.Path(sys.argv[1]))
 net = recipe_network(recipe, data).to(sys.argv[2])
-step = step_of_fit(net, *data.train, recipe.fit["batch_size"])
+step = step_of_fit(net, *data.train, recipe.fit["batch_size"], **dict.fromkeys(sys.argv[3:], True))
 for _ in sys.stdin:
     print(float([step() for _ in range(10)][-1]), flush=True)
 """
@@ -86,17 +91,24 @@ def step_beside_released(options: Options) -> Iterator[Row]:
     command = [sys.executable, "-c", _STEPPER, str(options.data.resolve()), options.device]
     with ExitStack() as processes:
 
-        def stepper(checkout: Path) -> Work:
-            child = subprocess.Popen(command, cwd=checkout, stdin=PIPE, stdout=PIPE, text=True)
-            processes.enter_context(child)
+        def stepper(checkout: Path, *flags: str) -> Work:
+            pipes = {"stdin": PIPE, "stdout": PIPE, "text": True}
+            child = processes.enter_context(
+                subprocess.Popen([*command, *flags], cwd=checkout, **pipes)
+            )
             return lambda: (print(file=child.stdin, flush=True), float(child.stdout.readline()))
 
-        times = interleaved({"now": stepper(ROOT), "then": stepper(options.released)}, seconds=20)
-    ratio = times["now"].median / times["then"].median
-    goal = 0.6 if wg.backend_info()["instructions"] == "avx512" else 0.8
-    yield Row(
-        "a step of `fit` on `mnist`", "time over the last release's", ratio, None, goal, times
-    )
+        steppers = {"float32": stepper(ROOT), "released": stepper(options.released)}
+        if has_bfloat16(torch.device(options.device)):
+            steppers["bfloat16"] = stepper(ROOT, "bfloat16")
+        times = interleaved(steppers, seconds=20)
+    for precision, goal in {"float32": 0.85, "bfloat16": 0.6}.items():
+        if precision in times:
+            work, ratio = (
+                f"a step of `fit` on `mnist` in {precision}",
+                times[precision].median / times["released"].median,
+            )
+            yield Row(work, "time over the last release's in float32", ratio, None, goal, times)
 
 
 def many_classes(options: Options) -> Iterator[Row]:

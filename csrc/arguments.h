@@ -5,6 +5,7 @@
 #pragma once
 
 #include "math/activations.h"
+#include "math/adam.h"
 
 namespace wg {
 
@@ -52,6 +53,22 @@ struct OutputGradient {
   bool diagonal;
 };
 
+// A layer in the downward pass of deep_moments. The response G is [rows, outputs, units], or if it
+// is `shared`, [outputs, units]. The slopes may have null data.
+template <class T>
+struct Responses {
+  View<T> variance, slope;  // [rows, units]
+  const T* response;
+  Index row_stride, output_stride;  // of G, whose units are dense
+  Index rows, outputs, units;
+  bool shared, diagonal;
+};
+
+template <class T>
+struct ResponseGradient {
+  T *variance, *slope, *response;
+};
+
 template <class T>
 struct Classification {
   const T *M, *Q;  // [rows, classes] and [rows, classes, classes]
@@ -91,6 +108,16 @@ struct GaussianTensor {
   const T* prior_std;                          // one number
   Index size;
   Pair<T> grad;  // going back, the gradients of the mean and of the ratio, if there is one
+};
+
+// A parameter and its state, all contiguous. Only a mean has a prior.
+template <class T>
+struct AdamTensor {
+  T *value, *average, *square;
+  const T *grad, *prior_mean, *prior_std;
+  Index size;
+  AdamRates<T> rates;
+  KlRole role;
 };
 
 template <class T>

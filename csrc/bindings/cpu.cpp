@@ -4,11 +4,8 @@
 
 #include <exception>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "bindings/ops.h"
+#include "bindings/products.h"
 #include "cpu/kernels.h"
 
 // torch_parallel_for is compiled inside torch, so any compiler gets torch's own threads, with no
@@ -101,113 +98,15 @@ Tensors network_moments_backward(const Tensor& grad_M, const Tensor& grad_Q, con
   return grad.defined();
 }
 
-// These three write to tensors that they are given.
-
-void matrix_product(const Tensor& left, const Tensor& right, bool square, double scale,
-                    const std::optional<Tensor>& times, const Tensor& out, bool add) {
-  expect_matrix("left", left), expect_matrix("right", right);
-  const Index rows = left.size(0), depth = left.size(1), columns = right.size(1);
-  expect("left", left, {rows, depth}, at::kFloat, left);
-  expect("right", right, {depth, columns}, left);
-  expect("out", out, {rows, columns}, left);
-  if (times) expect("times", *times, {rows, columns}, left);
-  TORCH_CHECK_VALUE(depth > 0 && out.numel() > 0, "the factors are empty");
-  TORCH_CHECK_VALUE(out.stride(1) == 1 && out.stride(0) >= columns, "out must have dense rows");
-  cpu::matrix_product({view<float>(left), view<float>(right), view<float>(times), rows, depth,
-                       columns, square, add, float(scale), output<float>(out), out.stride(0)},
-                      at::get_num_threads());
-}
-
-template <class T>
-T* dense_output(const char* name, const Tensor& t, at::IntArrayRef shape, const Tensor& like) {
-  expect(name, t, shape, like);
-  TORCH_CHECK_VALUE(t.is_contiguous(), name, " must be contiguous");
-  return output<T>(t);
-}
-
-// Owns what a Responses points to.
-template <class T>
-struct CheckedResponses {
-  Tensor response;
-  cpu::Responses<T> in;
-  std::vector<Index> gram_shape;
-  T* gated = nullptr;
-
-  CheckedResponses(const Tensor& variance, const std::optional<Tensor>& slope, const Tensor& G,
-                   bool diagonal, const std::optional<Tensor>& gated_tensor)
-      : response(G.dim() && G.stride(-1) == 1 ? G : G.contiguous()) {
-    expect_matrix("variance", variance);
-    TORCH_CHECK_VALUE(G.dim() >= 2, "response must have rows and columns");
-    TORCH_CHECK_VALUE(bool(slope) == bool(gated_tensor), "slope and gated go together");
-    const Index rows = variance.size(0), q = G.size(-2), units = variance.size(1);
-    const bool shared = G.dim() == 2;
-    expect("response", G, at::IntArrayRef({rows, q, units}).slice(shared), variance);
-    if (slope) {
-      expect("slope", *slope, {rows, units}, variance);
-      gated = dense_output<T>("gated", *gated_tensor, {rows * q, units}, variance);
-    }
-    in = {view<T>(variance),
-          view<T>(slope),
-          input<T>(response),
-          shared ? 0 : response.stride(0),
-          response.stride(-2),
-          rows,
-          q,
-          units,
-          shared,
-          diagonal};
-    gram_shape = diagonal ? std::vector{rows, q} : std::vector{rows, q, q};
-  }
-};
-
-void weighted_gram(const Tensor& variance, const std::optional<Tensor>& slope,
-                   const Tensor& response, bool diagonal, const Tensor& gram,
-                   const std::optional<Tensor>& gated) {
-  with_real(variance, [&]<class T>(T) {
-    const CheckedResponses<T> layer(variance, slope, response, diagonal, gated);
-    T* out = dense_output<T>("gram", gram, layer.gram_shape, variance);
-    Cpu(variance).kernels<T>().weighted_gram(layer.in, out, layer.gated);
-  });
-}
-
-void weighted_gram_backward(const Tensor& grad_gram, const Tensor& variance,
-                            const std::optional<Tensor>& slope, const Tensor& response,
-                            bool diagonal, const std::optional<Tensor>& gated,
-                            const Tensor& grad_variance, const std::optional<Tensor>& grad_slope,
-                            const Tensor& grad_response) {
-  with_real(variance, [&]<class T>(T) {
-    const CheckedResponses<T> layer(variance, slope, response, diagonal, gated);
-    expect("the gradient of the result", grad_gram, layer.gram_shape, variance);
-    TORCH_CHECK_VALUE(bool(slope) == bool(grad_slope), "slope and grad_slope go together");
-    const Tensor incoming =
-        (diagonal ? grad_gram : grad_gram.add(grad_gram.transpose(1, 2))).contiguous();
-    const cpu::ResponseGradient<T> grad{
-        dense_output<T>("grad_variance", grad_variance, variance.sizes(), variance),
-        slope ? dense_output<T>("grad_slope", *grad_slope, variance.sizes(), variance) : nullptr,
-        dense_output<T>("grad_response", grad_response, response.sizes(), variance)};
-    Cpu(variance).kernels<T>().weighted_gram_backward(layer.in, input<T>(incoming), layer.gated,
-                                                      grad);
-  });
-}
-
-bool is_intel() {
-#ifdef __x86_64__
-  unsigned highest, first, second, third;
-  return __get_cpuid(0, &highest, &first, &third, &second) && first == signature_INTEL_ebx;
-#else
-  return false;
-#endif
-}
-
 TORCH_LIBRARY(widegauss_cpu, library) {
   add_shared_ops<Cpu>(library);
   add_op<Cpu>(library, "network_moments", network_moments);
   add_op<Cpu>(library, "network_moments_backward", network_moments_backward);
   add_op<Cpu>(library, "allocate", allocate);
   add_op<Cpu>(library, "matrix_product", matrix_product);
-  add_op<Cpu>(library, "weighted_gram", weighted_gram);
-  add_op<Cpu>(library, "weighted_gram_backward", weighted_gram_backward);
+  add_op<Cpu>(library, "mkl_bfloat16_product", mkl_bfloat16_product);
   library.def("is_intel", is_intel);
+  library.def("has_mkl", has_mkl);
 }
 
 }  // namespace

@@ -9,11 +9,13 @@
 
 #include <torch/library.h>
 
+#include "bindings/ops/adam.h"
 #include "bindings/ops/kl.h"
 #include "bindings/ops/kl_inverse.h"
 #include "bindings/ops/moments.h"
 #include "bindings/ops/probability.h"
 #include "bindings/ops/sampling.h"
+#include "bindings/ops/weighted_gram.h"
 
 namespace wg::bindings {
 
@@ -31,6 +33,8 @@ void add_shared_ops(torch::Library& library) {
   add_op<Device>(library, "layer_moments_backward", layer_moments_backward<Device>);
   add_op<Device>(library, "output_moments", output_moments<Device>);
   add_op<Device>(library, "output_moments_backward", output_moments_backward<Device>);
+  add_op<Device>(library, "weighted_gram", weighted_gram<Device>);
+  add_op<Device>(library, "weighted_gram_backward", weighted_gram_backward<Device>);
   add_op<Device>(library, "error_probability", error_probability<Device>);
   add_op<Device>(library, "factored_error_probability", factored_error_probability<Device>);
   add_op<Device>(library, "diagonal_error_probability", diagonal_error_probability<Device>);
@@ -38,6 +42,7 @@ void add_shared_ops(torch::Library& library) {
   add_op<Device>(library, "gaussian_kl_backward", gaussian_kl_backward<Device>);
   add_op<Device>(library, "total_gaussian_kl", total_gaussian_kl<Device>);
   add_op<Device>(library, "total_gaussian_kl_backward", total_gaussian_kl_backward<Device>);
+  add_op<Device>(library, "adam", adam<Device>);
   add_op<Device>(library, "kl_inverse", kl_inverse<Device>);
   add_op<Device>(library, "invkl_objective", invkl_objective<Device>);
   add_op<Device>(library, "standard_normal", standard_normal<Device>);

@@ -53,6 +53,27 @@ T* output(const Tensor& t) {
 }
 
 template <class T>
+T* dense_output(const char* name, const Tensor& t, at::IntArrayRef shape, const Tensor& like) {
+  expect(name, t, shape, like);
+  TORCH_CHECK_VALUE(t.is_contiguous(), name, " must be contiguous");
+  return output<T>(t);
+}
+
+// Checks inputs and gives their numbers, in contiguous copies that it owns if need be.
+template <class T>
+class DenseInputs {
+  Tensor like_;
+  Tensors dense_;
+
+ public:
+  explicit DenseInputs(const Tensor& like) : like_(like) {}
+  const T* operator()(const char* name, const Tensor& t, at::IntArrayRef shape) {
+    expect(name, t, shape, like_);
+    return input<T>(dense_.emplace_back(t.contiguous()));
+  }
+};
+
+template <class T>
 Pair<T> outputs(const Tensor& first, const Tensor& second) {
   return {output<T>(first), output<T>(second)};
 }

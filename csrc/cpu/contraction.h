@@ -50,6 +50,11 @@ struct Grid {
         rows_first && most_rows == threads ? threads : std::min(threads / most_units, most_rows);
     unit_parts = std::min(threads / row_parts, most_units);
   }
+  // The units in a tile: so many bytes of them, or all.
+  template <class T>
+  Index span(Index bytes) const {
+    return std::min<Index>(bytes / sizeof(T), padded<T>(std::max<Index>(units, 1)));
+  }
   Index tasks() const { return row_parts * unit_parts; }
   Index row_part(Index task) const { return task / unit_parts; }
   Index unit_part(Index task) const { return task % unit_parts; }

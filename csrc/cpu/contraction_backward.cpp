@@ -222,7 +222,7 @@ void contract_backward(const Grid& grid, const MakeSource<T>& source_of, Activat
   // The table's gradient is loaded and stored once a tile, so a long table wants more rows.
   const bool long_table =
       weights.outputs > 4 && Pairs(weights.outputs, grad_out.diagonal, grid.rows_of(0)).tabled;
-  const TileShape shape{long_table ? 24 : 12, span_bytes / Index(sizeof(T))};
+  const TileShape shape{long_table ? 24 : 12, grid.span<T>(span_bytes)};
   Partials<T> grad_mean(grad_weights.first, weights.outputs * grid.units, grid.row_parts);
   Partials<T> grad_std(grad_weights.second, weights.outputs * grid.units, grid.row_parts);
   parallel(grid.tasks(), [&](Index task) {

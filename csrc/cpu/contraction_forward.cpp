@@ -56,7 +56,7 @@ template <class T>
 void contract(const Grid& grid, const MakeSource<T>& source_of, Activation activation,
               const Weights<T>& weights, bool diagonal, Pair<T> out) {
   const Index q = weights.outputs;
-  const TileShape shape{kDotRows, 2048 / sizeof(T)};
+  const TileShape shape{kDotRows, grid.span<T>(2048)};
   Partials<T> M(out.first, grid.rows * q, grid.unit_parts);
   Partials<T> Q(out.second, grid.rows * (diagonal ? q : q * q), grid.unit_parts);
   parallel(grid.tasks(), [&](Index task) {

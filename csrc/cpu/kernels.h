@@ -10,17 +10,22 @@ namespace wg::cpu {
 void run_tasks(Index count, void (*body)(Index, void*), void* context);
 
 // out = scale * (left right) * times, or with `add`, that plus what it held. With `square`, each
-// entry of `right` is squared first. `times` may have null data. No size is zero.
+// entry of `right` is squared first. With `bfloat16`, both factors are then rounded to that; the
+// sums are in float32 either way. `times` may have null data. No size is zero.
 struct MatrixProduct {
   View<float> left, right, times;  // [rows, depth], [depth, columns] and [rows, columns]
   Index rows, depth, columns;
-  bool square, add;
+  bool square, add, bfloat16;
   float scale;
   float* out;
   Index out_stride;
 };
 
 void matrix_product(const MatrixProduct& product, int threads);
+
+// Rounds a matrix, or its squares. Rows are padded, so `stride` must be a multiple of 16.
+void round_to_bfloat16(const View<float>& from, Index rows, Index columns, bool square,
+                       std::uint16_t* to, Index stride, int threads);
 
 // The first layer of network_moments. A bias is a [units, 1] view, or has null data.
 template <class T>
@@ -36,22 +41,6 @@ template <class T>
 struct FirstLayerGradient {
   T* x;
   Pair<T> weights, biases;
-};
-
-// A layer in the downward pass of deep_moments. The response G is [rows, outputs, units], or if it
-// is `shared`, [outputs, units]. The slopes may have null data.
-template <class T>
-struct Responses {
-  View<T> variance, slope;  // [rows, units]
-  const T* response;
-  Index row_stride, output_stride;  // of G, whose units are dense
-  Index rows, outputs, units;
-  bool shared, diagonal;
-};
-
-template <class T>
-struct ResponseGradient {
-  T *variance, *slope, *response;
 };
 
 template <class T>
@@ -98,6 +87,9 @@ struct Kernels {
   void total_gaussian_kl(const GaussianTensor<T>* tensors, Index count, T* out) const;
   void total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
                                   const T* grad_out) const;
+
+  // One step in place, on a loss that also has `kl_weight` times the KL.
+  void adam(const AdamTensor<T>* tensors, Index count, const T* kl_weight, T* kl_change) const;
 
   // `slopes` get the derivatives by the risk and by the budget.
   void kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) const;

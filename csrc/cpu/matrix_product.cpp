@@ -1,11 +1,13 @@
-// A packed float32 matrix product, which squares and scales as it goes.
+// A packed float32 matrix product, which squares, rounds to bfloat16 and scales as it goes.
 //
 // A task owns a rectangle of the result. It packs a block of the right factor into panels that
 // stay in its second cache, and runs a few rows of the left factor at a time across them. Each
 // entry's sum has the same order for any number of threads, and wherever its row lies in the batch.
+// With very few rows, packing would cost more than the product, and it takes dot products instead.
 #include <cstring>
 
-#include "cpu/tiles.h"
+#include "cpu/bfloat16.h"
+#include "cpu/products.h"
 
 namespace wg::cpu {
 namespace {
@@ -46,7 +48,7 @@ void write_edge(const float* sums, Index rows, Index columns, const Destination&
   }
 }
 
-template <int Rows, int Vectors>
+template <class Terms, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_panel(const View<float> left, const float* panel,
                                               Index depth, Index columns, const Destination to) {
   using V = Vec<float, Vectors>;
@@ -61,7 +63,12 @@ __attribute__((noinline)) void multiply_panel(const View<float> left, const floa
 #pragma GCC unroll 2
   for (Index i = 0; i < depth; ++i, column += left.column_stride, panel += kPanel) {
     const V right = V::load(panel);
-    WG_EACH(Rows) total[k] = total[k] + V(column[k * left.row_stride]) * right;
+    WG_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats x =
+          Floats(FloatBits{} + __builtin_bit_cast(std::uint32_t, column[r * left.row_stride]));
+      WG_EACH(Vectors) total[r].part[k] = Terms::add(total[r].part[k], x, right.part[k]);
+    }
   }
   if (columns == V::size && (!to.times.data || to.times.column_stride == 1)) {
     WG_EACH(Rows) {
@@ -76,18 +83,18 @@ __attribute__((noinline)) void multiply_panel(const View<float> left, const floa
 }
 
 // Picks the smallest compiled block that holds `rows` x `columns`.
-template <int Rows = kRows, int Vectors = kVectors>
+template <class Terms, int Rows = kRows, int Vectors = kVectors>
 WG_INLINE void multiply_block(const View<float>& left, const float* panel, Index depth, Index rows,
                               Index columns, const Destination& to) {
   if constexpr (Rows > 1) {
     if (rows < Rows)
-      return multiply_block<Rows - 1, Vectors>(left, panel, depth, rows, columns, to);
+      return multiply_block<Terms, Rows - 1, Vectors>(left, panel, depth, rows, columns, to);
   }
   if constexpr (Vectors > 1) {
     if (columns <= (Vectors - 1) * kWidth)
-      return multiply_block<Rows, Vectors - 1>(left, panel, depth, rows, columns, to);
+      return multiply_block<Terms, Rows, Vectors - 1>(left, panel, depth, rows, columns, to);
   }
-  multiply_panel<Rows, Vectors>(left, panel, depth, columns, to);
+  multiply_panel<Terms, Rows, Vectors>(left, panel, depth, columns, to);
 }
 
 #ifdef __AVX2__
@@ -164,29 +171,66 @@ Index even_piece(Index size, Index most, Index step) {
   return round_up(ceil_div(size, ceil_div(size, most)), step);
 }
 
+View<float> transposed(const View<float>& view) {
+  return {view.data, view.column_stride, view.row_stride};
+}
+
+// As `pack`, in pairs of bfloat16. `scratch` has room for one panel's columns.
+void pack_pairs(const View<float>& right, Index depth, Index columns, bool square,
+                Block<float> scratch, float* panels) {
+  const Index words = ceil_div(depth, 2);
+  for (Index j = 0; j < columns; j += kPanel, panels += words * kPanel) {
+    const Index count = std::min(kPanel, columns - j);
+    if (right.row_stride != 1) {
+      pair_rows(from(right, 0, j), depth, count, square, {panels, kPanel});
+      continue;
+    }
+    for (Index k = 0; k < count; ++k)
+      round_row(transposed(right), j + k, depth, square, scratch[k]);
+    pack({scratch.data, 1, scratch.stride}, words, count, false, panels);
+  }
+}
+
+// A block of the left factor in pairs of bfloat16, stored by rows or by columns as it was.
+View<float> left_pairs(const View<float>& left, Index rows, Index depth, Block<float> scratch) {
+  if (left.row_stride == 1) {
+    pair_rows(transposed(left), depth, rows, false, {scratch.data, kBlockRows});
+    return {scratch.data, 1, kBlockRows};
+  }
+  for (Index r = 0; r < rows; ++r) round_row(left, r, depth, false, scratch[r]);
+  return {scratch.data, scratch.stride, 1};
+}
+
+template <class Terms>
 void multiply_rectangle(const MatrixProduct& p, Range rows, Range columns) {
-  const Index depth_step = even_piece(p.depth, kDepth, 4);
-  const Index most_columns = std::max(kPackedBytes / 4 / depth_step / kPanel, Index(1)) * kPanel;
+  constexpr bool kPairs = Terms::kPerWord == 2;
+  const Index word_step = even_piece(ceil_div(p.depth, Terms::kPerWord), kDepth, 4);
+  const Index most_columns = std::max(kPackedBytes / 4 / word_step / kPanel, Index(1)) * kPanel;
   const Index column_step = even_piece(columns.end - columns.begin, most_columns, kPanel);
-  const bool packs_left = p.left.column_stride != 1 && p.left.row_stride == 1;
-  const Tile<float> panels(1, depth_step * column_step);
-  const Tile<float> strips(packs_left, depth_step * kBlockRows);
+  const bool packs_left = !kPairs && p.left.column_stride != 1 && p.left.row_stride == 1;
+  const Tile<float> panels(1, word_step * column_step);
+  const Tile<float> scratch(kPairs || packs_left ? std::max(kPanel, kBlockRows) : 0, word_step);
   for (Index column = columns.begin; column < columns.end; column += column_step) {
     const Index width = std::min(column_step, columns.end - column);
-    for (Index first = 0; first < p.depth; first += depth_step) {
-      const Index depth = std::min(depth_step, p.depth - first);
+    for (Index first = 0; first < p.depth; first += word_step * Terms::kPerWord) {
+      const Index depth = std::min(word_step * Terms::kPerWord, p.depth - first);
+      const Index words = ceil_div(depth, Terms::kPerWord);
       const Destination to{{p.out, p.out_stride}, p.times, p.scale, p.add || first > 0};
-      pack(from(p.right, first, column), depth, width, p.square, panels.data);
+      if constexpr (kPairs)
+        pack_pairs(from(p.right, first, column), depth, width, p.square, scratch, panels.data);
+      else
+        pack(from(p.right, first, column), depth, width, p.square, panels.data);
       for (Index top = rows.begin; top < rows.end; top += kBlockRows) {
         const Index height = std::min(kBlockRows, rows.end - top);
-        const View<float> block = from(p.left, top, first);
-        if (packs_left) pack_left(block, height, depth, top + 2 * height <= rows.end, strips.data);
+        View<float> block = from(p.left, top, first);
+        if constexpr (kPairs) block = left_pairs(block, height, depth, scratch);
+        if (packs_left) pack_left(block, height, depth, top + 2 * height <= rows.end, scratch.data);
         for (Index r = 0; r < height; r += kRows) {
           const View<float> left =
-              packs_left ? View<float>{strips.data + r * depth, 1, kRows} : from(block, r, 0);
+              packs_left ? View<float>{scratch.data + r * depth, 1, kRows} : from(block, r, 0);
           for (Index j = 0; j < width; j += kPanel) {
-            multiply_block(left, panels.data + j * depth, depth, height - r,
-                           std::min(kPanel, width - j), to.from(top + r, column + j));
+            multiply_block<Terms>(left, panels.data + j * words, words, height - r,
+                                  std::min(kPanel, width - j), to.from(top + r, column + j));
           }
         }
       }
@@ -194,10 +238,45 @@ void multiply_rectangle(const MatrixProduct& p, Range rows, Range columns) {
   }
 }
 
+constexpr Index kFewRows = 7;
+
+// For few rows, and a right factor that is stored by columns.
+void dot_rectangle(const MatrixProduct& p, Range rows, Range columns) {
+  const Index height = rows.end - rows.begin, step = std::min(2 * kDepth, padded<float>(p.depth));
+  const Tile<float> lefts(height, step), rights(kPanel, step);
+  const Destination to{{p.out, p.out_stride}, p.times, p.scale, p.add};
+  for (Index column = columns.begin; column < columns.end; column += kPanel) {
+    const Index width = std::min(kPanel, columns.end - column);
+    float sums[kFewRows * kPanel] = {};
+    for (Index first = 0; first < p.depth; first += step) {
+      const Index depth = std::min(step, p.depth - first), whole = padded<float>(depth);
+      const auto left = window<float>(p.left, rows.begin, height, first, depth, lefts);
+      auto right = window<float>(transposed(p.right), column, width, first, depth, rights);
+      if (p.square) {
+        for (Index j = 0; j < width; ++j) multiply(right[j], right[j], whole, rights[j]);
+        right = rights;
+      }
+      add_dots(left, height, right, width, whole, sums, kPanel);
+    }
+    write_edge(sums, height, width, to.from(rows.begin, column));
+  }
+}
+
+auto rectangle_kernel(const MatrixProduct& p) {
+  if (!p.bfloat16)
+    return p.rows <= kFewRows && p.right.row_stride == 1 ? &dot_rectangle
+                                                         : &multiply_rectangle<FloatTerms>;
+#ifdef __AVX512F__
+  if (__builtin_cpu_supports("avx512bf16")) return &multiply_rectangle<NativePairs>;
+#endif
+  return &multiply_rectangle<WidenedPairs>;
+}
+
 }  // namespace
 
 void matrix_product(const MatrixProduct& p, int threads) {
-  const Index tasks = useful_threads(threads, p.rows * p.columns * p.depth, 1 << 19);
+  // Moving a number costs about as much as four multiply-adds.
+  const Index tasks = useful_threads(threads, (p.rows + 4) * p.columns * (p.depth + 4), 1 << 19);
   // Of the ways to cut the result, take the one whose rectangles read the least. Packing a column
   // of the right factor costs more than reading a row of the left.
   const auto cost = [&](Index parts) { return p.rows / parts + 2 * p.columns * parts / tasks; };
@@ -206,10 +285,21 @@ void matrix_product(const MatrixProduct& p, int threads) {
     if (tasks % parts == 0 && cost(parts) < cost(row_parts)) row_parts = parts;
   }
   const Index column_parts = tasks / row_parts;
+  const auto multiply = rectangle_kernel(p);
   parallel(tasks, [&](Index task) {
     const Range rows = share(p.rows, row_parts, task / column_parts, kRows);
     const Range columns = share(p.columns, column_parts, task % column_parts, kWidth);
-    if (rows.begin < rows.end && columns.begin < columns.end) multiply_rectangle(p, rows, columns);
+    if (rows.begin < rows.end && columns.begin < columns.end) multiply(p, rows, columns);
+  });
+}
+
+void round_to_bfloat16(const View<float>& from, Index rows, Index columns, bool square,
+                       std::uint16_t* to, Index stride, int threads) {
+  const Index tasks = useful_threads(threads, rows * columns, 1 << 15);
+  parallel(tasks, [&](Index task) {
+    const Range own = share(rows, tasks, task);
+    for (Index r = own.begin; r < own.end; ++r)
+      round_row(from, r, columns, square, to + r * stride);
   });
 }
 

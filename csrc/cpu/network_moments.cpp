@@ -1,7 +1,8 @@
 // The contraction of cpu/contraction.h, on mu and v made tile by tile from x, so that nothing of
-// size rows x units exists. A bias is one more input, always 1.
+// size rows x units exists. With few inputs, the vectors run along the units, and a bias is one
+// more input, always 1. With many, see cpu/many_inputs.h.
 #include "cpu/contraction.h"
-#include "cpu/products.h"
+#include "cpu/many_inputs.h"
 
 namespace wg::cpu {
 namespace {
@@ -35,7 +36,7 @@ View<T> transposed(const View<T>& view) {
 }
 
 template <class T>
-class Computed final : public Source<T> {
+class FewInputs final : public Source<T> {
   const FirstLayer<T>& in_;
   const Inputs<T>& x_;
   FirstLayerGradient<T> grad_;
@@ -47,7 +48,8 @@ class Computed final : public Source<T> {
   bool wants_stds() const { return grad_.weights.second || grad_.biases.second; }
 
  public:
-  Computed(const FirstLayer<T>& in, const Inputs<T>& x, FirstLayerGradient<T> grad, TileShape shape)
+  FewInputs(const FirstLayer<T>& in, const Inputs<T>& x, FirstLayerGradient<T> grad,
+            TileShape shape)
       : in_(in),
         x_(x),
         grad_(grad),
@@ -108,15 +110,27 @@ class Computed final : public Source<T> {
   }
 };
 
+constexpr Index kFewInputs = 64;
+
+// Makes each task's source, for the gradients that `grad_of(task)` asks for.
+template <class T, class F>
+MakeSource<T> sources(const FirstLayer<T>& in, F grad_of) {
+  if (in.inputs > kFewInputs) {
+    return [&in, grad_of](Index task, TileShape shape) {
+      return std::make_unique<ManyInputs<T>>(in, grad_of(task), shape);
+    };
+  }
+  return [&in, grad_of, x = Inputs<T>(in)](Index task, TileShape shape) {
+    return std::make_unique<FewInputs<T>>(in, x, grad_of(task), shape);
+  };
+}
+
 }  // namespace
 
 template <class T>
 void Kernels<T>::network_moments(const FirstLayer<T>& in, const Weights<T>& weights, bool diagonal,
                                  Pair<T> out) const {
-  const Inputs<T> x(in);
-  const auto source = [&](Index, TileShape shape) {
-    return std::make_unique<Computed<T>>(in, x, FirstLayerGradient<T>{}, shape);
-  };
+  const auto source = sources(in, [](Index) { return FirstLayerGradient<T>{}; });
   contract<T>(Grid(in.rows, in.weights.outputs, weights.outputs, threads, true), source,
               in.activation, weights, diagonal, out);
 }
@@ -126,7 +140,6 @@ void Kernels<T>::network_moments_backward(const FirstLayer<T>& in, const Weights
                                           const OutputGradient<T>& grad_out,
                                           const FirstLayerGradient<T>& grad_first,
                                           Pair<T> grad_weights) const {
-  const Inputs<T> x(in);
   const Grid grid(in.rows, in.weights.outputs, weights.outputs, threads, false);
   if (grad_first.x) std::fill_n(grad_first.x, in.rows * in.inputs, T(0));
   Partials<T> grad_x(grad_first.x, in.rows * in.inputs, grid.unit_parts);
@@ -134,13 +147,12 @@ void Kernels<T>::network_moments_backward(const FirstLayer<T>& in, const Weights
                               {grad_first.weights.second, grid.units * in.inputs, grid.row_parts},
                               {grad_first.biases.first, grid.units, grid.row_parts},
                               {grad_first.biases.second, grid.units, grid.row_parts}};
-  const auto source = [&](Index task, TileShape shape) {
+  const auto source = sources(in, [&](Index task) {
     const Index part = grid.row_part(task);
-    const FirstLayerGradient<T> grad{grad_x[grid.unit_part(task)],
-                                     {grad_layer[0][part], grad_layer[1][part]},
-                                     {grad_layer[2][part], grad_layer[3][part]}};
-    return std::make_unique<Computed<T>>(in, x, grad, shape);
-  };
+    return FirstLayerGradient<T>{grad_x[grid.unit_part(task)],
+                                 {grad_layer[0][part], grad_layer[1][part]},
+                                 {grad_layer[2][part], grad_layer[3][part]}};
+  });
   contract_backward<T>(grid, source, in.activation, weights, grad_out, grad_weights);
   grad_x.reduce();
   for (Partials<T>& partials : grad_layer) partials.reduce();

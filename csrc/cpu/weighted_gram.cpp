@@ -2,6 +2,8 @@
 //
 // A task owns a range of rows. It takes each row's G in tiles of the units, which stay in the
 // cache.
+#include "math/weighted_gram.h"
+
 #include "cpu/products.h"
 
 namespace wg::cpu {
@@ -94,14 +96,13 @@ void Kernels<T>::weighted_gram_backward(const Responses<T>& in, const T* grad_gr
                          tile.work);
         for (Index j = 0; j < tile.width; j += V::size) {
           const V r = V::load(tile.variance.data + j), slope = V::load(tile.slope.data + j);
-          V grad_r(0), grad_slope(0);
+          UnitGradient<V> of_unit;
           for (Index i = 0; i < q; ++i) {
             const V g = V::load(tile.response[i] + j), from_below = V::load(grad_gated[i] + j);
             const V h = in.diagonal ? V(2 * grad_gram[row * q + i]) * g : V::load(tile.work[i] + j);
-            grad_r = grad_r + h * g, grad_slope = grad_slope + from_below * g;
-            (h * r + from_below * slope).store(tile.work[i] + j);
+            of_unit.add_output(g, h, from_below, r, slope).store(tile.work[i] + j);
           }
-          (V(0.5) * grad_r).store(sums[0] + j), grad_slope.store(sums[1] + j);
+          of_unit.variance().store(sums[0] + j), of_unit.slope().store(sums[1] + j);
         }
         std::copy_n(sums[0], tile.count, grad.variance + row * in.units + unit);
         for (Index i = 0; i < q; ++i) {

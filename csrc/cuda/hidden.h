@@ -10,30 +10,59 @@ namespace wg::cuda {
 // would compile each kernel once for each. Relu in float32 is inlined; all else is one shared call.
 inline constexpr int kRelu = 0;
 
-// The usual input, for which the main kernels are compiled a second time: relu in float32, on rows
-// of whole, aligned packs. `var` may be one number for each row.
-inline bool is_dense_relu(const StoredHidden& in) {
-  const auto dense = [](const StoredHidden::Matrix& m) {
+// The main kernels are compiled again for the usual input: relu on rows of whole, aligned packs,
+// in float32 or in either 16-bit format. `var` may be one number for each row.
+enum class Input { kAny, kDenseRelu, kDenseRelu16 };
+
+inline Input input_of(const StoredHidden& in) {
+  const bool narrow = in.format != Format::kReal;
+  const auto dense = [=](const StoredHidden::Matrix& m) {
     return m.column_stride == 1 && m.row_stride % 4 == 0 &&
-           reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0;
+           reinterpret_cast<std::uintptr_t>(m.data) % (narrow ? 8 : 16) == 0;
   };
-  return in.activation.kind == kRelu && in.format == Format::kReal && in.units % 4 == 0 &&
-         dense(in.mean) && (dense(in.var) || in.var.column_stride == 0);
+  const bool usual = in.activation.kind == kRelu && in.units % 4 == 0 && dense(in.mean) &&
+                     (dense(in.var) || in.var.column_stride == 0);
+  return !usual ? Input::kAny : narrow ? Input::kDenseRelu16 : Input::kDenseRelu;
 }
 
-// Calls f with `is_dense_relu`, as a constant.
+template <Input Kind>
+using InputConstant = std::integral_constant<Input, Kind>;
+
+// Calls f with the kind of dense input, as a constant. False if the input is of neither kind.
 template <class T, class F>
-void with_density(const StoredHidden& in, F f) {
+bool with_dense_input(const StoredHidden& in, F f) {
   if constexpr (is_single<T>) {
-    if (is_dense_relu(in)) return f(std::true_type{});
+    const Input kind = input_of(in);
+    if (kind == Input::kDenseRelu) f(InputConstant<Input::kDenseRelu>{});
+    if (kind == Input::kDenseRelu16) f(InputConstant<Input::kDenseRelu16>{});
+    return kind != Input::kAny;
   }
-  f(std::false_type{});
+  return false;
+}
+
+template <class T, class F>
+void with_input(const StoredHidden& in, F f) {
+  if (!with_dense_input<T>(in, f)) f(InputConstant<Input::kAny>{});
+}
+
+// Pairs of 16-bit numbers stay whole words until they are used.
+template <int N>
+using Words = Pack<std::uint32_t, (N + 1) / 2>;
+
+template <int N>
+WG_DEVICE Pack<float, N> widened(const Words<N>& words, Format format) {
+  Pack<float, N> wide;
+  WG_FOR(u, N) {
+    const auto bits = std::uint16_t(words[u / 2] >> u % 2 * 16);
+    wide[u] = format == Format::kHalf ? from_half(bits) : from_bfloat(bits);
+  }
+  return wide;
 }
 
 // Walks over `mean` and `var`, and holds a pack of each as it lies in memory. Widening them is a
 // separate step, so that a thread can ask for the next pair and go on computing while it arrives.
-template <class T, int N = kPack<T>, bool DenseRelu = false>
-class Reader {
+template <class T, int N>
+class StridedReader {
   using Narrow = Pack<std::uint16_t, N>;
   Index row_, unit_;
   Pack<T, N> mean_, var_;
@@ -48,8 +77,8 @@ class Reader {
                                    from.column_stride};
     Pack<T, N> bits{};
     const std::uint16_t* first = view.data + offset_of(view, row, unit);
-    if (is_one_load<N>(view, first, count)) {  // as whole words, which need no unpacking yet
-      const auto words = *reinterpret_cast<const Pack<std::uint32_t, (N + 1) / 2>*>(first);
+    if (is_one_load<N>(view, first, count)) {
+      const auto words = *reinterpret_cast<const Words<N>*>(first);
       memcpy(&bits, &words, sizeof words);
     } else {
       const Narrow narrow = gather<N>(view, first, count);
@@ -59,16 +88,17 @@ class Reader {
   }
 
   static WG_DEVICE Pack<T, N> widen(Pack<T, N> bits, Format format) {
-    if (!is_single<T> || format == Format::kReal) return bits;
-    Narrow narrow;
-    memcpy(&narrow, &bits, sizeof narrow);
-    WG_FOR(u, N) bits[u] = format == Format::kHalf ? from_half(narrow[u]) : from_bfloat(narrow[u]);
+    if constexpr (is_single<T>) {
+      Words<N> words;
+      memcpy(&words, &bits, sizeof words);
+      if (format != Format::kReal) return widened<N>(words, format);
+    }
     return bits;
   }
 
  public:
   // Past `count`, the units are N(0, 0), whose moments and derivatives are finite.
-  WG_DEVICE Reader(const StoredHidden& in, Index row, Index unit, int count)
+  WG_DEVICE StridedReader(const StoredHidden& in, Index row, Index unit, int count)
       : row_(row), unit_(unit) {
     move(in, 0, 0, count);
   }
@@ -82,54 +112,73 @@ class Reader {
   WG_DEVICE Pack<T, N> var(const StoredHidden& in) const { return widen(var_, in.format); }
 };
 
-template <int N>
-class Reader<float, N, true> {
-  using P = Pack<float, N>;
-  const float *means_, *vars_;
-  P mean_{}, var_;
+// The same for dense input, with a pack from each of `Rows` neighbouring rows.
+template <int N, Input Kind, int Rows = 1>
+class DenseReader {
+  static constexpr bool kNarrow = Kind == Input::kDenseRelu16;
+  using Element = std::conditional_t<kNarrow, std::uint16_t, float>;
+  using Stored = std::conditional_t<kNarrow, Words<N>, Pack<float, N>>;
+  const Element *means_, *vars_;
+  Stored mean_[Rows] = {}, var_[Rows] = {};
 
   static WG_DEVICE Index offset(const StoredHidden::Matrix& m, Index row, Index unit) {
     return row * m.row_stride + (m.column_stride == 0 ? 0 : unit);
   }
+  static WG_DEVICE Pack<float, N> widen(const Stored& stored, Format format) {
+    if constexpr (kNarrow)
+      return widened<N>(stored, format);
+    else
+      return stored;
+  }
 
  public:
-  // `count` is N or 0. With 0, the packs stay as they were, which at first is N(0, 1).
-  WG_DEVICE Reader(const StoredHidden& in, Index row, Index unit, int count)
-      : means_(static_cast<const float*>(in.mean.data) + offset(in.mean, row, unit)),
-        vars_(static_cast<const float*>(in.var.data) + offset(in.var, row, unit)) {
-    WG_FOR(u, N) var_[u] = 1;
+  // The first `count` rows are read. The others' packs stay as they were, which at first is zero.
+  WG_DEVICE DenseReader(const StoredHidden& in, Index row, Index unit, int count)
+      : means_(static_cast<const Element*>(in.mean.data) + offset(in.mean, row, unit)),
+        vars_(static_cast<const Element*>(in.var.data) + offset(in.var, row, unit)) {
     move(in, 0, 0, count);
   }
   WG_DEVICE void move(const StoredHidden& in, int rows, int units, int count) {
     means_ += rows * in.mean.row_stride + units, vars_ += offset(in.var, rows, units);
-    const bool wanted = count > 0, one_var = in.var.column_stride == 0;
-    if (wanted) mean_ = *reinterpret_cast<const P*>(means_);
-    if (wanted & one_var) var_[0] = *vars_;
-    if (wanted & !one_var) var_ = *reinterpret_cast<const P*>(vars_);
+    WG_FOR(r, Rows) {
+      const bool wanted = r < count, one_var = in.var.column_stride == 0;
+      const Element *mean = means_ + r * in.mean.row_stride, *var = vars_ + r * in.var.row_stride;
+      if (wanted) mean_[r] = load_whole(reinterpret_cast<const Stored*>(mean));
+      if (wanted & one_var) var_[r][0] = *var;
+      if (wanted & !one_var) var_[r] = load_whole(reinterpret_cast<const Stored*>(var));
+    }
   }
 
-  WG_DEVICE P mean(const StoredHidden&) const { return mean_; }
-  WG_DEVICE P var(const StoredHidden& in) const {
-    P v;
-    WG_FOR(u, N) v[u] = in.var.column_stride == 0 ? var_[0] : var_[u];
+  WG_DEVICE Pack<float, N> mean(const StoredHidden& in, int r = 0) const {
+    return widen(mean_[r], in.format);
+  }
+  WG_DEVICE Pack<float, N> var(const StoredHidden& in, int r = 0) const {
+    Pack<float, N> v = widen(var_[r], in.format);
+    WG_FOR(u, N) v[u] = in.var.column_stride == 0 ? v[0] : v[u];
     return v;
   }
 };
 
-template <bool DenseRelu, class T, int N>
+template <class T, int N = kPack<T>, Input Kind = Input::kAny>
+using Reader = std::conditional_t<Kind == Input::kAny, StridedReader<T, N>, DenseReader<N, Kind>>;
+
+template <Input Kind, class T, int N>
 WG_DEVICE void store_as(Format format, void* to, Index offset, const Pack<T, N>& pack, int count) {
+  const auto write = [&]<class S>(const Pack<S, N>& values) {
+    S* first = static_cast<S*>(to) + offset;
+    if constexpr (Kind == Input::kAny)
+      store(first, values, count);
+    else if (count > 0)
+      store_whole(reinterpret_cast<Pack<S, N>*>(first), values);
+  };
   if (!to) return;
-  if constexpr (DenseRelu) {
-    if (count > 0) store_whole(reinterpret_cast<Pack<T, N>*>(static_cast<T*>(to) + offset), pack);
-  } else if (is_single<T> && format != Format::kReal) {
-    Pack<std::uint16_t, N> narrow;
-    WG_FOR(u, N) {
-      narrow[u] = format == Format::kHalf ? to_half(float(pack[u])) : to_bfloat(float(pack[u]));
+  const bool narrow =
+      Kind == Input::kAny ? is_single<T> && format != Format::kReal : Kind == Input::kDenseRelu16;
+  Pack<std::uint16_t, N> rounded;
+  if (narrow) WG_FOR(u, N) {
+      rounded[u] = format == Format::kHalf ? to_half(float(pack[u])) : to_bfloat(float(pack[u]));
     }
-    store(static_cast<std::uint16_t*>(to) + offset, narrow, count);
-  } else {
-    store(static_cast<T*>(to) + offset, pack, count);
-  }
+  narrow ? write(rounded) : write(pack);
 }
 
 template <class T>
@@ -153,31 +202,31 @@ static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, T parameter) {
       kind, [=](auto phi) { return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter)); });
 }
 
-// With `DenseRelu`, an infinite variance gives NaN, where otherwise it gives infinity.
-template <bool DenseRelu = false, class M, class T, int N>
+// For dense input, an infinite variance gives NaN, where otherwise it gives infinity.
+template <Input Kind = Input::kAny, class M, class T, int N>
 WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, M (&m)[N]) {
   bool inlined = is_single<T> && phi.kind == kRelu;
   WG_FOR(u, N) inlined &= v[u] != INFINITY;
-  if (DenseRelu || inlined) {
+  if (Kind != Input::kAny || inlined) {
     if constexpr (is_single<T>) WG_FOR(u, N) m[u] = kept<M>(branchless_relu(mu[u], v[u]));
   } else {
     WG_FOR(u, N) m[u] = any_moments<M>(phi.kind, mu[u], v[u], T(phi.parameter));
   }
 }
 
-template <class M, class T, int N, bool DenseRelu>
-WG_DEVICE void moments(const StoredHidden& in, const Reader<T, N, DenseRelu>& pack, M (&m)[N]) {
-  moments<DenseRelu>(in.activation, pack.mean(in), pack.var(in), m);
+template <Input Kind = Input::kAny, class M, class AnyReader, int N>
+WG_DEVICE void moments(const StoredHidden& in, const AnyReader& reader, M (&m)[N]) {
+  moments<Kind>(in.activation, reader.mean(in), reader.var(in), m);
 }
 
 // The moments of the reader's packs, and its next move. The next packs arrive during the work on
 // the outputs. With few of those, they are asked for sooner, at the cost of their registers.
-template <int Outputs, class M, class T, int N, bool DenseRelu>
-WG_DEVICE void take_moments(const StoredHidden& in, Reader<T, N, DenseRelu>& reader, M (&m)[N],
-                            int rows, int units, int count) {
-  const Pack<T, N> mu = reader.mean(in), v = reader.var(in);
+template <int Outputs, Input Kind, class M, class AnyReader, int N>
+WG_DEVICE void take_moments(const StoredHidden& in, AnyReader& reader, M (&m)[N], int rows,
+                            int units, int count) {
+  const auto mu = reader.mean(in), v = reader.var(in);
   if constexpr (Outputs <= 4) reader.move(in, rows, units, count);
-  moments<DenseRelu>(in.activation, mu, v, m);
+  moments<Kind>(in.activation, mu, v, m);
   if constexpr (Outputs > 4) reader.move(in, rows, units, count);
 }
 
@@ -186,7 +235,7 @@ template <class T, int N = kPack<T>>
 struct MomentGradient {
   Pack<T, N> mean{}, variance{}, second{};
 
-  template <bool DenseRelu = false>
+  template <Input Kind = Input::kAny>
   WG_DEVICE void store(const Moments<T> (&m)[N], Format format, StoredGradient to, Index offset,
                        int count) const {
     Pack<T, N> grad_mu, grad_v;
@@ -194,8 +243,8 @@ struct MomentGradient {
       const InputGradient<T> grad = pull_back(m[u], mean[u], variance[u], second[u]);
       grad_mu[u] = grad.mu, grad_v[u] = grad.v;
     }
-    store_as<DenseRelu>(format, to.mean, offset, grad_mu, count);
-    store_as<DenseRelu>(format, to.var, offset, grad_v, count);
+    store_as<Kind>(format, to.mean, offset, grad_mu, count);
+    store_as<Kind>(format, to.var, offset, grad_v, count);
   }
 };
 

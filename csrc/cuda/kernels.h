@@ -77,6 +77,10 @@ struct Kernels {
                                const OutputGradient<T>& grad_out, StoredGradient grad_hidden,
                                Pair<T> grad_weights) const;
 
+  void weighted_gram(const Responses<T>& in, T* gram, T* gated) const;
+  void weighted_gram_backward(const Responses<T>& in, const T* grad_gram, T* gated,
+                              const ResponseGradient<T>& grad) const;
+
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
   void diagonal_error_probability(const DiagonalClassification<T>& in, T* out,
@@ -89,6 +93,7 @@ struct Kernels {
   void total_gaussian_kl(const GaussianTensor<T>* tensors, Index count, T* out) const;
   void total_gaussian_kl_backward(const GaussianTensor<T>* tensors, Index count,
                                   const T* grad_out) const;
+  void adam(const AdamTensor<T>* tensors, Index count, const T* kl_weight, T* kl_change) const;
 
   void kl_inverse(const KlInversion<T>& in, T* out, Pair<T> slopes) const;
 

@@ -7,8 +7,8 @@
 // Many outputs: a block owns some rows of one slice, and one 128 x 128 panel of their Q. It puts
 // the moments of a few units in shared memory, and each thread adds them to its own 8 x 8 tile.
 #include "cuda/output_moments.h"
+#include "cuda/triangle.h"
 #include "cuda/weight_tile.h"
-#include "math/orthant.h"
 
 namespace wg::cuda {
 namespace {
@@ -16,14 +16,14 @@ namespace {
 constexpr int kThreads = kTileUnits;
 
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
-template <int Outputs, bool DenseRelu>
-constexpr int kResident = !DenseRelu || Outputs > 10 ? 1
-                          : Outputs > 4              ? 2
-                          : Outputs > 2              ? 3
-                                                     : 4;
+template <int Outputs, Input Kind>
+constexpr int kResident = Kind == Input::kAny || Outputs > 10 ? 1
+                          : Outputs > 4                       ? 2
+                          : Outputs > 2                       ? 3
+                                                              : 4;
 
-template <class T, int Outputs, bool DenseRelu>
-__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
+template <class T, int Outputs, Input Kind>
+__global__ void __launch_bounds__(kThreads, kResident<Outputs, Kind>)
     output_moments_few_kernel(Grid grid, OutputProblem<T> p) {
   constexpr int N = kPack<T>;
   auto& tile = shared<WeightTile<T, Outputs>>();
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
   const auto count_at = [&](int j) { return j < mine ? smaller(mine - j, N) : 0; };
 
   T M[Outputs] = {}, Q[Outputs * (Outputs + 1) / 2] = {};
-  Reader<T, N, DenseRelu> reader(p.in, row(), block.begin + lane * N, count_at(lane * N));
+  Reader<T, N, Kind> reader(p.in, row(), block.begin + lane * N, count_at(lane * N));
   for (int first = 0; first < length; first += kTileUnits) {
     tile.fill(p.weights, 0, block.begin + first, block.end);
     __syncthreads();  // the tile is full
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
     WG_ROLLED
     for (int j = lane * N; j < stop; j += lanes * N) {
       Spread<T> spreads[N];
-      take_moments<Outputs>(p.in, reader, spreads, 0, lanes * N, count_at(first + j + lanes * N));
+      take_moments<Outputs, Kind>(p.in, reader, spreads, 0, lanes * N,
+                                  count_at(first + j + lanes * N));
       WG_FOR(u, N) {
         const Spread<T> m = spreads[u];
         const UnitWeights<T, Outputs> w = tile.unit(j / N, u);
@@ -72,18 +73,6 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
 }
 
 constexpr int kSide = 8, kPanel = 128, kMostRows = 32;
-
-// Entry `index` of a lower triangle, or of its diagonal alone.
-struct Entry {
-  Index i, k;
-};
-WG_DEVICE Entry entry_at(Index index, bool diagonal) {
-  if (diagonal) return {index, index};
-  Index i = 0;
-  while (lower(i + 1, 0) <= index) ++i;
-  return {i, index - lower(i, 0)};
-}
-WG_INLINE Index entries(Index side, bool diagonal) { return diagonal ? side : lower(side, 0); }
 
 template <class T>
 struct Panels {
@@ -182,6 +171,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class T>
 void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weights, bool diagonal,
                                 Pair<T> out) const {
+  if constexpr (is_single<T>) {
+    if (output_moments_on_tensor_cores(queue, in, weights, diagonal, out)) return;
+  }
   const Index q = weights.outputs;
   const auto run = [&](auto kernel, int block_rows, Index blocks, const Slices& slices) {
     const OutputProblem<T> p(queue, in, weights, diagonal, block_rows, slices, out);
@@ -191,8 +183,8 @@ void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weight
   const bool few = with_few_outputs<T>(q, [&](auto capacity) {
     const int block_rows = in.rows <= 8 ? 8 : in.rows <= 16 ? 16 : 32;
     const Index blocks = ceil_div(in.rows, block_rows);
-    with_density<T>(in, [&](auto dense) {
-      run(output_moments_few_kernel<T, decltype(capacity)::value, dense()>, block_rows, blocks,
+    with_input<T>(in, [&](auto kind) {
+      run(output_moments_few_kernel<T, decltype(capacity)::value, kind()>, block_rows, blocks,
           slices_of(queue, in.units, blocks, kTileUnits, 1 << 14));
     });
   });

@@ -26,10 +26,10 @@ template <class T, int Outputs>
 constexpr int kUnits = Outputs * sizeof(T) <= 16 ? kPack<T> : kPack<T> / 2;
 
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
-template <int Outputs, bool DenseRelu>
-constexpr int kResident = !DenseRelu || Outputs > 10 ? 1
-                          : Outputs > 2              ? 4
-                                                     : 5;
+template <int Outputs, Input Kind>
+constexpr int kResident = Kind == Input::kAny || Outputs > 10 ? 1
+                          : Outputs > 2                       ? 4
+                                                              : 5;
 
 template <class T, int Outputs>
 struct Staged {
@@ -54,8 +54,8 @@ struct Staged {
   }
 };
 
-template <class T, int Outputs, bool DenseRelu>
-__global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
+template <class T, int Outputs, Input Kind>
+__global__ void __launch_bounds__(kThreads, kResident<Outputs, Kind>)
     output_moments_backward_few_kernel(Grid grid, GradientProblem<T> p) {
   using Shared = Staged<T, Outputs>;
   constexpr int N = kUnits<T, Outputs>;
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
     staged.variance[i][threadIdx.x] = b;
   }
 
-  Reader<T, N, DenseRelu> reader(p.in, block.begin, unit(), count);
+  Reader<T, N, Kind> reader(p.in, block.begin, unit(), count);
   Index offset = block.begin * p.in.units + unit();
   for (int first = 0; first < length; first += kStagedRows) {
     const int rows = smaller(length - first, kStagedRows);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
     WG_ROLLED
     for (int r = 0; count > 0 && r < rows; ++r) {
       Moments<T> m[N];
-      moments(p.in, reader, m);
+      moments<Kind>(p.in, reader, m);
       reader.move(p.in, 1, 0, first + r + 1 < length ? count : 0);
 
       Pack<T> chunk;
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, DenseRelu>)
         }
       }
       WG_FOR(u, N) grad.variance[u] *= T(0.5), grad.second[u] *= T(0.5);
-      grad.template store<DenseRelu>(m, p.in.format, p.grad_hidden, offset, count);
+      grad.template store<Kind>(m, p.in.format, p.grad_hidden, offset, count);
       offset += p.in.units;
     }
     __syncthreads();  // the staged rows are free
@@ -141,31 +141,6 @@ template <class T>
 WG_DEVICE T sum_quarters(T x) {
   x += __shfl_xor_sync(kAllLanes, x, kQuarter);
   return x + __shfl_xor_sync(kAllLanes, x, 2 * kQuarter);
-}
-
-// t = G a, for kGroup outputs of one row. Outputs past the last repeat it.
-template <class T>
-WG_DEVICE void multiply(const GradientProblem<T>& p, Index row, Index first_output, Index unit,
-                        int count, Pack<T> (&t)[kGroup]) {
-  constexpr int N = kPack<T>;
-  const Index q = p.weights.outputs;
-  const int last = items_before(q, first_output, kGroup) - 1;
-  const T* column = p.grad_out.Q + row * q * q + first_output;  // G is symmetric
-  for (Index k = 0; k < q; ++k, column += q) {
-    const Pack<T> a = load<N>(p.weights.mean, k, unit, count);
-    WG_FOR(i, kGroup) {
-      const T g = column[smaller(i, last)];
-      WG_FOR(u, N) t[i][u] += g * a[u];
-    }
-  }
-}
-
-// Adds to a part that only this thread touches.
-template <class T>
-WG_DEVICE void add_to(T* part, Pack<T> value, int count, bool first) {
-  const Pack<T> before = load<kPack<T>>(View<T>{part, 0, 1}, 0, 0, first ? 0 : count);
-  WG_FOR(u, kPack<T>) value[u] += before[u];
-  store(part, value, count);
 }
 
 template <class T>
@@ -199,7 +174,10 @@ __global__ void __launch_bounds__(kThreads, 1)
                        __shfl_sync(kAllLanes, m[u].variance, r * kQuarter + lane)};
         }
         Pack<T> t[kGroup] = {};
-        if (outputs > 0 && !p.grad_out.diagonal) multiply(p, first + r, top, unit, count, t);
+        if (outputs > 0 && !p.grad_out.diagonal) {
+          add_symmetric_product(p.grad_out.Q + (first + r) * q * q, q, top, p.weights.mean, unit,
+                                count, t);
+        }
         MomentGradient<T> share;
         WG_FOR(i, kGroup) {
           if (i >= outputs) continue;
@@ -242,6 +220,10 @@ template <class T>
 void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T>& weights,
                                          const OutputGradient<T>& grad_out,
                                          StoredGradient grad_hidden, Pair<T> grad_weights) const {
+  if constexpr (is_single<T>) {
+    if (output_gradients_on_tensor_cores(queue, in, weights, grad_out, grad_hidden, grad_weights))
+      return;
+  }
   const auto run = [&](auto kernel, int block_units) {
     const Index blocks = ceil_div(in.units, block_units);
     // With at least as many rows as outputs, a slice's parts are no larger than what it reads.
@@ -254,8 +236,8 @@ void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T
   };
   const bool few = with_few_outputs<T>(weights.outputs, [&](auto capacity) {
     constexpr int kOutputs = capacity();
-    with_density<T>(in, [&](auto dense) {
-      run(output_moments_backward_few_kernel<T, kOutputs, dense()>, kThreads * kUnits<T, kOutputs>);
+    with_input<T>(in, [&](auto kind) {
+      run(output_moments_backward_few_kernel<T, kOutputs, kind()>, kThreads * kUnits<T, kOutputs>);
     });
   });
   if (!few) run(output_moments_backward_many_kernel<T>, kThreads / kQuarters * kPack<T>);

@@ -62,4 +62,28 @@ WG_DEVICE void store(T* first, const Pack<T, N>& pack, int count) {
   }
 }
 
+// Adds to a sum that only this thread touches.
+template <class T>
+WG_DEVICE void add_to(T* sum, Pack<T> value, int count, bool first) {
+  const Pack<T> before = load<kPack<T>>(View<T>{sum, 0, 1}, 0, 0, first ? 0 : count);
+  WG_FOR(u, kPack<T>) value[u] += before[u];
+  store(sum, value, count);
+}
+
+// t += some rows of S A, for a symmetric q x q matrix S and one pack of A's columns. Rows past the
+// last repeat it.
+template <class T, int Rows>
+WG_DEVICE void add_symmetric_product(const T* S, Index q, Index first_row, const View<T>& A,
+                                     Index column, int count, Pack<T> (&t)[Rows]) {
+  const int last = items_before(q, first_row, Rows) - 1;
+  const T* entries = S + first_row;
+  for (Index k = 0; k < q; ++k, entries += q) {
+    const Pack<T> a = load<kPack<T>>(A, k, column, count);
+    WG_FOR(i, Rows) {
+      const T s = entries[smaller(i, last)];
+      WG_FOR(u, kPack<T>) t[i][u] += s * a[u];
+    }
+  }
+}
+
 }  // namespace wg::cuda

@@ -1,6 +1,7 @@
 """`widegauss bench`: what it measures, skips and writes. No test here judges a speed."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -60,6 +61,47 @@ def test_a_shape_that_will_not_fit_is_skipped_with_the_reason(hurried):
 def test_with_nothing_to_measure_it_still_reports(hurried):
     output, _ = bench(*SMALL, "--width", 8, "--cap", 0)
     assert output.count("over the cap of 0 s") == 3
+
+
+def test_earlier_results_are_replaced_only_when_asked_and_finished(hurried, tmp_path, monkeypatch):
+    flags, saved = (*SMALL, "--width", 8, "--cap", 0), tmp_path / "out" / "scaling.json"
+    saved.parent.mkdir()
+    saved.write_text("earlier")
+    assert "--overwrite" in widegauss("bench", *flags, "--out", "out")[0]
+    with monkeypatch.context() as killed:
+        killed.setattr(scaling, "measure", lambda *_: sys.exit("killed"))
+        assert widegauss("bench", *flags, "--out", "out", "--overwrite")[0] == "killed"
+    assert saved.read_text() == "earlier"
+    assert len(bench(*flags, "--overwrite")[1]) == 1
+    assert len(list(saved.parent.iterdir())) == 3
+
+
+def test_every_contender_runs_under_autocast(hurried, monkeypatch):
+    seen, function = {}, Problem.function
+
+    def watched(problem, contender):
+        def call(*tensors):
+            if tensors[0].is_cpu:
+                seen[contender] = torch.is_autocast_enabled("cpu")
+            return function(problem, contender)(*tensors)
+
+        return call
+
+    monkeypatch.setattr(Problem, "function", watched)
+    output, (case,) = bench("--inputs", 20, "--batch", 16, "--width", 64, "--autocast")
+    assert set(statuses(case).values()) == {"ok"} and "float32 under autocast" in output
+    assert seen == {"fused": True, "compiled": True, "eager": True}
+    assert "is for float32" in widegauss("bench", "--autocast", "--dtype", "float64")[0]
+
+
+def test_on_a_gpu_the_rival_also_runs_with_tf32(hurried, monkeypatch):
+    on_gpu = scaling.Sweep(Problem(8, 2, inputs=5, device="cuda"), "width", [8])
+    assert on_gpu.contenders == ["fused", "compiled", "tf32", "eager"]
+    seen, problem = [], Problem(8, 2, inputs=5, batch=4)
+    problem.tensors[1].register_hook(lambda _: seen.append(torch.get_float32_matmul_precision()))
+    for contender in ("tf32", "compiled"):
+        problem.step(contender)()
+    assert seen == ["high", "highest"]
 
 
 def test_a_quick_run_stops_starting_shapes(hurried, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor
 from widegauss import reference
 from widegauss.activations import Activation
 from widegauss.ops.selftest import Inputs, relative_error
+from widegauss.reference import deep
 from widegauss.reference.lattice import lattice_steps
 
 
@@ -81,6 +82,30 @@ class Comparison:
             lambda *t: reference.output_moments(*t, activation=phi, covariance=covariance),
             needs,
         )
+
+    def weighted_gram(
+        self, variance: Tensor, slope: Tensor | None, G: Tensor, diagonal: bool
+    ) -> float:
+        given = [t for t in (variance, slope, G) if t is not None]
+        leaves = [t.detach().double().requires_grad_() for t in given]
+        exact = [deep.weighted_gram(leaves[0], leaves[-1], diagonal)]
+        if slope is not None:
+            exact.append((leaves[-1] * leaves[1][:, None]).flatten(0, 1))
+        draw = Inputs(G.dtype, seed=1)
+        incoming = [draw.normal(*result.shape) for result in exact]
+        gradients = torch.autograd.grad(exact, leaves, [by.double() for by in incoming])
+
+        def unwritten(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [self.place(torch.full(t.shape, torch.nan, dtype=G.dtype)) for t in tensors]
+
+        layer = [t if t is None else self.place(t) for t in (variance, slope, G)]
+        results, found = unwritten(exact), unwritten(given)
+        grad_gram, *gated = map(self.place, incoming)
+        none = [None] * (slope is None)
+        self.ops.weighted_gram(*layer, diagonal, *results, *none)
+        rooms = (*gated, *none, found[0], *none, *found[1:])
+        self.ops.weighted_gram_backward(grad_gram, *layer, diagonal, *rooms)
+        return relative_error([*results, *gated, *found], [*exact, *exact[1:], *gradients])
 
     def error_probability(
         self, problem: Sequence[Tensor], points: int, log_correct: bool = False

@@ -11,6 +11,7 @@ import torch
 from toolchain import missing
 
 from widegauss.native import build
+from widegauss.reference.adam import KlRole
 
 SHIM = Path(__file__).parent / "shim"
 SANITIZERS = {
@@ -67,13 +68,13 @@ def _bytes(tensor):
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _describe(tensor, is_output):
+def _describe(tensor, is_input, is_output):
     if tensor is None:
-        return b"0 0 0 0 0 0 1\n"
+        return b"0 0 0 0 0 0 0 0\n"
     matrix = tensor if tensor.dim() == 2 else tensor.reshape(1, tensor.numel())
     fields = [matrix.element_size(), *matrix.shape, *matrix.stride(), matrix.storage_offset()]
-    line = " ".join(map(str, [*fields, int(is_output)])) + "\n"
-    return line.encode() + (b"" if is_output else _bytes(matrix).numpy().tobytes())
+    line = " ".join(map(str, [*fields, int(is_input), int(is_output)])) + "\n"
+    return line.encode() + (_bytes(matrix).numpy().tobytes() if is_input else b"")
 
 
 def _like(tensor, *shape):
@@ -128,10 +129,12 @@ class Emulator:
             raise EmulatorError(message)
         return reply
 
-    def _run(self, op, dtype, inputs, outputs, integers, parameter=0.0):
+    def _run(self, op, dtype, inputs, outputs, integers, parameter=0.0, updated=()):
+        """`updated` are those of the outputs that the kernel also reads."""
         results = [t for t in outputs if t is not None]
         sizes = [t.numel() * t.element_size() for t in results]
-        matrices = [_describe(t, False) for t in inputs] + [_describe(t, True) for t in outputs]
+        matrices = [_describe(t, True, False) for t in inputs]
+        matrices += [_describe(t, any(t is u for u in updated), True) for t in outputs]
         replies = set()
         for reverse in range(1 + self.both_orders):
             fields = [op, str(dtype).removeprefix("torch."), self.wanted_blocks, self.grid_limit]
@@ -182,6 +185,18 @@ class Emulator:
         out, op = _gradients(layer, needs), "output_moments_backward"
         return self._run(op, layer[0].dtype, tensors, out, (kind, diagonal), parameter)
 
+    def _gram(self, op, variance, slope, G, diagonal, more, out, updated=()):
+        inputs = (variance, slope, G.flatten(0, -2).contiguous(), *more)
+        options = (G.shape[-2], G.dim() == 2, diagonal)
+        self._run(op, variance.dtype, inputs, out, options, updated=updated)
+
+    def weighted_gram(self, variance, slope, G, diagonal, *out):
+        self._gram("weighted_gram", variance, slope, G, diagonal, (), out)
+
+    def weighted_gram_backward(self, grad, variance, slope, G, diagonal, *out):
+        incoming = [(grad if diagonal else grad + grad.mT).contiguous()]
+        self._gram("weighted_gram_backward", variance, slope, G, diagonal, incoming, out, out[:1])
+
     def error_probability(self, *args):
         *tensors, points, log_correct, slopes = args
         M, Q = tensors[:2]
@@ -225,6 +240,16 @@ class Emulator:
         )
         self._run("total_gaussian_kl_backward", grad_out.dtype, inputs, out, [len(means)])
         return [*grad_means, *grad_ratios]
+
+    def adam(self, kl_weight, values, grads, averages, squares, *rest):
+        *priors, roles, steps, rates = rest
+        remaining = zip(*priors, strict=True)
+        priors = [next(remaining) if role == KlRole.MEAN else (None, None) for role in roles]
+        rates = torch.tensor(rates, dtype=torch.float64).unbind()
+        inputs = [kl_weight, *_by_tensor(rates, grads, *zip(*priors, strict=True))]
+        state = _by_tensor([t.detach() for t in values], averages, squares)
+        out, options = [*state, _like(kl_weight)], [*roles, *steps]
+        return self._run("adam", kl_weight.dtype, inputs, out, options, updated=state)[-1]
 
     def _kl(self, op, incoming, operands, out):
         size = next((t.numel() for t in operands if t.dim()), 1)

@@ -9,6 +9,7 @@ import torch
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
 from widegauss.ops.selftest import relative_error
+from widegauss.reference.adam import adam as reference_adam
 from widegauss.reference.divergence import invkl_objective
 from widegauss.reference.divergence import kl_inverse as upper_bound
 from widegauss.reference.lattice import steps_on
@@ -112,6 +113,19 @@ def output_dense_broadcast(compare, draw, rows, needs):
     return compare.output_moments(tensors, RELU, diagonal=needs == 6, needs=needs)
 
 
+# From 128 rows on, five to ten outputs of such input go to the tensor cores.
+@case((128, 4, 5), (131, 148, 10), (277, 68, 7))
+def output_tensor_cores(compare, draw, rows, units, outputs):
+    return compare.output_moments(layer(draw, rows, units, outputs), RELU)
+
+
+@case((False, 9), (True, 6))
+def output_tensor_cores_broadcast(compare, draw, diagonal, needs):
+    layouts = ["dense", "column", "gaps", "number"]
+    tensors = list(map(laid_out, layer(draw, 129, 20, 9), layouts))
+    return compare.output_moments(tensors, RELU, diagonal, needs)
+
+
 @case((9, 261, 1), (3, 40, 10), (34, 45, 19), (17, 35, 263))
 def output_diagonal(compare, draw, rows, units, outputs):
     return compare.output_moments(layer(draw, rows, units, outputs), RELU, diagonal=True)
@@ -147,6 +161,35 @@ def output_16_bits(compare, draw, storage):
         tensors[: len(layouts)] = map(laid_out, tensors, layouts)
         errors.append(compare.output_moments(tensors, RELU))
     return max(errors)
+
+
+@case(half=(torch.float16,), bfloat=(torch.bfloat16,))
+def output_dense_16_bits(compare, draw, storage):
+    errors = []
+    for rows, q, layout in ((9, 2, "column"), (3, 4, ""), (3, 10, ""), (3, 16, ""), (130, 10, "")):
+        tensors = layer(draw, rows, 36, q)
+        tensors[:2] = tensors[0].to(storage), laid_out(tensors[1].to(storage), layout)
+        errors.append(compare.output_moments(tensors, RELU))
+    return max(errors)
+
+
+# Rows, outputs and units: one tile and several, one slice and several, and nothing at all.
+@case((1, 1, 1), (9, 10, 37), (3, 23, 45), (2, 3, 600), (0, 3, 5), (3, 3, 0))
+def weighted_gram(compare, draw, rows, outputs, units):
+    slope, variance = draw.gaussians(rows, units)
+    own, shared = draw.normal(rows, outputs, units), draw.normal(outputs, units)
+    return max(
+        compare.weighted_gram(variance, slope, own, False),
+        compare.weighted_gram(variance, None, own, True),
+        compare.weighted_gram(variance, slope, shared, True),
+        compare.weighted_gram(variance, None, shared, False),
+    )
+
+
+@case(("transposed",), ("gaps",), ("column",))
+def weighted_gram_layouts(compare, draw, layout):
+    slope, variance = (laid_out(t, layout) for t in draw.gaussians(5, 36))
+    return compare.weighted_gram(variance, slope, draw.normal(3, 5, 36).transpose(0, 1), False)
 
 
 @case((0, 5, 2), (3, 0, 2), (0, 5, 17), (3, 0, 17))
@@ -251,6 +294,23 @@ def total_gaussian_kl(compare, draw, sizes, learned):
     found = compare._call("total_gaussian_kl", *placed)
     found += compare._call("total_gaussian_kl_backward", means[0].new_tensor(-2), *placed)
     return relative_error(found, [exact, *gradients])
+
+
+# The parameters' sizes; their roles take turns. One launch holds about 45.
+@case(few=((1030, 5003, 77, 0, 1),), many=((3,) * 50,))
+def adam(compare, draw, sizes):
+    roles, steps = [(i + 1) % 3 for i in range(len(sizes))], list(range(1, len(sizes) + 1))
+    values, grads, averages = ([draw.normal(size) / 2 for size in sizes] for _ in range(3))
+    squares, means = [draw.gaussians(size)[1] for size in sizes], sizes[::3]
+    priors = [draw.normal(size) for size in means], [draw.gaussians()[1] for _ in means]
+    lists, weight = [values, grads, averages, squares, *priors], values[0].new_tensor(0.7)
+    options = (roles, steps, [0.1 / step for step in steps])
+    exact = [[t.double().clone() for t in tensors] for tensors in lists]
+    change = reference_adam(weight.double(), *exact, *options)
+    placed = [list(map(compare.place, tensors)) for tensors in lists]
+    found = compare._call("adam", weight, *placed, *options)
+    moved, expected = ([torch.cat(each[i]) for i in (0, 2, 3)] for each in (placed, exact))
+    return relative_error([*found, *moved], [change, *expected])
 
 
 @case((1e-35,), (1e-3,))

@@ -29,6 +29,9 @@ READ_BACK = {
     aten.repeat_interleave,
 }  # fmt: skip
 
+# Stand-ins for what only a GPU has.
+ON_HOST = {aten.mm.dtype_out: lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out)}
+
 
 def _reported_device(tensor):
     device = torch._C.TensorBase.device.__get__(tensor)
@@ -179,7 +182,7 @@ class PretendGpu(TorchDispatchMode):
             to_gpu = args[0].is_cuda
         self._check(op, args, kwargs, tensors, to_gpu)
         on_host = {**kwargs, "device": HOST} if named else kwargs
-        results = op(*held(args), **held(on_host))
+        results = ON_HOST.get(op, op)(*held(args), **held(on_host))
         if not to_gpu:
             return results
         if not any(r.alias_info for r in op._schema.returns):

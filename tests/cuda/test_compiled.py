@@ -14,9 +14,9 @@ pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = (80, 90)
 DIFFERENTIABLE = ["activation_moments", "layer_moments", "output_moments"]
-DIFFERENTIABLE += ["gaussian_kl", "total_gaussian_kl"]
+DIFFERENTIABLE += ["weighted_gram", "gaussian_kl", "total_gaussian_kl"]
 OPS = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE)]
-OPS += ["error_probability", "standard_normal", "conditional_moments"]
+OPS += ["adam", "error_probability", "standard_normal", "conditional_moments"]
 OPS += ["factored_error_probability", "diagonal_error_probability", "kl_inverse", "invkl_objective"]
 LOAD = """
 import json, sys, torch

@@ -13,6 +13,8 @@ import widegauss as wg
 from widegauss import native
 from widegauss.apps.cli import runs
 from widegauss.apps.cli.recipes import read_recipe
+from widegauss.ops import products
+from widegauss.ops.selftest import Inputs, relative_error
 from widegauss.reference import lattice
 
 pytestmark = pytest.mark.filterwarnings(
@@ -80,6 +82,44 @@ def test_a_recipe_trains_and_certifies_on_the_emulated_kernels(plain_program, tm
         error = wg.evaluate(nets[1].to(GPU), x, y, passes=4, seed=1)
     same_net = wg.load(on_cpu.folder / "model.safetensors")
     assert error == pytest.approx(wg.evaluate(same_net, x, y, passes=4, seed=1), abs=3e-4)
+
+
+@pytest.mark.toolchain
+def test_a_deep_network_trains_and_certifies_on_the_emulated_kernels(plain_program, digits):
+    def run(device):
+        net = wg.WideNet(64, [24, 20, 16], 2, prior_std=0.3, seed=0).to(device)
+        x, y = digits[0][:300], (digits[1][:300] > 4).long()
+        wg.fit(net, x, y, epochs=6, lr=0.05, batch_size=60, progress=False)
+        certificate = wg.certify(net, x, y, passes=8)
+        wg.verify(certificate, net, x, y)
+        return [t.detach().cpu() for t in net.weights()], certificate
+
+    with closing(Emulator(plain_program)) as library, PretendGpu(library) as gpu:
+        weights, certificate = run(GPU)
+    launches, (on_cpu, expected) = Counter(gpu.launches), run(torch.device("cpu"))
+    assert launches["weighted_gram_backward"] == 3 * launches["adam"] == 90
+    torch.testing.assert_close(weights, on_cpu, rtol=0, atol=1e-3)
+    assert certificate.kl == pytest.approx(expected.kl, rel=1e-3)
+    assert certificate.bound == pytest.approx(expected.bound, abs=0.05)
+    assert certificate.bound < 0.6
+
+
+@pytest.mark.parametrize("inputs_in", [torch.float32, torch.bfloat16], ids=str)
+def test_under_autocast_cublas_gives_float32(inputs_in, cpu_kernels, monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16", lambda _: True)
+    layer = list(Inputs(torch.float32).layer(96, 160, 160))
+    layer[:2] = [t.to(inputs_in) for t in layer[:2]]
+
+    def run(device):
+        leaves = [t.detach().to(device).requires_grad_() for t in layer]
+        with torch.autocast(device.type, torch.bfloat16):
+            M, D = wg.output_moments(*leaves, covariance="diagonal")
+        return [t.cpu() for t in (M, D, *torch.autograd.grad([M, D], leaves[2:], [M, D]))]
+
+    with PretendGpu(cpu_kernels):
+        found = run(GPU)
+    assert {t.dtype for t in found} == {torch.float32}
+    assert relative_error(found, [t.double() for t in run(torch.device("cpu"))]) < 1e-4
 
 
 def log_of_fit(library, x, y, steps, model, options):

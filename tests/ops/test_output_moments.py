@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from op_cases import (
     every_activation,
     every_dtype,
     leaves,
+    native_calls,
     scalar,
     values_and_gradients,
 )
@@ -255,16 +257,16 @@ def test_linear_moments_match_the_reference(std_shape, outputs, dtype, device):
     assert wg.linear_moments(*inputs, std)[1].isnan().all(1).tolist() == [0, 0, 1, 0, 0]
 
 
-def small_tiles(monkeypatch, device, kept_bytes):
-    monkeypatch.setitem(tiles.TILE_ENTRIES, device.type, 1)
-    monkeypatch.setattr(tiles, "KEPT_BYTES", kept_bytes)
+def small_tiles(monkeypatch, kept_bytes):
+    monkeypatch.setattr(tiles, "budget", lambda _: tiles.Budget(kept_bytes, 1))
+    monkeypatch.setattr(tiles, "_SMALL", 0)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 15_000, 2**20], ids=["none", "some", "all"])
 @pytest.mark.parametrize("std_shape", [(), (70,), (300, 1), (300, 70)], ids=str)
 @pytest.mark.parametrize("biased", [False, True])
 def test_tiles_that_are_kept_or_made_again(biased, std_shape, kept_bytes, device, monkeypatch):
-    small_tiles(monkeypatch, device, kept_bytes)
+    small_tiles(monkeypatch, kept_bytes)
     random = Random(device)
     inputs = random.network(7, 70, 300, 3) + (biases(random, 300, 3) if biased else [])
     inputs[2] = random.positive(*std_shape) / 8
@@ -274,10 +276,42 @@ def test_tiles_that_are_kept_or_made_again(biased, std_shape, kept_bytes, device
     assert_near(values_and_gradients(ours, inputs), values_and_gradients(theirs, inputs))
 
 
+ROUTES = {
+    "tiles": lambda monkeypatch: small_tiles(monkeypatch, 15_000),
+    "one tile": lambda monkeypatch: monkeypatch.setattr(tiles, "_SMALL", 0),
+    "small": lambda monkeypatch: monkeypatch.setattr(tiles, "_SMALL", math.inf),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("route", ["one tile", "small"])
+@pytest.mark.parametrize("std_shape", [(), (80,), (531, 1), (531, 80)], ids=str)
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 80), (53, 77)])
+def test_many_inputs_by_each_route(rows, inputs, std_shape, route, dtype, device, monkeypatch):
+    ROUTES[route](monkeypatch)
+    random, found = Random(device, dtype), []
+    tensors = random.network(rows, inputs, 531, 3) + biases(random, 531, 3)
+    tensors[2] = random.positive(*[inputs if size == 80 else size for size in std_shape]) / 8
+    calls = native_calls(
+        lambda: found.extend(values_and_gradients(with_biases(wg), tensors)), device
+    )
+    assert ("network_moments_backward" in calls) == (route == "small" and device.type == "cpu")
+    assert_near(found, values_and_gradients(with_biases(wg.reference), doubled(tensors)))
+
+
+def test_what_a_gpu_keeps_follows_its_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for gib, kept_mib in [(2, 256), (80, 5120)]:
+        card = SimpleNamespace(total_memory=gib << 30)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
+        assert tiles.budget.__wrapped__(torch.device("cuda", 0)).kept_bytes == kept_mib << 20
+
+
 @pytest.mark.parametrize("trained", range(7))
 @pytest.mark.parametrize("outputs", [3, 260])
-def test_tiles_give_one_gradient_alone(trained, outputs, device, monkeypatch):
-    small_tiles(monkeypatch, device, 15_000)
+@pytest.mark.parametrize("route", ROUTES)
+def test_each_route_gives_one_gradient_alone(route, trained, outputs, device, monkeypatch):
+    ROUTES[route](monkeypatch)
     random = Random(device)
     inputs = random.network(7, 70, 300, outputs) + biases(random, 300, outputs)
 
@@ -291,7 +325,7 @@ def test_tiles_give_one_gradient_alone(trained, outputs, device, monkeypatch):
 
 
 def test_what_is_kept_for_backward_stays_within_the_budget(device, monkeypatch):
-    small_tiles(monkeypatch, device, 15_000)
+    small_tiles(monkeypatch, 15_000)
     inputs = leaves(Random(device).network(200, 70, 1000, 3))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda t: t):

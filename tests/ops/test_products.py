@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -23,10 +24,20 @@ def threads():
     torch.set_num_threads(before)
 
 
-def packed(left, right, square=False, scale=1.0, times=None, out=None, add=False):
+def packed(left, right, square=False, scale=1.0, times=None, out=None, add=False, rounds=False):
     out = torch.full((len(left), right.shape[1]), torch.nan) if out is None else out
-    native.kernels(CPU).matrix_product.default(left, right, square, scale, times, out, add)
+    native.kernels(CPU).matrix_product.default(left, right, square, scale, times, out, add, rounds)
     return out
+
+
+def through_mkl(left, right, square, scale, times, out, add, rounds):
+    assert rounds
+    with (
+        mock.patch.object(products, "_processor", lambda _: (True, True)),
+        mock.patch.multiple(products, _LARGE=1, _THINNEST=1),
+    ):
+        options = {"square": square, "scale": scale, "times": times, "out": out, "add": add}
+        products.product(products._RoundingKernels(native.kernels(CPU)), left, right, **options)
 
 
 def matrix(rows, columns, layout):
@@ -38,23 +49,30 @@ def matrix(rows, columns, layout):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_packed_product_matches_float64_at_every_edge_and_layout(seed, threads):
+@pytest.mark.parametrize(
+    ("route", "rounds"), [(packed, False), (packed, True), (through_mkl, True)]
+)
+def test_a_product_matches_float64_at_every_edge_and_layout(route, rounds, seed, threads):
+    if route is through_mkl and not native.kernels(CPU).has_mkl():
+        pytest.skip("this torch has no MKL")
     torch.manual_seed(seed), threads(1 + seed % 4)
     pick, layouts = random.Random(seed).choice, ["rows", "columns", "strided", "expanded"]
     for left_layout, right_layout in itertools.product(layouts, repeat=2):
-        rows, depth = pick([1, 5, 6, 7, 49, 131]), pick([1, 3, 8, 513, 1030])
+        rows, depth = pick([1, 5, 6, 7, 49, 131]), pick([1, 3, 8, 513, 1030, 2051])
         columns, scale = pick([1, 9, 16, 33, 64, 79, 601]), pick([1.0, -2.0])
         left, right = matrix(rows, depth, left_layout), matrix(depth, columns, right_layout)
         times = pick([None, matrix(rows, columns, pick(layouts))])
         square, add = pick([False, True]), pick([False, True])
         frame = torch.randn(rows + 2, columns + 2)
         expected = frame.double()
-        wanted = scale * left.double() @ right.double() ** (1 + square)
+        factors = [left, right * right if square else right]
+        first, second = (t.bfloat16().double() if rounds else t.double() for t in factors)
+        wanted = scale * first @ second
         wanted = wanted if times is None else wanted * times
         expected[1:-1, 1:-1] = wanted + add * expected[1:-1, 1:-1]
         if not add:
             frame[1:-1, 1:-1] = torch.nan
-        packed(left, right, square, scale, times, frame[1:-1, 1:-1], add)
+        route(left, right, square, scale, times, frame[1:-1, 1:-1], add, rounds)
         assert (frame - expected).abs().max() < 5e-6 * expected.abs().max()
 
 
@@ -68,10 +86,14 @@ def test_a_rows_bits_depend_on_neither_the_threads_nor_its_place_in_the_batch(th
     assert torch.equal(packed(left[7:12], right, True, 0.3, times[7:12]), alone[7:12])
 
 
-def test_a_nan_reaches_only_its_row_or_its_column():
-    left, right = torch.randn(13, 20), torch.randn(20, 37)
-    left[12, 19] = right[0, 36] = torch.nan
-    assert torch.equal(packed(left, right).isnan(), (left @ right).isnan())
+@pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("rows", [3, 13])
+def test_a_nan_reaches_only_its_row_or_its_column(rows, layout, rounds):
+    left, right = matrix(rows, 21, layout), matrix(21, 37, layout)
+    left[-1, 20] = torch.nan
+    right.view(torch.int32)[0, 36] = -1  # a NaN that rounding up would turn into zero
+    assert torch.equal(packed(left, right, rounds=rounds).isnan(), (left @ right).isnan())
 
 
 def test_operands_that_do_not_fit_are_refused():
@@ -94,7 +116,7 @@ def test_operands_that_do_not_fit_are_refused():
         (True, True, torch.float32, 128, True),
         (False, False, torch.float32, 128, False),
         (True, False, torch.float64, 128, False),
-        (True, False, torch.float32, 64, False),
+        (True, True, torch.float32, 5, True),
     ],
 )
 def test_the_route_follows_from_the_processor_and_the_shape(
@@ -137,5 +159,5 @@ def test_the_downward_pass_matches_the_reference(
 
     found = []
     calls = native_calls(lambda: found.extend(both(descent)), device)
-    assert ({"weighted_gram", "weighted_gram_backward"} <= calls) == (device.type == "cpu")
+    assert {"weighted_gram", "weighted_gram_backward"} <= calls
     assert_near(found, both(deep))

@@ -64,7 +64,7 @@ def test_a_compiled_call_draws_a_new_seed_each_time(device):
 
 
 @every_case
-def test_compiled_autocast_changes_nothing(name, device):
+def test_compiled_autocast_leaves_small_products_alone(name, device):
     function, inputs = case(name, device, torch.float32)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
 

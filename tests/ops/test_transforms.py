@@ -27,7 +27,7 @@ def backend(request, monkeypatch):
 
 @every_case
 @every_half
-def test_autocast_changes_nothing(name, half, device, backend):
+def test_autocast_leaves_small_products_alone(name, half, device, backend):
     function, inputs = case(name, device, torch.float32)
 
     def cast(*tensors):
@@ -39,7 +39,7 @@ def test_autocast_changes_nothing(name, half, device, backend):
 
 
 @every_case
-def test_autocast_changes_nothing_in_the_backward_pass(name, device, backend):
+def test_autocast_leaves_their_backward_pass_alone(name, device, backend):
     function, inputs = case(name, device, torch.float32)
     with torch.autocast(device.type, dtype=torch.bfloat16):
         found = values_and_gradients(function, inputs)
@@ -127,6 +127,21 @@ def test_func_grad_and_jacrev(name, device, backend):
     for transform in (torch.func.grad, torch.func.jacrev):
         gradient = transform(lambda *t: scalar(function(*t)), tuple(range(len(inputs))))
         assert_near(gradient(*inputs), expected)
+
+
+@every_case
+def test_vectorised_jacobians_and_hessians(name, device, backend):
+    function, inputs = case(name, device, rows=2)
+    jacobian, hessian = torch.autograd.functional.jacobian, torch.autograd.functional.hessian
+    found, expected = (jacobian(function, tuple(inputs), vectorize=on) for on in (True, False))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_near(ours, theirs)
+
+    def total(first):
+        return scalar(function(first, *inputs[1:]))
+
+    if inputs[0].numel() < 30:
+        assert_near([hessian(total, inputs[0], vectorize=True)], [hessian(total, inputs[0])], 1e-10)
 
 
 @every_case

@@ -1,4 +1,4 @@
-"""`fit(precision="bfloat16")`. Torch emulates the instructions where the processor lacks them."""
+"""`fit(precision="bfloat16")`. The kernels emulate instructions that the processor lacks."""
 
 import warnings
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import widegauss as wg
-from widegauss._utils.precision import bfloat16_products
 from widegauss.apps.cli.recipes import read_recipe
+from widegauss.ops import products
 from widegauss.training import loop
 
 X = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
@@ -15,14 +15,15 @@ Y = (X[:, 0] > 0).long()
 
 
 def fitted(device="cpu", **options):
-    net = wg.WideNet(128, 128, 2).to(device)
+    net = wg.WideNet(128, 320, 2).to(device)
     history = wg.fit(net, X, Y, epochs=4, batch_size=128, lr=0.01, progress=False, **options)
     return net, history
 
 
 @pytest.fixture
 def has_instructions(request, monkeypatch):
-    monkeypatch.setattr(loop, "has_bfloat16", lambda _: request.param)
+    for module in (loop, products):
+        monkeypatch.setattr(module, "has_bfloat16", lambda _: request.param)
     loop._warn_of_no_bfloat16.cache_clear()
 
 
@@ -48,8 +49,8 @@ def test_without_the_instructions_it_says_so_once_and_uses_float32(has_instructi
 @pytest.mark.parametrize("single", [False, True])
 def test_a_certificate_never_uses_it(single, device, monkeypatch):
     net = wg.WideNet(128, [128, 128], 2).to(device)
-    monkeypatch.setattr("widegauss.ops.products._in_bfloat16", lambda *_: 1 / 0)
-    with bfloat16_products(True):
+    monkeypatch.setattr(products, "has_bfloat16", lambda _: 1 / 0)
+    with torch.autocast(device.type):
         with pytest.raises(ZeroDivisionError):
             net(X.to(device))
         if single:

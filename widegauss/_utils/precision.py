@@ -1,23 +1,27 @@
 """Which floating-point type a computation runs in, whatever the caller has switched on."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
-# Whether the ops' large matrix products round their factors. Only a step of `fit` sets it.
-BFLOAT16_PRODUCTS = ContextVar("bfloat16_products", default=False)
+
+
+def under_autocast(like: Tensor) -> bool:
+    if like.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return like.is_cuda and torch.is_autocast_enabled("cuda")
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    kind = "cpu" if like.is_cpu else like.device.type
-    on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, enabled=False) if on else nullcontext()
+    return (
+        torch.autocast(like.device.type, enabled=False) if under_autocast(like) else nullcontext()
+    )
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -35,22 +39,13 @@ def to_float64(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
+@functools.cache
 def has_bfloat16(device: torch.device) -> bool:
     """Whether it has instructions for bfloat16 products. Emulating them is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-@contextmanager
-def bfloat16_products(enabled: bool) -> Iterator[None]:
-    """For this thread, on which a backward pass then stays too."""
-    token = BFLOAT16_PRODUCTS.set(enabled)
-    try:
-        with torch.autograd.set_multithreading_enabled(False) if enabled else nullcontext():
-            yield
-    finally:
-        BFLOAT16_PRODUCTS.reset(token)
+    uses_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return uses_avx512 and torch.cpu._is_avx512_bf16_supported()
 
 
 def _set_for_now(undo: ExitStack, owner: Any, name: str, value: object) -> None:
@@ -98,7 +93,7 @@ def full_precision() -> Iterator[None]:
             _Switches.undo = _switch_off_shortcuts()
         _Switches.users += 1
     try:
-        with bfloat16_products(False), ExitStack() as uncast:
+        with ExitStack() as uncast:
             for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 uncast.enter_context(torch.autocast(kind, enabled=False))
             yield

@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# As `jacobian(vectorize=True)` and `is_grads_batched` make them, by a vmap older than torch.func's.
+is_batch_of_gradients = getattr(torch._C._functorch, "is_legacy_batchedtensor", lambda _: False)
 FUNCTIONS: dict[str, Any] = {}  # the autograd.Function of each op, by its name
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float}
 

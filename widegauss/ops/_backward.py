@@ -1,4 +1,4 @@
-"""The backward ops, and the ops whose forward kernel also finds their derivatives."""
+"""Ops with gradients: from a backward op, or from slopes that the forward kernel finds."""
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from widegauss import native
-from widegauss._utils.precision import no_autocast
-from widegauss._utils.transforms import in_forward_mode, needs_dispatcher
+from widegauss._utils.precision import no_autocast, under_autocast
+from widegauss._utils.transforms import in_forward_mode, is_batch_of_gradients, needs_dispatcher
 from widegauss.ops._library import (
     Function,
     Gradients,
     Needs,
     Op,
-    OpFunction,
     as_tuple,
     differentiable,
+    save_inputs,
 )
+from widegauss.ops.products import with_bfloat16_products
 
 _BITS = [1 << i for i in range(63)]
 
@@ -79,22 +80,23 @@ class BackwardOp:
             kernel=kernel and self._kernel,
         )
 
-        class SecondDerivative(OpFunction):
-            @staticmethod
-            def forward(*args: Any) -> tuple[Tensor, ...]:
-                return tuple(op(*args))
+        def second_derivative(ctx: Any, *grads: Any) -> Gradients:
+            if isinstance(grads[0], list):  # as the dispatcher passes them
+                grads = tuple(grads[0])
+            args = (*ctx.saved_tensors, *ctx.options)
+            return _autograd(op.reference, args, grads, ctx.needs_input_grad)
 
-            @staticmethod
-            def backward(ctx: Any, *grads: Any) -> Gradients:
-                if isinstance(grads[0], list):  # as the dispatcher passes them
-                    grads = tuple(grads[0])
-                args = (*ctx.saved_tensors, *ctx.options)
-                return _autograd(op.reference, args, grads, ctx.needs_input_grad)
+        self.call = differentiable(op, second_derivative)
 
-        self.call = differentiable(op, SecondDerivative)
+    def gradients(self, ctx: Any, *grads: Tensor) -> Gradients:
+        """The backward pass of the forward op, after `save_inputs`."""
+        return self(*grads, *ctx.saved_tensors, *ctx.options, needs=ctx.needs_input_grad)
 
     def __call__(self, *args: Any, needs: Needs) -> Gradients:
         """From the results' gradients, and then the forward op's arguments."""
+        grads = args[: self.results]
+        if any(map(is_batch_of_gradients, grads)):
+            return _autograd(self.forward.reference, self._inputs([*args, None]), grads, needs)
         is_seen = torch.is_grad_enabled() or torch.compiler.is_compiling() or in_forward_mode()
         if self.kernel is not None and not is_seen and not needs_dispatcher(args):
             count, kernels = len(self.tensors), native.kernels(args[0].device)
@@ -125,6 +127,70 @@ class BackwardOp:
         return list(compress(self.kernel(kernels, *args[:-1], needs=needs), needs))
 
 
+def _save_inputs_and(ctx: Any, inputs: Sequence[Any], kept: Sequence[Tensor]) -> None:
+    """`kept` are results with no gradient, which are saved after the op's tensors."""
+    save_inputs(ctx, inputs, None, kept)
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)  # or they would get gradients of zeros
+
+
+def _with_backward(op: Op, backward: Function | None, results: int, kept: int) -> Function:
+    backward_op = BackwardOp(op, results=results, kept=kept, kernel=backward)
+    if not kept:
+        return differentiable(op, backward_op.gradients)
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _save_inputs_and(ctx, inputs, output[results:])
+        ctx.shapes = [result.shape for result in output[:results]]
+
+    def gradients(ctx: Any, *grads: Any) -> Gradients:
+        saved = ctx.saved_tensors
+        filled = [
+            saved[0].new_zeros(shape) if grad is None else grad
+            for grad, shape in zip(grads, ctx.shapes, strict=False)
+        ]
+        return backward_op(*filled, *saved, *ctx.options, needs=ctx.needs_input_grad)
+
+    return differentiable(op, gradients, setup_context)
+
+
+def define(
+    schema: str,
+    *,
+    reference: Function,
+    fake: Function,
+    kernel: Function | None = None,
+    backward: Function | None = None,
+    batched: Sequence[str] = (),
+    kept: int = 0,
+    follows_autocast: bool = False,
+) -> Function:
+    """Registers an op and its backward op, and returns a differentiable function that calls it.
+
+    Args:
+        schema, reference, fake, kernel, batched: as for `Op`.
+        backward: the `kernel` of its `BackwardOp`.
+        kept: how many of its last results serve the backward pass alone.
+        follows_autocast: whether its kernels call `product`. Under autocast the function then
+            calls a second op, NAME_bfloat16. So the choice is made once, going forward, and holds
+            in the backward pass and in a traced program, neither of which runs under autocast.
+    """
+    results = schema.partition("->")[2].count("Tensor") - kept
+
+    def register(schema: str, kernel: Function | None, backward: Function | None) -> Function:
+        op = Op(schema, reference=reference, fake=fake, kernel=kernel, batched=batched)
+        return _with_backward(op, backward, results, kept)
+
+    plain = register(schema, kernel, backward)
+    if not follows_autocast:
+        return plain
+    assert kernel is not None and backward is not None
+    rounded = register(
+        schema.replace("(", "_bfloat16(", 1), *map(with_bfloat16_products, (kernel, backward))
+    )
+    return lambda *args: rounded(*args) if under_autocast(args[0]) else plain(*args)
+
+
 def _scaled(grad: Tensor, slopes: Sequence[Tensor], needs: Needs) -> Gradients:
     def scaled(slope: Tensor) -> Tensor:
         more = slope.dim() - grad.dim()
@@ -133,93 +199,64 @@ def _scaled(grad: Tensor, slopes: Sequence[Tensor], needs: Needs) -> Gradients:
     return _with_gaps(map(scaled, compress(slopes, needs)), needs)
 
 
-class SlopeFunction(OpFunction):
-    """The gradient of `SlopeOps.with_slopes`. It saves the slopes after the op's tensors."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        tensors = [value for value in inputs if isinstance(value, Tensor)]
-        ctx.save_for_backward(*tensors, *output[1:])
-        ctx.options = tuple(inputs[len(tensors) :])
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
-
-
-class SlopeOps:
-    """The ops NAME and `NAME_and_slopes`, for a function with one result for each example.
+def define_with_slopes(
+    schema: str,
+    *,
+    reference: Function,
+    fake: Function,
+    kernel: Function,
+    batched: Sequence[str] = (),
+) -> Function:
+    """`define`, for a function with one result for each example. It adds `NAME_and_slopes`.
 
     The slopes are the result's derivatives by the first two tensors, and have their shapes. The
-    backward pass is then a multiplication. The arguments are those of `Op`, but
-    `kernel(kernels, *args, slopes=...)` lists the result and, if they are asked for, the slopes.
+    backward pass is then a multiplication. `kernel(kernels, *args, slopes=...)` lists the result
+    and, if they are asked for, the slopes.
     """
 
-    def __init__(
-        self,
-        schema: str,
-        *,
-        reference: Function,
-        fake: Function,
-        kernel: Function,
-        batched: Sequence[str] = (),
-    ) -> None:
-        def reference_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
-            result, pull_back = torch.func.vjp(lambda *t: reference(*t, *rest), first, second)[:2]
-            return result, *pull_back(torch.ones_like(result))
+    def reference_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
+        result, pull_back = torch.func.vjp(lambda *t: reference(*t, *rest), first, second)[:2]
+        return result, *pull_back(torch.ones_like(result))
 
-        def fake_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
-            return fake(first), first.new_empty(first.shape), second.new_empty(second.shape)
+    def fake_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
+        return fake(first), first.new_empty(first.shape), second.new_empty(second.shape)
 
-        def backward_kernel(kernels: Any, grad: Tensor, *args: Any, needs: Needs) -> Gradients:
-            return _scaled(grad, kernel(kernels, *args, slopes=True)[1:], needs)
+    def backward_kernel(kernels: Any, grad: Tensor, *args: Any, needs: Needs) -> Gradients:
+        return _scaled(grad, kernel(kernels, *args, slopes=True)[1:], needs)
 
-        self.plain = Op(
-            schema,
-            reference=reference,
-            fake=fake,
-            kernel=lambda *args: kernel(*args, slopes=False)[0],
-            batched=batched,
-        )
-        name, arguments = self.plain.name, ", ".join(self.plain.arguments)
-        self.with_slopes = Op(
-            f"{name}_and_slopes({arguments}) -> (Tensor, Tensor, Tensor)",
-            reference=reference_with_slopes,
-            fake=fake_with_slopes,
-            kernel=lambda *args: tuple(kernel(*args, slopes=True)),
-            batched=batched,
-        )
-        self.backward_op = BackwardOp(self.plain, results=1, kernel=backward_kernel)
+    op = Op(
+        schema,
+        reference=reference,
+        fake=fake,
+        kernel=lambda *args: kernel(*args, slopes=False)[0],
+        batched=batched,
+    )
+    op_with_slopes = Op(
+        f"{op.name}_and_slopes({', '.join(op.arguments)}) -> (Tensor, Tensor, Tensor)",
+        reference=reference_with_slopes,
+        fake=fake_with_slopes,
+        kernel=lambda *args: tuple(kernel(*args, slopes=True)),
+        batched=batched,
+    )
+    backward_op = BackwardOp(op, results=1, kernel=backward_kernel)
 
-    def gradients(self, ctx: Any, grad: Tensor | None) -> Gradients:
-        """The backward pass of a `SlopeFunction`."""
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _save_inputs_and(ctx, inputs, output[1:])
+
+    def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
         *tensors, first_slope, second_slope = ctx.saved_tensors
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():  # for a second derivative, to which the slopes are constants
-            return self.backward_op(grad, *tensors, *ctx.options, needs=ctx.needs_input_grad)
+            return backward_op(grad, *tensors, *ctx.options, needs=ctx.needs_input_grad)
         return _scaled(grad, (first_slope, second_slope), ctx.needs_input_grad)
 
-    def differentiable(self, function: type[SlopeFunction]) -> Function:
-        """A function that gives the result, and finds the slopes only if they will be used."""
-        op, backward_op = self.plain, self.backward_op
+    plain = differentiable(op, backward_op.gradients)
+    sloped = differentiable(op_with_slopes, gradients, setup_context)
 
-        class WithoutSlopes(OpFunction):
-            @staticmethod
-            def forward(*args: Any) -> Any:
-                return op(*args)
+    def call(first: Tensor, second: Tensor, *rest: Any) -> Any:
+        if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
+            return sloped(first, second, *rest)[0]
+        return plain(first, second, *rest)
 
-            @staticmethod
-            def backward(ctx: Any, grad: Tensor) -> Gradients:
-                args = (*ctx.saved_tensors, *ctx.options)
-                return backward_op(grad, *args, needs=ctx.needs_input_grad)
-
-        plain, sloped = (
-            differentiable(op, WithoutSlopes),
-            differentiable(self.with_slopes, function),
-        )
-
-        def call(first: Tensor, second: Tensor, *rest: Any) -> Any:
-            if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
-                return sloped(first, second, *rest)[0]
-            return plain(first, second, *rest)
-
-        return call
+    return call

@@ -74,7 +74,7 @@ class Op:
         kernel: Function | None = None,
         batched: Sequence[str] = (),
     ) -> None:
-        self.name, arguments = schema.partition(")")[0].split("(")
+        self.name, _, arguments = schema.partition(") ->")[0].partition("(")
         self.arguments = arguments.split(", ")  # each with its type
         self.argument_names = [argument.split()[-1] for argument in self.arguments]
         self.reference, self.kernel = reference, kernel
@@ -119,37 +119,43 @@ class Op:
         return results, _each(lambda _: 0, results)
 
 
-class OpFunction(torch.autograd.Function):
-    """The gradient of an op. It saves the tensors, and the other arguments as `ctx.options`."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        tensors = [value for value in inputs if value is None or isinstance(value, Tensor)]
-        ctx.save_for_backward(*tensors)
-        ctx.options = tuple(inputs[len(tensors) :])
+def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any, kept: Sequence[Tensor] = ()) -> None:
+    """Saves the tensors and then `kept`, and the other arguments as `ctx.options`."""
+    tensors = [value for value in inputs if value is None or isinstance(value, Tensor)]
+    ctx.save_for_backward(*tensors, *kept)
+    ctx.options = tuple(inputs[len(tensors) :])
 
 
-def differentiable(op: Op, function: type[OpFunction]) -> Function:
-    """A function that calls `op`, with the gradient of `function` in each of torch's modes."""
+def _autograd_function(op: Op, **methods: Function) -> Any:
+    """A class that profiles and `grad_fn` show by the op's name."""
+    members: dict[str, Any] = {name: staticmethod(method) for name, method in methods.items()}
+    members["generate_vmap_rule"] = "setup_context" in methods
+    return type(op.name.title().replace("_", ""), (torch.autograd.Function,), members)
+
+
+def differentiable(op: Op, backward: Function, setup_context: Function = save_inputs) -> Function:
+    """A function that calls `op`, with a gradient in each of torch's modes.
+
+    `backward` and `setup_context` are those of a `torch.autograd.Function`.
+    """
     name, overload = op.name, op.overload
-    FUNCTIONS[name] = function
-    torch.library.register_autograd(
-        overload, function.backward, setup_context=function.setup_context, lib=LIBRARY
+    torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=LIBRARY)
+
+    def forward(*args: Any) -> Any:
+        output = op(*args)
+        return tuple(output) if isinstance(output, list) else output
+
+    def forward_and_setup(ctx: Any, *args: Any) -> Any:
+        output = forward(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    # torch.func needs a separate `setup_context`, with which `apply` outlasts a small kernel.
+    function = _autograd_function(
+        op, forward=forward, setup_context=setup_context, backward=backward
     )
-
-    # With a separate `setup_context`, `apply` takes longer than a small kernel.
-    class Eager(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *args: Any) -> Any:
-            output = function.forward(*args)
-            function.setup_context(ctx, args, output)
-            return output
-
-        backward = staticmethod(function.backward)
-
-    Eager._backward_cls.__name__ = f"{function.__name__}Backward"
+    eager = _autograd_function(op, forward=forward_and_setup, backward=backward)
+    FUNCTIONS[name] = function
 
     def call(*args: Any) -> Any:
         # torch.func needs the Function. Without it, `grad` would raise and `jvp` give zeros.
@@ -157,7 +163,7 @@ def differentiable(op: Op, function: type[OpFunction]) -> Function:
             if inside_torch_func():
                 return function.apply(*args)
             if torch.is_grad_enabled():
-                return Eager.apply(*args)
+                return eager.apply(*args)
             refuse_forward_mode(name, args)
             return op(*args)
         if inside_torch_func():

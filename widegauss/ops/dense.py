@@ -1,7 +1,7 @@
 """The op `dense`: x @ weight^T, or with `squared` x @ (weight^2)^T.
 
-As an op it stays in full precision under autocast in the backward pass too, and the gradient of a
-standard deviation takes no temporary of the weights' size.
+As an op it gives float32 under autocast, and the gradient of a standard deviation takes no
+temporary of the weights' size.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.transforms import in_forward_mode, inside_torch_func
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Gradients, Needs, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
+from widegauss.ops._library import Gradients, Needs
 from widegauss.ops.arguments import rows_of
 from widegauss.ops.products import product
 from widegauss.reference import linear as reference
@@ -33,27 +33,15 @@ def _backward_kernel(
     return grad_x, product(kernels, grad.T, x)
 
 
-_op = Op(
+dense = define(
     "dense(Tensor x, Tensor weight, bool squared) -> Tensor",
     reference=reference.dense,
     fake=lambda x, weight, squared: x.new_empty(x.shape[0], weight.shape[0]),
     kernel=_kernel,
     batched=["x"],
+    backward=_backward_kernel,
+    follows_autocast=True,
 )
-_backward_op = BackwardOp(_op, results=1, kernel=_backward_kernel)
-
-
-class Dense(OpFunction):
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, squared: bool) -> Any:
-        return _op(x, weight, squared)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return _backward_op(grad, *ctx.saved_tensors, *ctx.options, needs=ctx.needs_input_grad)
-
-
-dense = differentiable(_op, Dense)
 
 
 def linear(x: Tensor, weight: Tensor, squared: bool) -> Tensor:

@@ -6,31 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from widegauss._utils.transforms import inside_torch_func, refuse_forward_mode
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import LIBRARY, Gradients, Op, OpFunction, differentiable
+from widegauss._utils.transforms import (
+    inside_torch_func,
+    is_batch_of_gradients,
+    refuse_forward_mode,
+)
+from widegauss.ops._backward import define
+from widegauss.ops._library import LIBRARY, Op
 from widegauss.ops.arguments import ArgumentChecker, Operand, expanded
 from widegauss.reference import divergence as reference
 
-_op = Op(
+_gaussian_kl = define(
     "gaussian_kl(Tensor mean, Tensor std, Tensor prior_mean, Tensor prior_std) -> Tensor",
     reference=reference.gaussian_kl,
     fake=lambda mean, std, prior_mean, prior_std: mean.new_empty(()),
 )
-_backward_op = BackwardOp(_op, results=1)
-
-
-class GaussianKl(OpFunction):
-    @staticmethod
-    def forward(mean: Tensor, std: Tensor, prior_mean: Tensor, prior_std: Tensor) -> Any:
-        return _op(mean, std, prior_mean, prior_std)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return _backward_op(grad, *ctx.saved_tensors, needs=ctx.needs_input_grad)
-
-
-_gaussian_kl = differentiable(_op, GaussianKl)
 
 
 def gaussian_kl(
@@ -92,8 +82,8 @@ def _setup_context(ctx: Any, inputs: Sequence[Tensors], output: Tensor) -> None:
 def _backward(ctx: Any, grad_total: Tensor) -> tuple[list[Any], ...]:
     saved = iter(ctx.saved_tensors)
     lists = [[next(saved) for _ in range(length)] for length in ctx.lengths]
-    second_derivative = torch.is_grad_enabled()
-    found = (_reference_backward if second_derivative else _total_backward_op)(grad_total, *lists)
+    in_plain_torch = torch.is_grad_enabled() or is_batch_of_gradients(grad_total)
+    found = (_reference_backward if in_plain_torch else _total_backward_op)(grad_total, *lists)
     count = ctx.lengths[0]
     return found[:count], found[count:], [None] * count, [None] * count
 

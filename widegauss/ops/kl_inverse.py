@@ -1,7 +1,7 @@
 """The inverse of the binary KL divergence, which turns a budget into a bound."""
 
 import math
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import torch
@@ -9,47 +9,22 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss._utils.precision import float64_device, to_float64, widened
-from widegauss.ops._backward import SlopeFunction, SlopeOps
-from widegauss.ops._library import Gradients
+from widegauss.ops._backward import define_with_slopes
 from widegauss.ops.arguments import Operand
 from widegauss.reference import divergence as reference
 
-_inverse_ops = SlopeOps(
+_kl_inverse = define_with_slopes(
     "kl_inverse(Tensor risk, Tensor budget, bool single) -> Tensor",
     reference=reference.kl_inverse,
     fake=lambda risk, *_: risk.new_empty(risk.shape),
     kernel=lambda kernels, *args, slopes: kernels.kl_inverse.default(*args),
 )
-_objective_ops = SlopeOps(
+_invkl_objective = define_with_slopes(
     "invkl_objective(Tensor risk, Tensor kl, float cost, int examples) -> Tensor",
     reference=reference.invkl_objective,
     fake=lambda risk, *_: risk.new_empty(risk.shape),
     kernel=lambda kernels, *args, slopes: kernels.invkl_objective.default(*args),
 )
-
-
-class KlInverse(SlopeFunction):
-    @staticmethod
-    def forward(risk: Tensor, budget: Tensor, single: bool) -> Any:
-        return _inverse_ops.with_slopes(risk, budget, single)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _inverse_ops.gradients(ctx, grad)
-
-
-class InvklObjective(SlopeFunction):
-    @staticmethod
-    def forward(risk: Tensor, kl: Tensor, cost: float, examples: int) -> Any:
-        return _objective_ops.with_slopes(risk, kl, cost, examples)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _objective_ops.gradients(ctx, grad)
-
-
-_kl_inverse = _inverse_ops.differentiable(KlInverse)
-_invkl_objective = _objective_ops.differentiable(InvklObjective)
 
 
 def paired(risk: Operand, budget: Operand) -> tuple[Tensor, Tensor, torch.dtype]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from widegauss.ops import arguments
-from widegauss.ops._backward import SlopeFunction, SlopeOps
-from widegauss.ops._library import Gradients
+from widegauss.ops._backward import define_with_slopes
+from widegauss.ops._library import Function
 from widegauss.ops.arguments import Seed
 from widegauss.ops.factored import LIBRARY_CLASSES, walk_with_library_factors
 from widegauss.reference import diagonal, orthant
@@ -24,7 +24,7 @@ def _fake(M: Tensor, *_: Any) -> Tensor:
     return M.new_empty(M.shape[0])
 
 
-def _full_ops(name: str, log_correct: bool) -> SlopeOps:
+def _full_ops(name: str, log_correct: bool) -> Function:
     def kernel(
         kernels: Any, M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int, slopes: bool
     ) -> Any:
@@ -35,7 +35,7 @@ def _full_ops(name: str, log_correct: bool) -> SlopeOps:
             return walk_with_library_factors(kernels, *args)
         return kernels.error_probability.default(*args)
 
-    return SlopeOps(
+    return define_with_slopes(
         f"{name}(Tensor M, Tensor Q, Tensor target, Tensor seed, int points) -> Tensor",
         reference=partial(orthant.error_probability, log_correct=log_correct),
         fake=_fake,
@@ -43,13 +43,13 @@ def _full_ops(name: str, log_correct: bool) -> SlopeOps:
     )
 
 
-def _diagonal_ops(name: str, log_correct: bool) -> SlopeOps:
+def _diagonal_ops(name: str, log_correct: bool) -> Function:
     def kernel(
         kernels: Any, M: Tensor, D: Tensor, target: Tensor, points: int, slopes: bool
     ) -> Any:
         return kernels.diagonal_error_probability.default(M, D, target, points, log_correct, slopes)
 
-    return SlopeOps(
+    return define_with_slopes(
         f"{name}(Tensor M, Tensor D, Tensor target, int points) -> Tensor",
         reference=partial(diagonal.diagonal_error_probability, log_correct=log_correct),
         fake=_fake,
@@ -58,56 +58,10 @@ def _diagonal_ops(name: str, log_correct: bool) -> SlopeOps:
     )
 
 
-_error_ops = _full_ops("error_probability", False)
-_log_correct_ops = _full_ops("log_correct_probability", True)
-_diagonal_error_ops = _diagonal_ops("diagonal_error_probability", False)
-_diagonal_log_correct_ops = _diagonal_ops("diagonal_log_correct_probability", True)
-
-
-class ErrorProbability(SlopeFunction):
-    @staticmethod
-    def forward(M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int) -> Any:
-        return _error_ops.with_slopes(M, Q, target, seed, points)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _error_ops.gradients(ctx, grad)
-
-
-class LogCorrectProbability(SlopeFunction):
-    @staticmethod
-    def forward(M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int) -> Any:
-        return _log_correct_ops.with_slopes(M, Q, target, seed, points)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _log_correct_ops.gradients(ctx, grad)
-
-
-class DiagonalErrorProbability(SlopeFunction):
-    @staticmethod
-    def forward(M: Tensor, D: Tensor, target: Tensor, points: int) -> Any:
-        return _diagonal_error_ops.with_slopes(M, D, target, points)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _diagonal_error_ops.gradients(ctx, grad)
-
-
-class DiagonalLogCorrectProbability(SlopeFunction):
-    @staticmethod
-    def forward(M: Tensor, D: Tensor, target: Tensor, points: int) -> Any:
-        return _diagonal_log_correct_ops.with_slopes(M, D, target, points)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
-        return _diagonal_log_correct_ops.gradients(ctx, grad)
-
-
-_error = _error_ops.differentiable(ErrorProbability)
-_log_correct = _log_correct_ops.differentiable(LogCorrectProbability)
-_diagonal_error = _diagonal_error_ops.differentiable(DiagonalErrorProbability)
-_diagonal_log_correct = _diagonal_log_correct_ops.differentiable(DiagonalLogCorrectProbability)
+_error = _full_ops("error_probability", False)
+_log_correct = _full_ops("log_correct_probability", True)
+_diagonal_error = _diagonal_ops("diagonal_error_probability", False)
+_diagonal_log_correct = _diagonal_ops("diagonal_log_correct_probability", True)
 
 
 def _probability(

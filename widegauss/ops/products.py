@@ -6,12 +6,13 @@ gives the same bits.
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from widegauss._utils.precision import BFLOAT16_PRODUCTS
+from widegauss._utils.precision import has_bfloat16
 from widegauss.native import cpu_plan
 
 _HUGE_PAGES = 2**20  # entries, from which the CPU library's own allocation pays
@@ -24,43 +25,66 @@ def empty(kernels: Any, like: Tensor, *shape: int) -> Tensor:
     if like.is_cpu and math.prod(shape) >= _HUGE_PAGES:
         large: Tensor = kernels.allocate.default(shape, like)
         return large
-    return like.new_empty(shape)
+    return like.new_empty(*shape)
+
+
+class _Processor(NamedTuple):
+    has_wide_vectors: bool  # AVX2 or AVX-512
+    favours_mkl: bool  # MKL uses AVX-512 and AMX on Intel's processors only
 
 
 @functools.cache
-def _processor(kernels: Any) -> tuple[bool, bool]:
-    """Whether it has AVX2 or AVX-512, and whether it is Intel's."""
-    return cpu_plan.instructions() != "baseline", kernels.is_intel.default()
+def _processor(kernels: Any) -> _Processor:
+    favours_mkl = kernels.is_intel.default() and kernels.has_mkl.default()
+    return _Processor(cpu_plan.instructions() != "baseline", favours_mkl)
 
 
-def _takes_packed_kernel(kernels: Any, left: Tensor, *, fused: bool) -> bool:
-    """Whether our own kernel beats `torch.mm`, which is MKL on x86.
+def _takes_own_kernel(kernels: Any, left: Tensor, large: bool, fused: bool, rounds: bool) -> bool:
+    """Whether our own kernel beats the library's, which is MKL on x86.
 
-    MKL uses AVX-512 on Intel's processors only. There it is level with ours, and ahead for a left
+    Where MKL is favoured, it has AMX for bfloat16. In float32 it is ahead only for a large left
     factor that is stored by columns, unless ours also spares a pass for squares or a scaling.
     """
-    if not left.is_cpu:
-        return False
-    has_wide_vectors, is_intel = _processor(kernels)
-    return has_wide_vectors and (fused or not is_intel or left.stride(1) == 1)
+    has_wide_vectors, favours_mkl = _processor(in_float32(kernels))
+    if rounds:
+        return not favours_mkl
+    return has_wide_vectors and not (favours_mkl and large and not fused and left.stride(1) != 1)
 
 
-def _in_bfloat16(
-    left: Tensor,
-    right: Tensor,
-    square: bool,
-    scale: float,
-    times: Tensor | None,
-    out: Tensor,
-    add: bool,
-) -> Tensor:
-    """The factors are rounded, the sums are taken in float32, and each is rounded once."""
-    result = torch.mm(left.bfloat16(), (right * right if square else right).bfloat16())
-    if times is not None:
-        result = result * times
-    if add:
-        return out.add_(result, alpha=scale)
-    return out.copy_(result) if scale == 1 else out.copy_(result).mul_(scale)
+class _RoundingKernels:
+    """Stands for the compiled library in an op whose large products take bfloat16 factors."""
+
+    def __init__(self, kernels: Any) -> None:
+        self.in_float32 = kernels
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.in_float32, name)
+
+
+def with_bfloat16_products(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """An op's `kernel`, with bfloat16 factors where the device has instructions for them."""
+
+    def rounded(kernels: Any, first: Tensor, *args: Any, **options: Any) -> Any:
+        if has_bfloat16(first.device):
+            kernels = _RoundingKernels(kernels)
+        return kernel(kernels, first, *args, **options)
+
+    return rounded
+
+
+def in_float32(kernels: Any) -> Any:
+    """`kernels`, for products that must not be rounded even under autocast."""
+    return kernels.in_float32 if isinstance(kernels, _RoundingKernels) else kernels
+
+
+def _library_bfloat16(kernels: Any, left: Tensor, right: Tensor, square: bool, out: Tensor) -> None:
+    """Asked for float32 results, MKL and cuBLAS also keep their partial sums in float32."""
+    if left.is_cpu:
+        kernels.mkl_bfloat16_product.default(left, right, square, out)
+        return
+    rounded = torch.empty_like(right, dtype=torch.bfloat16)
+    right = torch.mul(right, right, out=rounded) if square else rounded.copy_(right)
+    torch.mm(left.bfloat16(), right, out_dtype=torch.float32, out=out)
 
 
 def product(
@@ -78,19 +102,25 @@ def product(
 
     With `square`, each entry of `right` is squared first. `times` has the result's shape.
     """
+    (rows, depth), columns = left.shape, right.shape[1]
     if out is None:
-        out = empty(kernels, left, left.shape[0], right.shape[1])
-    sizes = (*left.shape, right.shape[1])
-    if left.dtype == torch.float32 and min(sizes) >= _THINNEST and math.prod(sizes) >= _LARGE:
-        if BFLOAT16_PRODUCTS.get():
-            return _in_bfloat16(left, right, square, scale, times, out, add)
-        if _takes_packed_kernel(kernels, left, fused=square or times is not None):
-            kernels.matrix_product.default(left, right, square, scale, times, out, add)
-            return out
-    if square:
-        right = right * right
-    if times is None:
-        return out.addmm_(left, right, beta=add, alpha=scale)
+        out = empty(kernels, left, rows, columns)
+    work = rows * depth * columns if left.dtype == torch.float32 else 0
+    large = work >= _LARGE and min(rows, depth, columns) >= _THINNEST
+    rounds = large and isinstance(kernels, _RoundingKernels)
+    fused = square or times is not None
+    if work and left.is_cpu and _takes_own_kernel(kernels, left, large, fused, rounds):
+        kernels.matrix_product.default(left, right, square, scale, times, out, add, rounds)
+        return out
+    if not rounds and times is None:
+        return out.addmm_(left, right * right if square else right, beta=add, alpha=scale)
+    found = torch.empty_like(out) if add else out
+    if rounds:
+        _library_bfloat16(kernels, left, right, square, found)
+    else:
+        torch.mm(left, right * right if square else right, out=found)
+    if times is not None:
+        return torch.addcmul(out if add else out.new_zeros(()), found, times, value=scale, out=out)
     if add:
-        return out.addcmul_(torch.mm(left, right), times, value=scale)
-    return out.addmm_(left, right, beta=0, alpha=scale).mul_(times)
+        return out.add_(found, alpha=scale)
+    return out if scale == 1 else out.mul_(scale)

@@ -15,7 +15,7 @@ _NEWTON_STEPS = 7
 _FLAT_SHARE = 0.01  # the bound counts as flat once 1 - u is this small a share of 1 - risk
 
 
-def _sum(terms: Tensor) -> Tensor:
+def sum_in_float64(terms: Tensor) -> Tensor:
     return terms.to(float64_device(terms.device)).sum(dtype=torch.float64)
 
 
@@ -24,7 +24,16 @@ def gaussian_kl(mean: Tensor, std: Tensor, prior_mean: Tensor, prior_std: Tensor
     log_ratio = torch.where(excess > -0.5, excess.clamp(min=-0.5).log1p(), (std / prior_std).log())
     of_stds = torch.where(prior_std < 0, math.nan, 0.5 * excess.square() + (excess - log_ratio))
     terms = 0.5 * ((mean - prior_mean) / prior_std).square() + of_stds
-    return _sum(terms).to(mean.dtype).to(mean.device)
+    return sum_in_float64(terms).to(mean.dtype).to(mean.device)
+
+
+def kl_of_means(mean: Tensor, prior_mean: Tensor, prior_std: Tensor) -> Tensor:
+    inverse = torch.where(prior_std > 0, 1 / prior_std, math.nan)
+    return 0.5 * ((mean - prior_mean) * inverse).square()
+
+
+def kl_of_log_ratio(log_std_ratio: Tensor) -> Tensor:
+    return 0.5 * (2 * log_std_ratio).expm1() - log_std_ratio
 
 
 def total_gaussian_kl(
@@ -37,11 +46,10 @@ def total_gaussian_kl(
     sums = []
     tensors = zip_longest(means, log_std_ratios, prior_means, prior_stds)
     for mean, log_std_ratio, prior_mean, prior_std in tensors:
-        inverse = torch.where(prior_std > 0, 1 / prior_std, math.nan)
-        terms = 0.5 * ((mean - prior_mean) * inverse).square()
+        terms = kl_of_means(mean, prior_mean, prior_std)
         if log_std_ratio is not None:
-            terms = terms + (0.5 * (2 * log_std_ratio).expm1() - log_std_ratio)
-        sums.append(_sum(terms))
+            terms = terms + kl_of_log_ratio(log_std_ratio)
+        sums.append(sum_in_float64(terms))
     return torch.stack(sums).sum().to(mean.dtype).to(mean.device)
 
 

@@ -18,7 +18,8 @@ def nan_if_negative(var: Tensor) -> Tensor:
 
 def dense(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
     """x @ weight^T, or x @ (weight^2)^T."""
-    return x @ (weight.square() if squared else weight).T
+    with no_autocast(x):
+        return x @ (weight.square() if squared else weight).T
 
 
 def weighted_squares(squares: Tensor, std: Tensor, product: Product = dense) -> Tensor:
@@ -42,8 +43,7 @@ def preactivations(
     product: Product = dense,
 ) -> tuple[Tensor, Tensor]:
     """mu and v of the layer's outputs for a known input. v broadcasts to mu."""
-    with no_autocast(x):
-        mu, v = product(x, mean, False), weighted_squares(x.square(), std, product)
+    mu, v = product(x, mean, False), weighted_squares(x.square(), std, product)
     return (mu if bias_mean is None else mu + bias_mean), (
         v if bias_std is None else v + bias_std.square()
     )
@@ -64,6 +64,5 @@ def linear_moments(
 ) -> tuple[Tensor, Tensor]:
     """The outputs' means and variances, for independent inputs [rows, n]."""
     var = nan_if_negative(var)
-    with no_autocast(mean):
-        noise = weighted_squares(var + mean.square(), weight_std)
-        return dense(mean, weight_mean, False), dense(var, weight_mean, True) + noise
+    noise = weighted_squares(var + mean.square(), weight_std)
+    return dense(mean, weight_mean, False), dense(var, weight_mean, True) + noise

@@ -8,7 +8,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from widegauss._compat import old_files
@@ -85,8 +84,7 @@ class Checkpoint:
             for name, value in self.trained.named_parameters()
             if value.requires_grad
         }
-        for index, state in self.step.optimiser.adam.state_dict()["state"].items():
-            tensors |= {f"adam/{index}/{key}": value for key, value in state.items()}
+        tensors |= {f"adam/{name}": value for name, value in self.step.optimiser.state().items()}
         header = {"task": self.task, "history": history}
         files.write_tensors(self.path, "checkpoint", FORMAT_VERSION, tensors, header)
 
@@ -99,14 +97,12 @@ class Checkpoint:
         task = old_files.checkpoint_task(self.task, header["task"], version, net, self.batches)
         if changed := [key for key, value in task.items() if header["task"].get(key) != value]:
             raise ValueError(f"{self.path} comes from a run that differs in: {'; '.join(changed)}")
-        state: dict[int, dict[str, torch.Tensor]] = {}
+        state = {}
         for name, value in tensors.items():
             kind, _, rest = name.partition("/")
             if kind == "parameter":
                 self.trained.get_parameter(rest).data.copy_(value)
             else:
-                index, key = rest.split("/")
-                state.setdefault(int(index), {})[key] = value
-        adam = self.step.optimiser.adam
-        adam.load_state_dict({**adam.state_dict(), "state": state})
+                state[rest] = value
+        self.step.optimiser.load_state(state)
         return list(header["history"])

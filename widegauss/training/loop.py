@@ -84,6 +84,7 @@ def _epoch(step: TrainingStep, batches: Batches, risk: str, epoch: int, epochs: 
     """Returns the mean 0-1 risk. That is the one time that it waits for the device."""
     errors: list[Tensor] = []
     sizes: list[int] = []
+    step.optimiser.measure_kl()
     for i, (inputs, labels, weights) in enumerate(batches):
         if epoch == i == 0:
             warn_of_input_scale(step.network, inputs)
@@ -158,7 +159,7 @@ def fit(
         class_weight: "balanced", a mapping, or a weight for each class.
         sample_weight: one for each row. Weights only steer training: a certificate still bounds
             the plain error, on every row.
-        precision: "bfloat16" rounds the factors of the large matrix products, where the processor
+        precision: "bfloat16" runs the network under `torch.autocast`, where the processor
             has instructions for that. Sums, parameters and the KL stay in float32, and
             certificates never use it.
 
@@ -241,7 +242,7 @@ def fit(
                     saved.write(history)
                 costs = f"  KL {row['kl']:,.0f}  bound about {row['bound']:.4f}"
                 report(epoch + 1, f"risk {row['risk']:.4f}{'' if objective is None else costs}")
-        step.optimiser.adam.zero_grad()
+        step.optimiser.zero_grad()
         if history and batches.weights is None:
             warn_of_poor_result(history[-1]["risk"], examples.labels())
     return history

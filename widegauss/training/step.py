@@ -5,22 +5,21 @@ Nothing in it waits for a GPU.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss._utils.precision import bfloat16_products
 from widegauss._utils.ranks import Ranks
 from widegauss.nn.head_sampling import one_vector_each
-from widegauss.nn.network import Network, as_network
+from widegauss.nn.network import as_network
 from widegauss.training.objectives import Objective
+from widegauss.training.optimiser import Optimiser
 from widegauss.training.risks import RISKS
 
 _RISE = 0.15  # the share of the steps in which the rate rises
-_OBJECTIVE_RATE = 0.01
 
 
 def one_cycle(done: float) -> float:
@@ -28,31 +27,6 @@ def one_cycle(done: float) -> float:
     if done < _RISE:
         return 0.04 + 0.96 * done / _RISE
     return 0.5 + 0.5 * math.cos(math.pi * min(1, (done - _RISE) / (1 - _RISE)))
-
-
-class Optimiser:
-    def __init__(
-        self, net: Network, objective: Objective | None, lr: float, output_lr_factor: float
-    ) -> None:
-        output = list(net.head.output.parameters())
-        rest = [p for p in net.parameters() if all(p is not other for other in output)]
-        own = [] if objective is None else list(objective.parameters())
-        groups = [(rest, lr), (output, lr * output_lr_factor), (own, _OBJECTIVE_RATE)]
-        self.adam = torch.optim.Adam(
-            [
-                {"params": [p for p in group if p.requires_grad], "peak": peak}
-                for group, peak in groups
-            ],
-            fused=net.device.type in ("cpu", "cuda"),
-        )
-
-    def descend(self, loss: Tensor, rate: float) -> None:
-        """One step, at `rate` times the peak rates."""
-        self.adam.zero_grad()
-        loss.backward()
-        for group in self.adam.param_groups:
-            group["lr"] = rate * group["peak"]
-        self.adam.step()
 
 
 class Replicas:
@@ -117,7 +91,10 @@ class TrainingStep:
     ) -> None:
         self.replicas, self.objective = Replicas(net), objective
         self.network = self.replicas.network
-        self.optimiser = Optimiser(self.network, objective, lr, output_lr_factor)
+        # Processes that work together need the KL in their backward pass, which sums over them.
+        is_alone = self.replicas.ranks.group is None and self.network.shards.group is None
+        follows_kl = is_alone and objective is not None
+        self.optimiser = Optimiser(self.network, objective, lr, output_lr_factor, follows_kl)
         self.risks = {name: risk(points) for name, risk in RISKS.items()}
         self.covariance = chosen_covariance(covariance, self.network.out_features)
         self.bfloat16 = bfloat16
@@ -126,9 +103,10 @@ class TrainingStep:
         self, x: Tensor, y: Tensor, risk: str, rate: float, weights: Tensor | None = None
     ) -> Tensor:
         """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's 0-1 risk."""
-        with bfloat16_products(self.bfloat16):
-            loss, error = self._loss(x, y, risk, weights)
-            self.optimiser.descend(loss, rate)
+        loss, error = self._loss(x, y, risk, weights)
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.descend(rate)
         return error
 
     def _loss(
@@ -136,7 +114,8 @@ class TrainingStep:
     ) -> tuple[Tensor, Tensor]:
         """What the step minimises, and the batch's 0-1 risk."""
         chosen = self.risks[risk]
-        outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)
+        with torch.autocast(x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)
         one_vector_each(outputs[0])
         losses, errors = chosen(outputs, y)
         if weights is not None:
@@ -144,5 +123,6 @@ class TrainingStep:
         loss = losses.mean()
         error = loss.detach() if losses is errors else errors.detach().mean()
         if self.objective is not None:
-            loss = chosen.with_kl(self.objective, loss, self.network.kl())
+            kl = self.optimiser.kl if self.optimiser.follows_kl else self.network.kl()
+            loss = chosen.with_kl(self.objective, loss, kl)
         return loss, error

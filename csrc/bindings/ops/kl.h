@@ -56,11 +56,7 @@ void with_gaussians(at::TensorList means, at::TensorList log_std_ratios, at::Ten
       prior_means.size() == count && prior_stds.size() == count && log_std_ratios.size() <= count,
       "each mean must have one prior, and at most one log_std_ratio");
   with_real(means[0], [&]<class T>(T) {
-    Tensors dense;
-    const auto read = [&](const char* name, const Tensor& t, at::IntArrayRef shape) {
-      expect(name, t, shape, means[0]);
-      return input<T>(dense.emplace_back(t.contiguous()));
-    };
+    DenseInputs<T> read(means[0]);
     std::vector<GaussianTensor<T>> tensors(count);
     for (std::size_t i = 0; i < count; ++i) {
       const at::IntArrayRef shape = means[i].sizes();

@@ -1,10 +1,8 @@
 // Calls the kernels for emulator.py, which stands where the bindings do. A request is a line
 //   op precision wanted_blocks grid_limit reversed parameter count integers... count
 // and then, for each matrix, a line
-//   element_bytes rows columns row_stride column_stride offset is_output
+//   element_bytes rows columns row_stride column_stride offset is_input is_output
 // and an input's elements in row order. The reply is the outputs' bytes.
-//
-// bench/simulator.py compiles this file with nvcc, and without the shim.
 #include <sys/mman.h>
 
 #include <cstdio>
@@ -15,9 +13,7 @@
 #include <vector>
 
 #include "cuda/kernels.h"
-#ifndef __CUDACC__
 #include "cuda/platform.h"
-#endif
 
 namespace {
 
@@ -44,65 +40,43 @@ class Memory {
   explicit Memory(Index bytes) : bytes_(bytes) {}
   Memory(const Memory&) = delete;
   ~Memory() { huge_ ? void(munmap(data, bytes_)) : std::free(data); }
-
-#ifdef __CUDACC__
-  char* upload() const {
-    void* copy = nullptr;
-    if (bytes_ == 0) return data;
-    if (cudaMalloc(&copy, bytes_) || cudaMemcpy(copy, data, bytes_, cudaMemcpyHostToDevice))
-      std::abort();
-    return static_cast<char*>(copy);
-  }
-  void download(const char* copy) const {
-    if (bytes_ > 0 && cudaMemcpy(data, copy, bytes_, cudaMemcpyDeviceToHost)) std::abort();
-  }
-#else
-  char* upload() const { return data; }
-  void download(const char*) const {}
-#endif
 };
 
 struct Matrix {
   const Index element = read_integer(), rows = read_integer(), columns = read_integer();
   const Index row_stride = read_integer(), column_stride = read_integer();
-  const Index offset = read_integer(), is_output = read_integer();
+  const Index offset = read_integer(), is_input = read_integer(), is_output = read_integer();
   const Memory memory{element * (rows * columns == 0 ? 0 : offset + at(rows - 1, columns - 1) + 1)};
   char* const data = element == 0 ? nullptr : memory.data + offset * element;
-  char* on_device;  // all of `memory`
 
   Matrix() {
     std::getchar();
-    for (Index i = 0; !is_output && i < rows * columns; ++i) {
+    for (Index i = 0; is_input && i < rows * columns; ++i) {
       char* place = data + element * at(i / columns, i % columns);
       if (std::fread(place, element, 1, stdin) != 1) std::abort();
     }
-    on_device = memory.upload();
   }
   Index at(Index row, Index column) const { return row * row_stride + column * column_stride; }
 };
 
 struct Request final : cuda::Queue {
   double parameter;
-  Index integers[16];
+  std::vector<Index> integers;
   std::deque<Matrix> matrices;
   mutable std::deque<Memory> temporary;
 
   Request() {
     wanted_blocks = read_integer(), grid_limit = read_integer();
-    [[maybe_unused]] const bool reversed = read_integer();
-#ifndef __CUDACC__
-    shim::set_reversed(reversed);
-#endif
+    shim::set_reversed(read_integer());
     if (std::scanf("%lf", &parameter) != 1) std::abort();
-    for (Index i = 0, count = read_integer(); i < count; ++i) integers[i] = read_integer();
+    for (Index count = read_integer(); count > 0; --count) integers.push_back(read_integer());
     for (Index count = read_integer(); count > 0; --count) matrices.emplace_back();
   }
-  void* scratch(Index bytes) const override { return temporary.emplace_back(bytes).upload(); }
+  void* scratch(Index bytes) const override { return temporary.emplace_back(bytes).data; }
 
   template <class T>
   T* pointer(int i) const {
-    const Matrix& m = matrices[i];
-    return m.data ? reinterpret_cast<T*>(m.on_device + m.offset * m.element) : nullptr;
+    return reinterpret_cast<T*>(matrices[i].data);
   }
   template <class T>
   Pair<T> pair(int i) const {
@@ -144,6 +118,36 @@ struct Request final : cuda::Queue {
     }
     return tensors;
   }
+  // The variances, the slopes, and G with its first two dimensions as one.
+  template <class T>
+  Responses<T> responses() const {
+    const Index q = integers[0], stride = matrices[2].row_stride;
+    const bool shared = integers[1];
+    return {view<T>(0),
+            view<T>(1),
+            pointer<T>(2),
+            shared ? 0 : q * stride,
+            stride,
+            matrices[0].rows,
+            q,
+            matrices[0].columns,
+            shared,
+            integers[2] != 0};
+  }
+  // After the KL's weight come four inputs for each parameter, the first being its rate, and then
+  // three outputs for each. Its role and its step are integers.
+  template <class T>
+  std::vector<AdamTensor<T>> parameters() const {
+    std::vector<AdamTensor<T>> tensors;
+    for (int i = 0, count = integers.size() / 2; i < count; ++i) {
+      const int in = 1 + 4 * i, out = 1 + 4 * count + 3 * i;
+      tensors.push_back(
+          {pointer<T>(out), pointer<T>(out + 1), pointer<T>(out + 2), pointer<T>(in + 1),
+           pointer<T>(in + 2), pointer<T>(in + 3), matrices[out].rows * matrices[out].columns,
+           AdamRates<T>::at(*pointer<double>(in), integers[count + i]), KlRole(integers[i])});
+    }
+    return tensors;
+  }
   Draws draws(int seed, const Index* n) const {
     return {pointer<Index>(seed), n[0], n[1], n[2], n[3], n[4]};
   }
@@ -152,7 +156,7 @@ struct Request final : cuda::Queue {
 template <class S, class T>
 void call(std::string_view op, const Request& r) {
   const cuda::Kernels<T> kernels{r};
-  const Index* n = r.integers;
+  const Index* n = r.integers.data();
   if (op == "activation_moments") {
     kernels.activation_moments(r.hidden<T>(0), n[1], r.pair<T>(2));
   } else if (op == "activation_moments_backward") {
@@ -169,6 +173,11 @@ void call(std::string_view op, const Request& r) {
     kernels.output_moments_backward(r.hidden<S>(2), r.weights<T>(4),
                                     {r.pointer<T>(0), r.pointer<T>(1), n[1] != 0}, r.pair<S>(6),
                                     r.pair<T>(8));
+  } else if (op == "weighted_gram") {
+    kernels.weighted_gram(r.responses<T>(), r.pointer<T>(3), r.pointer<T>(4));
+  } else if (op == "weighted_gram_backward") {
+    kernels.weighted_gram_backward(r.responses<T>(), r.pointer<T>(3), r.pointer<T>(4),
+                                   {r.pointer<T>(5), r.pointer<T>(6), r.pointer<T>(7)});
   } else if (op == "error_probability") {
     kernels.error_probability(r.classification<T>(0), r.pointer<T>(5), r.pair<T>(6));
   } else if (op == "factored_error_probability") {
@@ -183,6 +192,10 @@ void call(std::string_view op, const Request& r) {
     kernels.total_gaussian_kl(r.gaussians<T>(0, n[0]).data(), n[0], r.pointer<T>(6 * n[0]));
   } else if (op == "total_gaussian_kl_backward") {
     kernels.total_gaussian_kl_backward(r.gaussians<T>(1, n[0]).data(), n[0], r.pointer<T>(0));
+  } else if (op == "adam") {
+    const auto tensors = r.parameters<T>();
+    kernels.adam(tensors.data(), tensors.size(), r.pointer<T>(0),
+                 r.pointer<T>(r.matrices.size() - 1));
   } else if (op == "kl_inverse") {
     kernels.kl_inverse({r.pointer<T>(0), r.pointer<T>(1), n[0], n[1] != 0, r.parameter, n[2]},
                        r.pointer<T>(2), r.pair<T>(3));
@@ -216,7 +229,6 @@ int main() {
       call<double, double>(op, request);
     for (const Matrix& m : request.matrices) {
       if (!m.is_output || !m.data) continue;
-      m.memory.download(m.on_device);
       std::fwrite(m.data, m.element, m.rows * m.columns, stdout);
     }
     std::putchar('\n');  // so that an empty reply still shows that the kernels finished

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from widegauss.apps.bench.problems import Problem
-from widegauss.ops.moments.tiles import KEPT_BYTES
+from widegauss.apps.bench.problems import COMPILED, Problem
+from widegauss.ops.moments.tiles import budget
 
 
 def trained_bytes(problem: Problem) -> int:
@@ -36,8 +36,9 @@ def working_bytes(problem: Problem, contender: str) -> int:
     shapes = replace(problem, device="meta")
     outputs = trained_bytes(problem) + 4 * sum(t.nbytes for t in shapes.incoming)
     if contender == "fused":
-        return outputs + min(8 * problem.batch * problem.width, 2 * KEPT_BYTES)
+        kept = budget(torch.device(problem.device)).kept_bytes
+        return outputs + min(8 * problem.batch * problem.width, 2 * kept)
     saved: list[int] = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda t: t):
-        shapes.function("eager" if contender == "compiled" else contender)(*shapes.tensors)
+        shapes.function("eager" if contender in COMPILED else contender)(*shapes.tensors)
     return outputs + sum(saved) + 2 * max(saved)

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from widegauss._utils.precision import HALVES
 from widegauss.apps.bench import rivals
 
 BATCH = 256
+COMPILED = ("compiled", "tf32")  # the second lets a GPU round its products' factors
+_SUM_ROUNDING = 2e-4
 Step = Callable[[], list[Tensor]]
 
 
@@ -31,6 +34,7 @@ class Problem:
     covariance: str = "full"
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
+    autocast: bool = False  # whether the forward pass runs under it, in bfloat16
 
     @property
     def op(self) -> str:
@@ -45,7 +49,7 @@ class Problem:
         ]
         parts += [] if self.inputs is None else [f"{self.inputs} inputs"]
         parts += [] if self.batch == BATCH else [f"batch {self.batch:,}"]
-        parts += ["diagonal"] * (self.covariance == "diagonal")
+        parts += ["diagonal"] * (self.covariance == "diagonal") + ["autocast"] * self.autocast
         return ", ".join(parts + ["scalar `std0`"] * self.scalar_std)
 
     def _normal(self, *shape: int) -> Tensor:
@@ -80,22 +84,45 @@ class Problem:
         return [self._normal(*shape), self._normal(*shape, *more)]
 
     def function(self, contender: str) -> Callable[..., Any]:
-        """The op as "fused", "eager", "compiled" or "broadcast"."""
+        """The op as "fused", "eager", "broadcast", or one of `COMPILED`."""
         phi = self.activation
         if contender == "fused":
             return partial(getattr(ops, self.op), activation=phi, covariance=self.covariance)
         form = rivals.by_broadcast if contender == "broadcast" else rivals.by_pairs
         form = rivals.diagonal_only if self.covariance == "diagonal" else form
         eager = partial(getattr(rivals, self.op), activation=phi, covariance=form)
-        if contender != "compiled":
-            return eager
+        return self._compiler(eager) if contender in COMPILED else eager
+
+    @functools.cached_property
+    def _compiler(self) -> Callable[..., Any]:
         torch.compiler.reset()  # or dynamo would stop compiling after eight shapes
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
-        return torch.compile(eager, fullgraph=True, dynamic=False)
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # "tf32" has them
+        return partial(torch.compile, fullgraph=True, dynamic=False)
 
     def step(self, contender: str) -> Step:
         """Gives M, Q and the gradients."""
-        return both_ways(self.function(contender), self.tensors, self.incoming)
+        function = self.function(contender)
+        if self.autocast:
+            function = torch.autocast(torch.device(self.device).type, torch.bfloat16)(function)
+        step = both_ways(function, self.tensors, self.incoming)
+        return with_tf32()(step) if contender == "tf32" else step
+
+    def tolerance(self, contender: str) -> float:
+        """How far the contender may be from the fused op: see `require_equal`."""
+        if self.autocast or self.dtype in HALVES:
+            return 0.05
+        return 0.005 if contender == "tf32" else _SUM_ROUNDING
+
+
+@contextmanager
+def with_tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def both_ways(function: Callable[..., Any], tensors: list[Tensor], incoming: list[Tensor]) -> Step:
@@ -111,9 +138,14 @@ def both_ways(function: Callable[..., Any], tensors: list[Tensor], incoming: lis
 
 
 @torch.no_grad()
-def require_equal(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """To the rounding of a long sum, relative to each tensor's largest entry."""
+def require_equal(
+    name: str,
+    results: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    tolerance: float = _SUM_ROUNDING,
+) -> None:
+    """By default to the rounding of a long sum, relative to each tensor's largest entry."""
     for i, (found, wanted) in enumerate(zip(results, expected, strict=True)):
-        error = torch.dist(found, wanted, torch.inf) / wanted.norm(torch.inf)
-        if not error < (0.05 if found.dtype in HALVES else 2e-4):
+        error = torch.dist(found.to(wanted.dtype), wanted, torch.inf) / wanted.norm(torch.inf)
+        if not error < tolerance:
             raise AssertionError(f"{name} differs from the fused op by {error:.1e} in result {i}")

@@ -8,11 +8,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from widegauss.apps.bench.problems import COMPILED
+
 Record = dict[str, Any]
 LINES = {
     "fused": ("widegauss", "#0b6fb8", "o"),
     "full": ("widegauss, full Q", "#7fb5dc", "D"),
     "compiled": ("torch.compile", "#e08a00", "s"),
+    "tf32": ("torch.compile, TF32", "#8a5500", "P"),
     "eager": ("eager torch", "#2f9e6e", "^"),
     "broadcast": ("eager, batch × classes × width", "#b5487f", "v"),
 }
@@ -41,10 +44,9 @@ def _row(case: Record) -> dict[str, str]:
     row |= {LINES[name][0]: "skipped" for name in case["contenders"]}
     row |= {LINES[n][0]: _cell(r["time"]["median"], r["peak_bytes"]) for n, r in ran.items()}
     row["limit"] = _cell(case["limits"]["seconds"], case["limits"]["bytes"])
-    if {"fused", "compiled"} <= ran.keys():
-        row["speed over compile"] = (
-            f"{ran['compiled']['time']['median'] / ran['fused']['time']['median']:.2f}"
-        )
+    compiled = [ran[name]["time"]["median"] for name in COMPILED if name in ran]
+    if "fused" in ran and compiled:
+        row["speed over compile"] = f"{min(compiled) / ran['fused']['time']['median']:.2f}"
     return row
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from widegauss._utils.precision import widened
 from widegauss._utils.progress import progress_bar
 from widegauss.apps.bench import estimates, machine
@@ -24,13 +26,20 @@ _MEASURABLE_BYTES = 2**26  # a smaller peak says little about a larger shape's
 class Sweep:
     """`base`, with `axis` set to each of the `sizes`, in rising order.
 
-    The contenders are those of `Problem.function`, and "full": the fused op with all of Q.
+    `others` are more contenders: "broadcast", or "full", which is the fused op with all of Q.
     """
 
     base: Problem
     axis: str
     sizes: Sequence[int]
-    contenders: Sequence[str] = ("fused", "compiled", "eager")
+    others: Sequence[str] = ()
+
+    @property
+    def contenders(self) -> list[str]:
+        base = self.base
+        has_tf32 = base.device.startswith("cuda") and base.dtype == torch.float32
+        tf32 = ["tf32"] if has_tf32 and not base.autocast else []
+        return ["fused", "compiled", *tf32, "eager", *self.others]
 
     @property
     def title(self) -> str:
@@ -43,6 +52,7 @@ class Sweep:
         }
         shape = ", ".join(text for axis, text in parts.items() if axis != self.axis)
         dtype, std = str(base.dtype).removeprefix("torch."), "scalar" if base.scalar_std else "full"
+        dtype += " under autocast" * base.autocast
         return f"{shape}\n{base.activation}, {dtype}, {std} std0, {base.covariance} Q"
 
 
@@ -60,7 +70,7 @@ def _warm_steps(problem: Problem, names: Sequence[str]) -> tuple[dict[str, Step]
             if name == "fused":
                 expected = step()
             elif contender != "fused" and expected is not None:
-                require_equal("it", step(), expected)
+                require_equal("it", step(), expected, own.tolerance(contender))
             else:
                 step()
             steps[name] = step
@@ -137,11 +147,12 @@ def _cases(sweep: Sweep, rates: Record, cap: float, deadline: float) -> Iterator
 
 
 def run(sweeps: Sequence[Sweep], out: Path, *, cap: float, seconds: float = math.inf) -> Record:
-    """Measures the sweeps, which share a device and a dtype. It saves after each shape.
+    """Measures the sweeps, which share a device and a dtype.
 
     Args:
         sweeps: the shapes.
-        out: a JSON file.
+        out: a JSON file, which is replaced only at the end. Until then, each shape is saved beside
+            it, in NAME.partial.json.
         cap: a contender is skipped where one call would take more seconds.
         seconds: no shape is started after this long.
 
@@ -150,14 +161,15 @@ def run(sweeps: Sequence[Sweep], out: Path, *, cap: float, seconds: float = math
     """
     start, first = time.perf_counter(), sweeps[0].base
     results: Record = {"cap_seconds": cap, "cases": []}
-    machine.write_json(out, results, first.device)  # a bad path shows before the wait
+    partial = out.with_suffix(".partial.json")
+    machine.write_json(partial, results, first.device)  # a bad path shows before the wait
     results["rates"] = rates = machine.rates(first.device, widened(first.dtype))
     cases = itertools.chain(*(_cases(sweep, rates, cap, start + seconds) for sweep in sweeps))
     with progress_bar("shapes", sum(len(sweep.sizes) for sweep in sweeps), True) as report:
         for done, case in enumerate(cases, 1):
             results["cases"].append(case)
             results["seconds"] = round(time.perf_counter() - start)
-            machine.write_json(out, results, first.device)
+            machine.write_json(partial, results, first.device)
             report(done, f"{case['axis']} {case['size']:,}")
-    saved: Record = json.loads(out.read_text())
+    saved: Record = json.loads(partial.replace(out).read_text())
     return saved

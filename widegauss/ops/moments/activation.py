@@ -1,13 +1,10 @@
 """The moments of an activation of a Gaussian."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from widegauss.activations import Activation, ActivationLike, resolve
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
 from widegauss.ops.arguments import ArgumentChecker, Operand, expanded, has_kernel, rows_of
 from widegauss.reference import activation as reference
 
@@ -18,28 +15,13 @@ def _reference(
     return reference.activation_moments(mean, var, Activation.from_kind(kind, parameter), central)
 
 
-_op = Op(
+activation_moments_op = define(
     "activation_moments(Tensor mean, Tensor var, int kind, float parameter, bool central)"
     " -> (Tensor, Tensor)",
     reference=_reference,
     fake=lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape)),
     batched=["mean", "var"],
 )
-_backward_op = BackwardOp(_op, results=2)
-
-
-class ActivationMoments(OpFunction):
-    @staticmethod
-    def forward(mean: Tensor, var: Tensor, kind: int, parameter: float, central: bool) -> Any:
-        return _op(mean, var, kind, parameter, central)
-
-    @staticmethod
-    def backward(ctx: Any, grad_first: Tensor, grad_second: Tensor) -> Gradients:
-        inputs = (*ctx.saved_tensors, *ctx.options)
-        return _backward_op(grad_first, grad_second, *inputs, needs=ctx.needs_input_grad)
-
-
-activation_moments_op = differentiable(_op, ActivationMoments)
 
 
 def activation_moments(

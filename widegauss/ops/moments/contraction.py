@@ -13,7 +13,7 @@ from torch import Tensor
 
 from widegauss.ops._backward import call_backward
 from widegauss.ops._library import Gradients, Needs
-from widegauss.ops.products import empty, product
+from widegauss.ops.products import empty, in_float32, product
 
 # From this many outputs on, Q comes from matrix products. The CPU's figures are measured: its
 # kernel does half the arithmetic of a full product, and stays ahead.
@@ -21,10 +21,14 @@ DIAGONAL_OUTPUTS = {"cpu": 144, "cuda": 32}
 FULL_OUTPUTS = {"cpu": math.inf, "cuda": 64}
 
 
+def has_many_outputs(weight_mean: Tensor, diagonal: bool) -> bool:
+    least = DIAGONAL_OUTPUTS if diagonal else FULL_OUTPUTS
+    return weight_mean.shape[0] >= least["cpu" if weight_mean.is_cpu else "cuda"]
+
+
 def uses_products(mu: Tensor, weight_mean: Tensor, diagonal: bool) -> bool:
     """Hidden moments in 16 bits stay with the fused kernel, which reads them in place."""
-    least = (DIAGONAL_OUTPUTS if diagonal else FULL_OUTPUTS)["cpu" if mu.is_cpu else "cuda"]
-    return weight_mean.shape[0] >= least and mu.dtype == weight_mean.dtype
+    return has_many_outputs(weight_mean, diagonal) and mu.dtype == weight_mean.dtype
 
 
 def fake_moments(rows: int, weight: Tensor, diagonal: bool) -> tuple[Tensor, Tensor]:
@@ -141,6 +145,8 @@ def contract(
     if not uses_products(mu, weight_mean, diagonal):
         layer = (mu, v, weight_mean, weight_std)
         return kernels.output_moments.default(*layer, kind, parameter, diagonal)
+    if not diagonal:  # rounded factors would not give a positive semi-definite Q
+        kernels = in_float32(kernels)
     mean, var = kernels.activation_moments.default(mu, v, kind, parameter, True)
     M, D = diagonal_moments(kernels, mean, var, weight_mean, compact(weight_std))
     return M, (D if diagonal else covariance(kernels, var, weight_mean, D))
@@ -165,6 +171,8 @@ def contract_backward(
     if not uses_products(mu, weight_mean, diagonal):
         args = (grad_M, grad_Q, mu, v, weight_mean, weight_std, kind, parameter, diagonal)
         return call_backward(kernels.output_moments_backward.default, *args, needs=needs)
+    if not diagonal:
+        kernels = in_float32(kernels)
     needs_mu, needs_v, needs_weight, needs_std = needs
     mean, var = kernels.activation_moments.default(mu, v, kind, parameter, True)
     grad_D = grad_Q if diagonal else grad_Q.diagonal(0, 1, 2)

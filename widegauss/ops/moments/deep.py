@@ -136,10 +136,11 @@ def deep_moments(
     """
     phi, diagonal = resolve(activation), arguments.is_diagonal(covariance)
     x, checked = checked_layers(x, layers)
-    if len(checked) != 2 or not use_kernels:
-        backend = _KERNELS if use_kernels else _REFERENCE
+    if not use_kernels:
         with no_autocast(x):
-            return batched(x, *_up_and_down(backend, rows_of(x), checked, phi, diagonal))
+            return batched(x, *_up_and_down(_REFERENCE, rows_of(x), checked, phi, diagonal))
+    if len(checked) != 2:
+        return batched(x, *_up_and_down(_KERNELS, rows_of(x), checked, phi, diagonal))
     hidden, output = checked
     return network_moments(
         x,

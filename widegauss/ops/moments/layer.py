@@ -1,13 +1,11 @@
 """The mean, variance and slope of a layer's units, in one kernel."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from widegauss.activations import Activation
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
 from widegauss.ops.arguments import expanded, has_kernel
 from widegauss.reference import activation as reference
 
@@ -18,27 +16,12 @@ def _reference(mean: Tensor, var: Tensor, kind: int, parameter: float) -> tuple[
     return reference.layer_moments(mean, var, Activation.from_kind(kind, parameter))
 
 
-_op = Op(
+layer_moments_op = define(
     "layer_moments(Tensor mean, Tensor var, int kind, float parameter) -> (Tensor, Tensor, Tensor)",
     reference=_reference,
     fake=lambda mean, *_: tuple(mean.new_empty(mean.shape) for _ in range(3)),
     batched=["mean", "var"],
 )
-_backward_op = BackwardOp(_op, results=3)
-
-
-class LayerMomentsFunction(OpFunction):
-    @staticmethod
-    def forward(mean: Tensor, var: Tensor, kind: int, parameter: float) -> Any:
-        return _op(mean, var, kind, parameter)
-
-    @staticmethod
-    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor, grad_slope: Tensor) -> Gradients:
-        inputs = (*ctx.saved_tensors, *ctx.options)
-        return _backward_op(grad_mean, grad_var, grad_slope, *inputs, needs=ctx.needs_input_grad)
-
-
-layer_moments_op = differentiable(_op, LayerMomentsFunction)
 
 
 def layer_moments(mu: Tensor, v: Tensor, phi: Activation) -> tuple[Tensor, Tensor, Tensor]:

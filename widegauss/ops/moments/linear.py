@@ -8,8 +8,7 @@ from torch import Tensor
 
 from widegauss.activations import resolve
 from widegauss.ops import arguments
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
 from widegauss.ops.arguments import Operand, as_matrix, batched, expanded, rows_of
 from widegauss.ops.moments.contraction import (
     diagonal_moments,
@@ -28,28 +27,16 @@ def _kernel(kernels: Any, mean: Tensor, var: Tensor, *weights: Tensor) -> tuple[
     return diagonal_moments(kernels, mean, var, *weights)
 
 
-_op = Op(
+linear_moments_op = define(
     "linear_moments(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std)"
     " -> (Tensor, Tensor)",
     reference=reference.linear_moments,
     fake=lambda mean, var, weight_mean, _: fake_moments(mean.shape[0], weight_mean, diagonal=True),
     kernel=_kernel,
     batched=["mean", "var"],
+    backward=diagonal_moments_backward,
+    follows_autocast=True,
 )
-_backward_op = BackwardOp(_op, results=2, kernel=diagonal_moments_backward)
-
-
-class LinearMoments(OpFunction):
-    @staticmethod
-    def forward(mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor) -> Any:
-        return _op(mean, var, weight_mean, weight_std)
-
-    @staticmethod
-    def backward(ctx: Any, grad_M: Tensor, grad_D: Tensor) -> Gradients:
-        return _backward_op(grad_M, grad_D, *ctx.saved_tensors, needs=ctx.needs_input_grad)
-
-
-linear_moments_op = differentiable(_op, LinearMoments)
 
 
 def linear_moments(

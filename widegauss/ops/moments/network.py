@@ -1,6 +1,5 @@
 """The moments of the output of a network with one hidden layer, from its input."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.activations import Activation, ActivationLike, resolve
 from widegauss.ops import arguments
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Function, Gradients, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
+from widegauss.ops._library import Function
 from widegauss.ops.arguments import (
     ArgumentChecker,
     Operand,
@@ -49,35 +48,12 @@ def _fake(*args: Any) -> tuple[Tensor, Tensor]:
     return fake_moments(net.x.shape[0], net.mean1, diagonal)
 
 
-_op = Op(
+_fused = define(
     f"network_moments({_ARGUMENTS}) -> (Tensor, Tensor)",
     reference=_reference,
     fake=_fake,
     batched=["x"],
 )
-_backward_op = BackwardOp(_op, results=2)
-
-
-class NetworkMoments(OpFunction):
-    @staticmethod
-    def forward(
-        x: Tensor,
-        mean0: Tensor,
-        std0: Tensor,
-        mean1: Tensor,
-        std1: Tensor,
-        bias_mean0: Tensor | None,
-        bias_std0: Tensor | None,
-        kind: int,
-        parameter: float,
-        diagonal: bool,
-    ) -> Any:
-        return _op(x, mean0, std0, mean1, std1, bias_mean0, bias_std0, kind, parameter, diagonal)
-
-    @staticmethod
-    def backward(ctx: Any, grad_M: Tensor, grad_Q: Tensor) -> Gradients:
-        inputs = (*ctx.saved_tensors, *ctx.options)
-        return _backward_op(grad_M, grad_Q, *inputs, needs=ctx.needs_input_grad)
 
 
 def _with_room_to_keep(moments: Function) -> Function:
@@ -91,42 +67,15 @@ def _with_room_to_keep(moments: Function) -> Function:
     return function
 
 
-_tiled_op = Op(
+_tiled = define(
     f"tiled_network_moments({_ARGUMENTS}, bool keep) -> (Tensor, Tensor, Tensor)",
     reference=_with_room_to_keep(_reference),
     fake=_with_room_to_keep(_fake),
     kernel=tiles.forward,
+    backward=tiles.backward,
+    kept=1,
+    follows_autocast=True,
 )
-_tiled_backward_op = BackwardOp(_tiled_op, results=2, kept=1, kernel=tiles.backward)
-
-
-class TiledNetworkMoments(OpFunction):
-    """It takes the arguments of `NetworkMoments`, and whether to keep tiles for going back."""
-
-    @staticmethod
-    def forward(*args: Any) -> Any:
-        return _tiled_op(*args)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        *tensors, kind, parameter, diagonal, keep = inputs
-        M, Q, kept = output
-        ctx.save_for_backward(*tensors, kept)
-        ctx.options, ctx.shapes = (kind, parameter, diagonal, keep), (M.shape, Q.shape)
-        ctx.mark_non_differentiable(kept)
-        ctx.set_materialize_grads(False)  # or `kept` would get a gradient of zeros
-
-    @staticmethod
-    def backward(ctx: Any, grad_M: Tensor | None, grad_Q: Tensor | None, _: Any) -> Gradients:
-        x, *rest = ctx.saved_tensors
-        grad_M = x.new_zeros(ctx.shapes[0]) if grad_M is None else grad_M
-        grad_Q = x.new_zeros(ctx.shapes[1]) if grad_Q is None else grad_Q
-        inputs = (x, *rest, *ctx.options)
-        return _tiled_backward_op(grad_M, grad_Q, *inputs, needs=ctx.needs_input_grad)
-
-
-_fused = differentiable(_op, NetworkMoments)
-_tiled = differentiable(_tiled_op, TiledNetworkMoments)
 
 
 def _on_kernels(net: NetworkTensors, phi: Activation, diagonal: bool) -> tuple[Tensor, Tensor]:
@@ -161,8 +110,8 @@ def network_moments(
 ) -> tuple[Tensor, Tensor]:
     """The exact mean and covariance of W1 activation(W0 x + b0) + b1, for Gaussian weights.
 
-    The width is taken in tiles. At most 256 MiB of them are kept for the backward pass, which
-    computes the others again.
+    The width is taken in tiles. Some are kept for the backward pass, which computes the others
+    again: at most 256 MiB, or on a GPU a sixteenth of its memory.
 
     Args:
         x: the inputs, [..., p].

@@ -4,12 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
+from widegauss._utils.precision import under_autocast
 from widegauss.activations import Activation, ActivationLike, resolve
 from widegauss.ops import arguments
-from widegauss.ops._backward import BackwardOp
-from widegauss.ops._library import Gradients, Op, OpFunction, differentiable
+from widegauss.ops._backward import define
 from widegauss.ops.arguments import Operand, batched, expanded, has_kernel, rows_of
-from widegauss.ops.moments.contraction import contract, contract_backward, fake_moments
+from widegauss.ops.moments.contraction import (
+    contract,
+    contract_backward,
+    fake_moments,
+    has_many_outputs,
+)
 from widegauss.reference import output as reference
 from widegauss.reference.linear import add_bias
 
@@ -33,37 +38,16 @@ def _fake(mean: Tensor, var: Tensor, weight_mean: Tensor, *rest: Any) -> tuple[T
     return fake_moments(mean.shape[0], weight_mean, diagonal)
 
 
-_op = Op(
+output_moments_op = define(
     "output_moments(Tensor mean, Tensor var, Tensor weight_mean, Tensor weight_std, int kind, "
     "float parameter, bool diagonal) -> (Tensor, Tensor)",
     reference=_reference,
     fake=_fake,
     kernel=contract,
     batched=["mean", "var"],
+    backward=contract_backward,
+    follows_autocast=True,
 )
-_backward_op = BackwardOp(_op, results=2, kernel=contract_backward)
-
-
-class OutputMoments(OpFunction):
-    @staticmethod
-    def forward(
-        mean: Tensor,
-        var: Tensor,
-        weight_mean: Tensor,
-        weight_std: Tensor,
-        kind: int,
-        parameter: float,
-        diagonal: bool,
-    ) -> Any:
-        return _op(mean, var, weight_mean, weight_std, kind, parameter, diagonal)
-
-    @staticmethod
-    def backward(ctx: Any, grad_M: Tensor, grad_Q: Tensor) -> Gradients:
-        inputs = (*ctx.saved_tensors, *ctx.options)
-        return _backward_op(grad_M, grad_Q, *inputs, needs=ctx.needs_input_grad)
-
-
-output_moments_op = differentiable(_op, OutputMoments)
 
 
 def output_moments(
@@ -101,8 +85,11 @@ def output_moments(
     if not fused:
         M, Q = reference.output_moments(mean, var, weight_mean, weight_std, phi, diagonal)
         return add_bias(M, Q, bias_mean, bias_std)
-    # Only a GPU reads 16 bits in place.
-    if mean.dtype != var.dtype or (mean.dtype != weight_mean.dtype and not mean.is_cuda):
+    # Only a GPU's fused kernel reads 16 bits in place. Under autocast, products overtake it.
+    in_place = mean.is_cuda and not (
+        under_autocast(mean) and has_many_outputs(weight_mean, diagonal)
+    )
+    if mean.dtype != var.dtype or (mean.dtype != weight_mean.dtype and not in_place):
         mean, var = mean.to(weight_mean.dtype), var.to(weight_mean.dtype)
     M, Q = output_moments_op(
         rows_of(mean),

@@ -1,24 +1,43 @@
 """The kernels of the op `tiled_network_moments`, whose first layer is matrix products.
 
-The forward pass keeps each tile's products while they fit in `KEPT_BYTES`. The backward pass makes
+The forward pass keeps each tile's products while they fit in `kept_bytes`. The backward pass makes
 the others again, so the memory does not grow with the width.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from widegauss.ops._backward import call_backward
 from widegauss.ops._library import Gradients, Needs
+from widegauss.ops.arguments import expanded
 from widegauss.ops.moments.contraction import compact, contract, contract_backward, summed_like
 from widegauss.ops.products import empty, product
 
-KEPT_BYTES = 256 * 2**20
-# The entries in a tile of mu. A tile of the weights may have four times as many. Smaller tiles
-# would fit a CPU's cache, but lose more to the fixed cost of each tile's calls.
-TILE_ENTRIES = {"cpu": 2**21, "cuda": 2**24}
 _GRAIN = 128  # units
+_SMALL = 2**22  # multiply-adds
+Units = slice | None  # None is all of them, and spares a small call the making of views
+
+
+class Budget(NamedTuple):
+    kept_bytes: int
+    tile_entries: int  # of mu; a tile of the weights may have four times as many
+
+
+@functools.cache
+def budget(device: torch.device) -> Budget:
+    """Smaller tiles would fit a cache, but lose more to the fixed cost of each tile's calls."""
+    least = 256 * 2**20
+    if device.type != "cuda":
+        return Budget(least, 2**21)
+    # With no GPU, it is being traced for one.
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if torch.cuda.is_available() else 0
+    )
+    return Budget(max(least, memory // 16), max(2**24, memory // 1024))
 
 
 class NetworkTensors(NamedTuple):
@@ -42,83 +61,104 @@ def kept_entries(x: Tensor, mean0: Tensor, std0: Tensor, keep: bool) -> Any:
     if not keep:
         return 0
     everything = _products(std0) * x.shape[0] * mean0.shape[0]
-    return torch.sym_min(everything, KEPT_BYTES // x.element_size())
+    return torch.sym_min(everything, budget(x.device).kept_bytes // x.element_size())
 
 
-def _rows(std0: Tensor, units: slice) -> Tensor:
-    return std0 if std0.shape[0] == 1 else std0[units]
+def _rows(tensor: Any, units: Units) -> Any:
+    """Of a tensor with a row for each unit, or one that they share."""
+    return tensor if units is None or tensor.shape[0] == 1 else tensor[units]
+
+
+def _columns(tensor: Any, units: Units) -> Any:
+    return tensor if units is None or tensor is None else tensor[:, units]
 
 
 class FirstLayer:
     """Gives each tile's mu and v."""
 
     def __init__(self, kernels: Any, net: NetworkTensors, kept: Tensor) -> None:
-        self.kernels, self.net, self.kept = kernels, net, kept
+        self.kernels, self.net, self.kept = kernels, net, kept.contiguous()
         if net.std0.shape[1] == 1:  # the inputs share a deviation
             self.squares = torch.linalg.vector_norm(net.x, dim=1, keepdim=True).square_()
         else:
             self.squares = net.x * net.x
+        self.rows, inputs = net.x.shape
+        longest = budget(net.x.device).tile_entries // max(self.rows, inputs // 4, 1)
+        self.width, self.span = net.mean0.shape[0], max(longest // _GRAIN, 1) * _GRAIN
 
-    def _slices(self) -> list[slice]:
-        width, (rows, inputs) = self.net.mean0.shape[0], self.net.x.shape
-        longest = TILE_ENTRIES[self.net.x.device.type] // max(rows, inputs // 4, 1)
-        span = max(longest // _GRAIN, 1) * _GRAIN
-        return [slice(first, min(first + span, width)) for first in range(0, width or 1, span)]
+    def _mu(self, units: Units, out: Tensor | None = None) -> Tensor:
+        mu = product(self.kernels, self.net.x, _rows(self.net.mean0, units).T, out=out)
+        return mu if self.net.bias_mean0 is None else mu.add_(_rows(self.net.bias_mean0, units))
 
-    def _mu(self, units: slice, out: Tensor | None = None) -> Tensor:
-        mu = product(self.kernels, self.net.x, self.net.mean0[units].T, out=out)
-        return mu if self.net.bias_mean0 is None else mu.add_(self.net.bias_mean0[units])
-
-    def _v(self, units: slice, out: Tensor | None = None) -> Tensor:
+    def _v(self, units: Units, out: Tensor | None = None) -> Tensor:
         std0 = _rows(self.net.std0, units)
         v = product(self.kernels, self.squares, std0.T, square=True, out=out)
         if self.net.bias_std0 is None:
             return v
-        return torch.add(v, compact(self.net.bias_std0[units]).square(), out=out)
+        return torch.add(v, compact(_rows(self.net.bias_std0, units)).square(), out=out)
 
-    def tiles(self, *, filling: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def tiles(self, *, filling: bool) -> Iterator[tuple[Units, Tensor, Tensor]]:
         """The tiles that fit in `kept` are written there if `filling`, and otherwise read."""
-        rows, count = self.net.x.shape[0], _products(self.net.std0)
-        for units in self._slices():
-            begin, end = count * rows * units.start, count * rows * units.stop
-            if end > self.kept.shape[0]:
+        rows, count, kept = self.rows, _products(self.net.std0), self.kept
+        for first in range(0, self.width or 1, self.span):
+            width = min(self.span, self.width - first)
+            units = None if width == self.width else slice(first, first + width)
+            if count * rows * (first + width) > kept.shape[0]:
                 mu, v = self._mu(units), self._v(units)
             else:
-                slots = self.kept[begin:end].view(count, rows, units.stop - units.start)
-                mu = self._mu(units, slots[0]) if filling else slots[0]
+                offset = kept.storage_offset() + count * rows * first
+                mu = kept.as_strided((rows, width), (width, 1), offset)
+                if filling:
+                    self._mu(units, mu)
                 if count == 1:
                     v = self._v(units)
                 else:
-                    v = self._v(units, slots[1]) if filling else slots[1]
-            yield units, mu, v.expand_as(mu)
+                    v = kept.as_strided((rows, width), (width, 1), offset + rows * width)
+                    if filling:
+                        self._v(units, v)
+            yield units, mu, expanded(v, mu)
 
-    def backward(self, units: slice, grad_mu: Any, grad_v: Any, grad: NetworkTensors) -> None:
+    def backward(self, units: Units, grad_mu: Any, grad_v: Any, grad: NetworkTensors) -> None:
         """Writes the tile's share of the gradients. Those that the tiles share start at zero."""
         kernels, net, std0 = self.kernels, self.net, _rows(self.net.std0, units)
         if grad.mean0 is not None:
-            product(kernels, grad_mu.T, net.x, out=grad.mean0[units])
+            product(kernels, grad_mu.T, net.x, out=_rows(grad.mean0, units))
         if grad.bias_mean0 is not None:
-            torch.sum(grad_mu, 0, out=grad.bias_mean0[units])
+            torch.sum(grad_mu, 0, out=_rows(grad.bias_mean0, units))
         if grad_v is None:
             return
         if grad.bias_std0 is not None:
-            torch.mul(grad_v.sum(0), 2 * net.bias_std0[units], out=grad.bias_std0[units])
+            twice = 2 * _rows(net.bias_std0, units)
+            torch.mul(grad_v.sum(0), twice, out=_rows(grad.bias_std0, units))
         grad_v = summed_like(grad_v, std0.shape[0])
         if grad.std0 is not None:
             out, shared = _rows(grad.std0, units), net.std0.shape[0] == 1
             product(kernels, grad_v.T, self.squares, scale=2, times=std0, out=out, add=shared)
         if grad.x is not None:
-            product(kernels, grad_mu, net.mean0[units], out=grad.x, add=True)
+            product(kernels, grad_mu, _rows(net.mean0, units), out=grad.x, add=True)
             grad.x.addcmul_(product(kernels, grad_v, std0, square=True), net.x, value=2)
+
+
+def _is_small(net: NetworkTensors, diagonal: bool) -> bool:
+    """Whether the calls from here would cost a CPU more than its fused kernel's extra work."""
+    (rows, inputs), (outputs, width) = net.x.shape, net.mean1.shape
+    entries = outputs if diagonal else outputs * outputs // 4
+    return net.x.is_cpu and (rows + 8) * width * (inputs + entries) <= _SMALL
+
+
+def _for_fused_kernel(net: NetworkTensors) -> tuple[Any, ...]:
+    return net.x, net.mean0, expanded(net.std0, net.mean0), *net[3:]
 
 
 def forward(kernels: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """M, Q, and what is kept."""
     *tensors, kind, parameter, diagonal, keep = args
-    net = NetworkTensors(*tensors)
+    net, options = NetworkTensors(*tensors), (kind, parameter, diagonal)
     kept = empty(kernels, net.x, kept_entries(net.x, net.mean0, net.std0, keep))
+    if _is_small(net, diagonal):
+        return *kernels.network_moments.default(*_for_fused_kernel(net), *options), kept.zero_()
     parts = (
-        contract(kernels, mu, v, net.mean1[:, units], net.std1[:, units], kind, parameter, diagonal)
+        contract(kernels, mu, v, _columns(net.mean1, units), _columns(net.std1, units), *options)
         for units, mu, v in FirstLayer(kernels, net, kept).tiles(filling=True)
     )
     M, Q = next(parts)
@@ -141,11 +181,22 @@ def _room_for_gradients(kernels: Any, net: NetworkTensors, needs: Needs) -> Netw
 def backward(kernels: Any, grad_M: Tensor, grad_Q: Tensor, *args: Any, needs: Needs) -> Gradients:
     *tensors, kept, kind, parameter, diagonal, _keep = args
     net, needed = NetworkTensors(*tensors), NetworkTensors(*needs)
-    grad, layer = _room_for_gradients(kernels, net, needs), FirstLayer(kernels, net, kept)
+    options = (kind, parameter, diagonal)
+    if _is_small(net, diagonal):
+        inputs = (grad_M, grad_Q, *_for_fused_kernel(net), *options)
+        grad = NetworkTensors(
+            *call_backward(kernels.network_moments_backward.default, *inputs, needs=needs)
+        )
+        return grad._replace(std0=grad.std0.sum_to_size(net.std0.shape)) if needed.std0 else grad
+    layer = FirstLayer(kernels, net, kept)
     tile_needs = (True, needed.x or needed.std0 or needed.bias_std0, needed.mean1, needed.std1)
+    is_one_tile = layer.width <= layer.span  # whose gradients of the last layer need no copy
+    grad = _room_for_gradients(
+        kernels, net, needed._replace(mean1=False, std1=False) if is_one_tile else needs
+    )
     for units, mu, v in layer.tiles(filling=False):
-        tile = (mu, v, net.mean1[:, units], net.std1[:, units], kind, parameter, diagonal)
-        rooms = [None if t is None else t[:, units] for t in (grad.mean1, grad.std1)]
+        tile = (mu, v, _columns(net.mean1, units), _columns(net.std1, units), *options)
+        rooms = [_columns(grad.mean1, units), _columns(grad.std1, units)]
         grad_mu, grad_v, *of_weights = contract_backward(
             kernels, grad_M, grad_Q, *tile, needs=tile_needs, out=rooms
         )
@@ -153,4 +204,4 @@ def backward(kernels: Any, grad_M: Tensor, grad_Q: Tensor, *args: Any, needs: Ne
         for room, found in zip(rooms, of_weights, strict=True):
             if room is not None and found is not None and found is not room:
                 room.copy_(found)
-    return grad
+    return grad._replace(mean1=of_weights[0], std1=of_weights[1]) if is_one_tile else grad

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.ops import kl, losses, moments, plain, probability, sampling
+from widegauss.ops import descent, kl, losses, moments, plain, probability, sampling
 from widegauss.ops import kl_inverse as inverse
+from widegauss.ops.adam import adam as fused_adam
 from widegauss.ops.factored import LIBRARY_CLASSES
 from widegauss.ops.moments.layer import layer_moments as fused_layer
 from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.selftest.measure import Call, Function, Inputs
-from widegauss.reference import divergence
+from widegauss.reference import deep, divergence
 from widegauss.reference import sampling as plain_sampling
+from widegauss.reference.adam import adam as plain_adam
 
 Calls = Iterator[Call]
 Cases = Callable[[Inputs], Calls]
@@ -59,6 +61,13 @@ def output_moments(draw: Inputs) -> Calls:
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
         yield Call(*draw.layer(rows, 301, outputs))
         yield Call(*draw.layer(rows, 300, outputs))  # whole, aligned packs
+    for outputs in (2, 4, 10, 16) if draw.dtype == torch.float32 else ():
+        mean, var, *weights = draw.layer(5, 44, outputs)
+        yield Call(mean.bfloat16(), var.bfloat16(), *weights)
+    mean, var, *weights = layer = draw.layer(131, 148, 10)  # on tensor cores
+    yield Call(*layer)
+    if draw.dtype == torch.float32:
+        yield Call(mean.half(), var.half(), *weights)
     mean, var, *weights = draw.layer(2, 21, 139)
     for covariance in ("full", "diagonal"):  # on the BLAS
         yield Call(mean, var, *weights, covariance=covariance)
@@ -83,8 +92,8 @@ def output_moments(draw: Inputs) -> Calls:
 
 @checks(moments.network_moments, plain.network_moments)
 def network_moments(draw: Inputs) -> Calls:
-    for inputs in (5, 70):
-        x, (mean0, std0) = draw.normal(9, inputs), draw.gaussians(301, inputs)
+    for rows, inputs in ((9, 5), (9, 70), (201, 70)):
+        x, (mean0, std0) = draw.normal(rows, inputs), draw.gaussians(301, inputs)
         yield Call(x, mean0, std0, *draw.gaussians(3, 301))
         yield Call(x, mean0, std0[0, 0], *draw.gaussians(3, 301), constant=[0])
 
@@ -101,9 +110,9 @@ def layer_moments(draw: Inputs) -> Calls:
         yield Call(*draw.gaussians(3, 45), resolve(name))
 
 
-def _of_layers(deep: Function) -> Function:
+def _of_layers(function: Function) -> Function:
     """After the input come each layer's means and deviations."""
-    return lambda x, *weights, **options: deep(
+    return lambda x, *weights, **options: function(
         x, list(zip(weights[::2], weights[1::2], strict=True)), **options
     )
 
@@ -113,6 +122,12 @@ def deep_moments(draw: Inputs) -> Calls:
     weights = (*draw.gaussians(21, 5), *draw.gaussians(13, 21), *draw.gaussians(3, 13))
     for covariance in ("full", "diagonal"):
         yield Call(draw.normal(9, 5), *weights, covariance=covariance)
+
+
+@checks(descent.weighted_gram, deep.weighted_gram)
+def weighted_gram(draw: Inputs) -> Calls:
+    for diagonal in (False, True):  # several tiles of the outputs, and slices of the units
+        yield Call(draw.gaussians(2, 301)[1], draw.normal(2, 13, 301), diagonal)
 
 
 @checks(moments.conv_moments, plain.conv_moments)
@@ -179,6 +194,25 @@ def total_gaussian_kl(draw: Inputs) -> Calls:
     fixed = (draw.normal(9, 301), None, draw.normal(9, 301), draw.gaussians()[1])
     learned = (draw.normal(1301), draw.normal(1301), draw.normal(1301), draw.gaussians()[1])
     yield Call(*fixed, *learned, constant=[2, 3, 6, 7])
+
+
+def _on_copies(step: Function) -> Function:
+    """One parameter in each role. It gives the KL's change, and the new values and averages."""
+
+    def function(kl_weight: Tensor, prior_std: Tensor, state: Tensor, squares: Tensor) -> Any:
+        *moved, grads, prior_means = [list(t.clone()) for t in (*state[:2], squares, *state[2:])]
+        values, averages, new_squares = moved
+        priors, options = ([prior_means[1]], [prior_std]), ([0, 1, 2], [1, 2, 9], [0.1, 0.2, 0.3])
+        change = step(kl_weight, values, grads, averages, new_squares, *priors, *options)
+        return change, *map(torch.stack, moved)
+
+    return function
+
+
+@checks(_on_copies(fused_adam), _on_copies(plain_adam))
+def adam(draw: Inputs) -> Calls:
+    state, squares = draw.normal(4, 3, 1301) / 2, draw.gaussians(3, 1301)[1]
+    yield Call(*draw.gaussians(), state, squares, constant=range(4))
 
 
 @checks(inverse.kl_inverse, plain.kl_inverse)
