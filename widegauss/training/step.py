@@ -74,7 +74,7 @@ class Replicas:
             self.call.broadcast_buffers = earlier
 
     def _own_outputs(self, x: Tensor, options: dict[str, Any]) -> list[Tensor]:
-        results = self.call(x, prepared=True, **options)
+        results = self.call(x, prepared=True, draws=1, **options)
         return [results] if isinstance(results, Tensor) else list(results)
 
     def outputs(self, x: Tensor, **options: Any) -> list[Tensor]:
