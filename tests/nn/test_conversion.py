@@ -288,3 +288,31 @@ def test_a_converted_module_compiles_whole(make):
     net, x = wg.stochastic(make(), seen=None, prior_std=1e-6), torch.randn(4, 6)
     M, _ = torch.compile(net, fullgraph=True, backend="aot_eager")(x)
     torch.testing.assert_close(M, net(x)[0], atol=1e-4, rtol=0)
+
+
+def noisy_body():
+    torch.manual_seed(0)
+    hidden = [part for size in (6, 24, 24) for part in (nn.Linear(size, 24), nn.Tanh())]
+    module = nn.Sequential(*hidden, nn.Linear(24, 3))
+    for layer in module[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return wg.stochastic(module, seen=None, prior_std=0.1), torch.randn(8, 6)
+
+
+def test_in_evaluation_mode_M_and_Q_hold_the_bodys_noise():
+    net, x = noisy_body()
+    real = net.sample(x, draws=2000, seed=1)
+    covariance = torch.stack([row.T.cov() for row in real])
+    assert net(x)[1].norm() < 0.5 * covariance.norm()  # in training, given one draw
+    for (M, Q), tolerance in [(net.eval()(x), 0.25), (net.train()(x, draws=300), 0.15)]:
+        assert (Q - covariance).norm() < tolerance * covariance.norm()
+        assert (M - real.mean(1)).norm() < tolerance * real.std(1).norm()
+
+
+def test_in_evaluation_mode_a_row_has_the_same_moments_in_any_call():
+    net, x = noisy_body()
+    M, Q = net.eval()(x)
+    alone = net(x[3:4], covariance="diagonal")
+    torch.testing.assert_close(alone, (M[3:4], Q[3:4].diagonal(0, 1, 2)))
+    assert torch.equal(net.train().predict(x, rule="mean", draws=64), M.argmax(1))
+    assert all(g.any() for g in torch.autograd.grad(Q.sum(), list(net.body.parameters())))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from widegauss._compat import old_state
 from widegauss._utils import checks
-from widegauss._utils.precision import full_precision
+from widegauss._utils.precision import full_precision, no_autocast
 from widegauss._utils.ranks import Ranks
 from widegauss.nn import network_sampling as sampling
 from widegauss.nn.base import BaseNetwork, Features, finite
@@ -16,15 +16,17 @@ from widegauss.nn.body import run_body
 from widegauss.nn.fixed import fixed_tensors, tensor_attributes
 from widegauss.nn.gaussian import gaussians, total_kl
 from widegauss.nn.heads import Head
+from widegauss.nn.noise import OneDraw
 from widegauss.nn.per_example import PerExample
 from widegauss.nn.prior import Prior
 from widegauss.nn.provenance import Provenance
 from widegauss.nn.scalers import Standardize
 from widegauss.ops.arguments import Seed, is_diagonal, seed_tensor
 from widegauss.ops.class_probabilities import class_probabilities
-from widegauss.ops.sampling import Draws
+from widegauss.ops.sampling import Draws, Stream
 
 RULES = ("stochastic", "vote", "mean")
+_BODY_DRAWS = 64  # that M and Q take in evaluation mode
 _COVARIANCES = 2**22  # entries of Q that `predict_proba` holds at once
 
 
@@ -116,10 +118,14 @@ class Network(BaseNetwork):
         sampled: bool = False,
         covariance: str = "full",
         attention_mask: Tensor | None = None,
+        draws: int | None = None,
+        seed: Seed = 0,
     ) -> Any:
-        """The output's mean and covariance, given one draw of the body's weights if it has any.
+        """The output's mean and covariance.
 
-        Q leaves out the noise of that draw, over which `predict_proba` averages.
+        A body with stochastic weights has no closed form. In evaluation mode, M and Q are taken
+        over 64 draws of it, and hold all its noise. In training mode they are given one fresh draw,
+        which is what a loss needs: the steps average over the draws.
 
         Args:
             x: the inputs [rows, ...], or a tokenizer's dictionary.
@@ -127,6 +133,8 @@ class Network(BaseNetwork):
             sampled: asks for a differentiable draw of the outputs instead.
             covariance: "full" or "diagonal".
             attention_mask: for text.
+            draws: how many draws of the body to take, in either mode. 1 is the one fresh draw.
+            seed: fixes two or more draws, but for under torch.compile.
 
         Returns:
             M [rows, q], and Q [rows, q, q] or its diagonal [rows, q]. With `sampled`, [rows, q].
@@ -135,11 +143,32 @@ class Network(BaseNetwork):
             x = {"input_ids": x, "attention_mask": attention_mask}
         if not prepared:
             x = self.prepare(x if isinstance(x, Tensor) else self.place(x))
+        if draws is None:
+            draws = 1 if self.training else _BODY_DRAWS
         if (body := self.sampled_body) is not None:
+            if checks.size("draws", draws, "draws") > 1 and not sampled:
+                return self._over_draws(body, x, covariance, draws, seed)
             x = run_body(body, x)
         if sampled:
             return self.head.rsample(x, self.shards.sum)
         return self.head(x, self.shards.sum, scale_input=prepared, covariance=covariance)
+
+    def _over_draws(
+        self, body: nn.Module, x: Tensor, covariance: str, count: int, seed: Seed
+    ) -> tuple[Tensor, Tensor]:
+        """The law of total variance: the mean of the head's Q, plus the covariance of its M."""
+        bits, means, total = seed_tensor(seed, self.device), [], 0.0
+        for number in range(count):
+            source = None if torch.compiler.is_compiling() else _seeded_draw(body, bits, number)
+            M, Q = self.head(run_body(body, x, source), self.shards.sum, covariance=covariance)
+            means.append(M)
+            total = total + Q
+        drawn = torch.stack(means, -1)
+        M = drawn.mean(-1)
+        apart = drawn - M[..., None]
+        with no_autocast(M):
+            between = apart.square().sum(-1) if is_diagonal(covariance) else apart @ apart.mT
+        return M, total / count + between / (count - 1)
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:
         """KL(posterior || prior), summed over every weight."""
@@ -228,9 +257,12 @@ class Network(BaseNetwork):
         """
         if checks.choice("rule", rule, RULES) == "mean":
             batches = self.checked_rows(x).split(self.batch_rows())
-            return torch.cat(
-                [finite(self(b, covariance="diagonal")[0]).argmax(-1) for b in batches]
-            )
+            options = {
+                "covariance": "diagonal",
+                "draws": draws,
+                "seed": 0 if seed is None else seed,
+            }
+            return torch.cat([finite(self(b, **options)[0]).argmax(-1) for b in batches])
         with full_precision():  # as the certificate computed
             tallies = self._tallies(x, 1 if rule == "stochastic" else draws, seed)
             return torch.cat([tally.argmax(1) for tally in tallies])
@@ -268,6 +300,16 @@ class Network(BaseNetwork):
             p = class_probabilities(finite(M), finite(Q), link)
             parts.append(p.unflatten(0, (-1, count)).mean(1))
         return torch.cat(parts)
+
+
+def _seeded_draw(body: nn.Module, bits: Tensor, number: int) -> OneDraw:
+    """The body's weights in the draw of that number."""
+    source, draws = OneDraw(), Draws(bits, 1, number)
+    for place, tensor in enumerate(gaussians(body)):
+        mean, std = tensor.moments()
+        noise = draws.normals(Stream.LAYERS + place, 1, mean.numel(), mean.dtype)
+        source.drawn[tensor] = torch.addcmul(mean, std, noise.reshape(mean.shape))
+    return source
 
 
 def _after_loading(net: Network, _keys: Any) -> None:
