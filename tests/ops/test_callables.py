@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from op_cases import Random, assert_near, both, every_dtype, leaves, values_and_gradients
+from scipy import stats
 from torch import nn
 
 import widegauss as wg
@@ -51,6 +52,55 @@ def test_values_and_gradients_agree_with_the_named_activation(ops, name, device)
     inputs, phi = Random(device).network(5, 4, 4, 4), resolve(name)
     found = values_and_gradients(lambda *t: every_op(ops, lambda y: phi(y), *t), inputs)
     assert_near(found, values_and_gradients(lambda *t: every_op(wg, name, *t), inputs), 1e-5)
+
+
+BROKEN = {
+    "threshold": (nn.Threshold(1.7, -0.4), [1.7]),
+    "hardshrink": (nn.Hardshrink(0.3), [-0.3, 0.3]),
+    "clamp": (lambda y: y.clamp(-2.2, 4.1), [-2.2, 4.1]),
+    "two bits": (lambda y: (y / 0.7).round().clamp(-2, 1), [-1.05, -0.35, 0.35]),
+    "far step on a curve": (lambda y: y.tanh() + (y > 11), [11]),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("name", BROKEN)
+def test_jumps_and_kinks_anywhere(name, dtype, device):
+    function, breaks = BROKEN[name]
+    mu, sigma = (t.ravel() for t in np.meshgrid(breaks[0] + np.array([-1.2, 0, 0.1]), [0.1, 1, 7]))
+    mean, var = leaves([torch.tensor(t, dtype=dtype, device=device) for t in (mu, sigma**2)])
+    found = wg.activation_moments(mean, var, activation=function)
+    found = [*found, *torch.autograd.grad(found[0].sum(), (mean, var))]
+
+    nodes, weights = np.polynomial.legendre.leggauss(12)
+    for i, (m, s) in enumerate(zip(mu, sigma, strict=True)):
+        edges = np.unique([*np.linspace(-9, 9, 145), *((np.array(breaks) - m) / s).clip(-9, 9)])
+        half = np.diff(edges)[:, None] / 2
+        z = (edges[:-1, None] + half * (1 + nodes)).ravel()
+        f = function(torch.tensor(m + s * z)).numpy()
+        terms = np.stack([f, f * f, f * z / s, f * (z * z - 1) / (2 * s * s)])
+        exact = terms @ ((half * weights).ravel() * stats.norm.pdf(z))
+        assert [t[i].item() for t in found] == pytest.approx(exact, rel=5e-4, abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "var"),
+    [(lambda y: (20 * y).cos(), 1.0), (torch.floor, 9.0), (torch.exp, 25.0)],
+    ids=["oscillation", "staircase", "growth"],
+)
+def test_what_quadrature_cannot_follow_is_refused_or_nan(function, var):
+    def mean_of(var):
+        return wg.activation_moments(torch.tensor(0.4), var, activation=function)[0]
+
+    with pytest.raises(ValueError, match=f"cannot follow .* mean 0.4 and deviation {var**0.5:.0f}"):
+        mean_of(var)
+    mapped = torch.vmap(mean_of)(torch.tensor([var, 1e-6]))
+    assert mapped[0].isnan() and abs(mapped[1] - function(torch.tensor(0.4))) < 1e-3
+
+
+def test_what_is_not_elementwise_is_nan_where_it_cannot_raise():
+    mapped = torch.vmap(lambda x: wg.activation_moments(x, 0.0, activation=nn.Softmax(-1))[0])
+    assert mapped(torch.zeros(2, 3, 4)).isnan().all()
 
 
 def test_with_no_variance_it_is_the_function(device):

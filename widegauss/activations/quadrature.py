@@ -1,23 +1,38 @@
 """The moments of any elementwise function, by composite Gauss-Legendre quadrature.
 
 One set of panels follows the Gaussian, and another the function: it ends at the inputs where the
-usual activations bend or break. So the rule holds whether the Gaussian is narrow or wide. The
-panels move with mu and v, so autograd's derivatives count a jump at one of those inputs too.
+usual activations bend, and where this one is found to break. So the rule holds whether the Gaussian
+is narrow or wide. The panels move with mu and v, so autograd's derivatives count a jump too.
+
+A second rule, on other nodes, checks each panel. Where the two disagree, there is no result.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from widegauss._utils.transforms import values_can_be_read
+from widegauss.activations.breaks import find_breaks
 from widegauss.activations.closed_forms import Moments
 
 _REACH = 8.5  # deviations; the mass beyond is 2e-17
-_DEVIATIONS = (-_REACH, -6.0, -4.0, -2.0, 0.0, 2.0, 4.0, 6.0, _REACH)
+# Not round numbers: where one of these edges meets a jump, the derivatives would miss the jump.
+_DEVIATIONS = (-_REACH, *(even + 0.00731 for even in range(-6, 7, 2)), _REACH)
 _BREAKS = (-16.0, -6.0, -3.0, -1.0, -0.5, 0.0, 0.5, 1.0, 3.0, 6.0, 16.0)
-_NODES, _WEIGHTS = (part.tolist() for part in np.polynomial.legendre.leggauss(6))
+Rule = tuple[list[float], list[float]]  # nodes and weights on (-1, 1)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
+_GAUSS: Rule = _NODES.tolist(), _WEIGHTS.tolist()
+# Lobatto's rule has the same degree. Its outer nodes move just inside, off a jump at the edge.
+_LEGENDRE = np.polynomial.Legendre.basis(6)
+_NODES = np.array([-1, *_LEGENDRE.deriv().roots().real, 1])
+_LOBATTO: Rule = _NODES.clip(-0.9999, 0.9999).tolist(), (1 / 21 / _LEGENDRE(_NODES) ** 2).tolist()
+# The rules may differ by this share of the deviation in the mean, and of the variance.
+_TOLERANCE = 0.01
+_NEGLIGIBLE = 1e-9  # a variance, as a share of v
 
 
 def _leading(values: tuple[float, ...] | list[float], like: Tensor) -> Tensor:
@@ -26,15 +41,19 @@ def _leading(values: tuple[float, ...] | list[float], like: Tensor) -> Tensor:
     return column.reshape(-1, *[1] * like.dim())
 
 
-def _rule(mu: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
-    """Nodes, in deviations from mu, and weights that sum to 1. Both are [nodes, *mu.shape]."""
-    offsets = _leading(_BREAKS, mu) - mu
+def _edges(mu: Tensor, sigma: Tensor, own_breaks: Tensor) -> Tensor:
+    """The panels' ends, in deviations from mu: [panels + 1, *mu.shape]."""
+    offsets = torch.cat([_leading(_BREAKS, mu), own_breaks.reshape(-1, *[1] * mu.dim())]) - mu
     inside = offsets.abs() < _REACH * sigma
     breaks = torch.where(inside, offsets / torch.where(inside, sigma, 1.0), _REACH)
-    edges = torch.cat([_leading(_DEVIATIONS, mu).expand(-1, *mu.shape), breaks]).sort(0).values
+    return torch.cat([_leading(_DEVIATIONS, mu).expand(-1, *mu.shape), breaks]).sort(0).values
+
+
+def _nodes(edges: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    """Nodes, in deviations from mu, and weights that sum to 1. Both are [nodes, *mu.shape]."""
     centres, halves = (edges[1:] + edges[:-1]) / 2, (edges[1:] - edges[:-1]) / 2
-    z = (centres + halves * _leading(_NODES, halves)).flatten(0, 1)
-    weights = (halves * _leading(_WEIGHTS, halves)).flatten(0, 1) * torch.exp(-0.5 * z * z)
+    z = (centres + halves * _leading(rule[0], halves)).flatten(0, 1)
+    weights = (halves * _leading(rule[1], halves)).flatten(0, 1) * torch.exp(-0.5 * z * z)
     return z, weights / weights.sum(0)
 
 
@@ -49,35 +68,83 @@ def _apply(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
     return values.to(y.dtype)
 
 
-def _check_elementwise(function: Callable[[Tensor], Tensor], like: Tensor) -> None:
-    """Refuses a function that mixes elements or draws random numbers, as far as one trial shows."""
-    if not values_can_be_read(like):
-        return
+def _values(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    """The nodes join the batch, so a function with a parameter for each channel finds those."""
+    return _apply(function, y.flatten(0, 1) if y.dim() > 2 else y).reshape(y.shape)
+
+
+@torch.no_grad()
+def _mixes_elements(function: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """Whether one trial shows the function to mix elements, or to draw random numbers."""
     shape = (32, *(like.shape[1:] if like.dim() > 1 else like.shape))
-    index = torch.arange(torch.Size(shape).numel(), device=like.device).reshape(shape)
+    index = torch.arange(math.prod(shape), device=like.device).reshape(shape)
     y, kept = 2 * index.sin().to(like.dtype), index.square() % 11 < 4
-    with torch.no_grad():
-        before, after = _apply(function, y), _apply(function, torch.where(kept, y, y + 1))
-    if not torch.allclose(before[kept], after[kept], rtol=1e-4, atol=0, equal_nan=True):
+    before, after = _apply(function, y), _apply(function, torch.where(kept, y, y + 1))
+    return (kept & ~torch.isclose(before, after, rtol=1e-4, atol=0, equal_nan=True)).any()
+
+
+def _panel_sums(weights: Tensor, deviations: Tensor, rule: Rule) -> Tensor:
+    """Each panel's share of the first and the second central moment: [2, panels, ...]."""
+    first = weights * deviations
+    terms = (first, first * deviations)
+    return torch.stack([term.unflatten(0, (len(rule[0]), -1)).sum(0) for term in terms])
+
+
+@torch.no_grad()
+def _is_unresolved(
+    function: Callable[[Tensor], Tensor],
+    mu: Tensor,
+    sigma: Tensor,
+    edges: Tensor,
+    mean: Tensor,
+    by_gauss: Tensor,
+) -> Tensor:
+    """Where Lobatto's rule contradicts the `_panel_sums` of Gauss's, or the far tails matter."""
+    z, weights = _nodes(edges, _LOBATTO)
+    deviations = _values(function, mu + sigma * z) - mean
+    mean_error, variance_error = (
+        (_panel_sums(weights, deviations, _LOBATTO) - by_gauss).abs().sum(1)
+    )
+    outermost = deviations[0].square() + deviations[-1].square()
+    variance_error = variance_error + outermost * math.exp(-0.5 * _REACH**2)
+
+    variance = by_gauss[1].sum(0) + _NEGLIGIBLE * sigma.square()
+    std = variance.sqrt()
+    # The values are rounded, and so are the nodes, by a share of mu.
+    rounding = 8 * torch.finfo(mu.dtype).eps * (1 + mean.abs() + std * mu.abs() / sigma)
+    mean_is_off = mean_error > _TOLERANCE * std + rounding
+    return mean_is_off | (variance_error > _TOLERANCE * variance + rounding * (2 * std + rounding))
+
+
+def moments(function: Callable[[Tensor], Tensor], mu: Tensor, v: Tensor) -> Moments:
+    """A function that cannot be integrated raises on a CPU, and otherwise gives NaN."""
+    can_raise = mu.is_cpu and values_can_be_read(mu)  # a GPU is never waited for
+    mixes = _mixes_elements(function, mu)
+    if can_raise and mixes:
         raise ValueError(
             f"activation is {function!r}, which mixes elements or is random, "
             "but must be a fixed function of each element"
         )
-
-
-def moments(function: Callable[[Tensor], Tensor], mu: Tensor, v: Tensor) -> Moments:
-    _check_elementwise(function, mu)
     spread = v > 0
     safe_sigma = torch.where(spread, v, 1.0).sqrt()
     sigma = torch.where(spread, safe_sigma, 0.0)
-    z, weights = _rule(mu, sigma)
-    y = mu + sigma * z
-    # The nodes join the batch, so a function with a parameter for each channel finds its channels.
-    values = _apply(function, y.flatten(0, 1) if mu.dim() > 1 else y).reshape(y.shape)
+    edges = _edges(mu, sigma, find_breaks(partial(_apply, function), mu).detach())
+    z, weights = _nodes(edges, _GAUSS)
+    values = _values(function, mu + sigma * z)
     # Sums of differences from one of the values round less, and are exact where v is 0.
     centre = values.gather(0, weights.argmax(0, keepdim=True))[0].detach()
     shift = (weights * (values - centre)).sum(0)
-    deviations = values - centre - shift
-    variance = (weights * deviations.square()).sum(0)
+    mean, deviations = centre + shift, values - centre - shift
+    sums = _panel_sums(weights, deviations, _GAUSS)
     slope = (weights * deviations * z).sum(0) / safe_sigma  # Stein's identity
-    return Moments(centre + shift, variance, slope)
+
+    unresolved = spread & _is_unresolved(function, mu, sigma, edges, mean, sums)
+    if can_raise and unresolved.any():
+        raise ValueError(
+            f"activation is {function!r}, which quadrature cannot follow over an input of mean "
+            f"{mu[unresolved][0]:.3g} and deviation {sigma[unresolved][0]:.3g}: there it "
+            "oscillates, grows too fast, or has over four jumps or kinks. Lower the noise, or "
+            'scale the weights and name an activation such as "sin"'
+        )
+    flag = torch.where(mixes | unresolved, math.nan, 1.0)
+    return Moments(mean * flag, sums[1].sum(0) * flag, slope * flag)
