@@ -273,3 +273,28 @@ def test_the_log_has_its_gradient_under_a_tiny_covariance(ops, device):
     Q, target = torch.diag_embed(torch.full_like(M, 1e-30)), torch.tensor([0], device=device)
     ops.log_correct_probability(M, Q, target).backward()
     assert M.grad[0].tolist() == pytest.approx([1.5e30, -1.5e30])
+
+
+@both
+@pytest.mark.parametrize(("classes", "full"), [(2, True), (4, True), (4, False), (5, True)])
+@pytest.mark.parametrize("variance", [1e-16, 1e-22, 1e-28])
+def test_the_gradient_by_a_tiny_covariance_is_right_or_shortened(
+    ops, classes, full, variance, device, monkeypatch
+):
+    """One rival is 3 ahead, so log P is -9 / 2v, where v is the variance of that margin."""
+    monkeypatch.setitem(factored.LIBRARY_CLASSES, device.type, 5)
+    M = torch.full((1, classes), -9.0, device=device)
+    M[0, :2] = M.new_tensor([0, 3])
+    D = torch.full_like(M, variance)
+    M, Q = leaves([M, torch.diag_embed(D) if full else D])
+    result = ops.log_correct_probability(M, Q, torch.tensor([0], device=device))
+    result.backward()
+    assert result.item() == pytest.approx(-2.25 / variance, rel=1e-4)
+    assert M.grad[0, :2].tolist() == pytest.approx([1.5 / variance, -1.5 / variance], rel=1e-3)
+    slope = min(1.125 / variance**2, torch.finfo(M.dtype).max / 256)
+    expected = torch.zeros_like(Q[0])
+    if full:
+        expected[:2, :2] = slope * M.new_tensor([[1, -1], [-1, 1]])
+    else:
+        expected[:2] = slope
+    assert_near([Q.grad[0]], [expected], 1e-3)

@@ -14,6 +14,7 @@ from widegauss.ops._backward import SlopeFunction, SlopeOps
 from widegauss.ops._library import Gradients
 from widegauss.ops.arguments import Seed
 from widegauss.ops.factored import LIBRARY_CLASSES, walk_with_library_factors
+from widegauss.ops.tiny_noise import with_ordinary_noise
 from widegauss.reference import diagonal, orthant
 from widegauss.reference.lattice import steps_on
 
@@ -120,6 +121,8 @@ def _probability(
     log_correct: bool,
 ) -> Tensor:
     M, Q, labels = arguments.classification(M, Q, target, points)
+    if log_correct:
+        M, Q = with_ordinary_noise(M, Q)
     if Q.dim() == 2 and M.shape[1] > 2:
         if use_kernels:
             flat = (_diagonal_log_correct if log_correct else _diagonal_error)(M, Q, labels, points)
@@ -182,7 +185,7 @@ def log_correct_probability(
         points, seed, use_kernels: as in `error_probability`.
 
     Returns:
-        [...], differentiable in M and Q. On a wrong row the gradient by Q grows as 1 / Q², which
-        overflows float32 below a Q of 1e-19.
+        [...], differentiable in M and Q. On a wrong row the gradient by Q grows as 1 / Q². Where
+        it would pass 1e36 in float32, it is shortened to that, and keeps its direction.
     """
     return _probability(M, Q, target, points, seed, use_kernels, True)

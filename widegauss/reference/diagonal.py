@@ -40,6 +40,12 @@ def log_cdf(z: Tensor) -> Tensor:
     return torch.where(z < -1, tail, log_ndtr(z.clamp(min=-1)))
 
 
+def log_sum_exp(terms: Tensor) -> Tensor:
+    """Over dimension 1. For huge terms, the shares in torch's own gradient sum to over 1."""
+    peak = terms.detach().amax(1, keepdim=True)
+    return peak[:, 0] + (terms - peak).logsumexp(1)
+
+
 def _shape_at(a: Tensor, b: Tensor, t: Tensor, density: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """The log of the integrand, with its slope and minus its second derivative.
 
@@ -156,7 +162,7 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
     t, log_mass, rare, beyond = _nodes(a.detach(), b.detach(), points)
     log_product = log_cdf(a[:, None] + b[:, None] * t[:, :, None]).sum(2)
     misses = torch.where(rare, beyond - (log_mass.exp() * log_product.expm1()).sum(1), 0.0)
-    log_total = (log_mass + log_product).logsumexp(1)
+    log_total = log_sum_exp(log_mass + log_product)
     log_total = log_total - log_total.detach().clamp(min=0)
     log_p = torch.where(hopeless, -math.inf, torch.where(rare, torch.log1p(-misses), log_total))
     # An invalid row is NaN, and so are its gradients.

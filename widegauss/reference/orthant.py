@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import float64_device
-from widegauss.reference.diagonal import label_and_rivals, log_cdf
+from widegauss.reference.diagonal import label_and_rivals, log_cdf, log_sum_exp
 from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
 
@@ -104,7 +104,7 @@ def _log_mean(log_weight: Tensor) -> Tensor:
     error = -log_weight.expm1().mean(1)
     hopeless = log_weight.amax(1) == -math.inf
     finite = torch.where(hopeless[:, None], 0.0, log_weight)
-    far = torch.where(hopeless, -math.inf, finite.logsumexp(1) - math.log(log_weight.shape[1]))
+    far = torch.where(hopeless, -math.inf, log_sum_exp(finite) - math.log(log_weight.shape[1]))
     return torch.where(error < 0.5, torch.log1p(-error.clamp(max=0.5)), far)
 
 
