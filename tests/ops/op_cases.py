@@ -61,7 +61,8 @@ def _deep(ops, x, *weights, **options):
 
 def _convolution_and_pools(ops, *tensors):
     mean, var = ops.conv_moments(*tensors, padding=1)
-    return *ops.pool_moments(mean, var, 3, "max"), *ops.pool_moments(mean, var, 2)
+    windows = [(3, "max"), (2, "max"), (2, "avg")]
+    return tuple(m for window in windows for m in ops.pool_moments(mean, var, *window))
 
 
 def _losses(ops, noise_var, M, Q):

@@ -70,6 +70,48 @@ def test_it_is_close_to_sampling(classes, scale, tolerance):
         assert_near([wg.expected_cross_entropy(M, spread, target)], [expected], tolerance)
 
 
+@pytest.mark.parametrize(
+    ("classes", "lead", "own", "rivals"),
+    [(600, 15, 0.01, 20), (200, 10, 2, 9), (300, 40, 100, 1e-4), (40, 12, 1, 1)],
+    ids=["many noisy rivals", "all noisy", "a noisy label's far tail", "a small loss"],
+)
+def test_many_classes_behind_the_label(classes, lead, own, rivals):
+    """Given the rivals' draws, the mean over the label's noise is a sum on a fine grid."""
+    best = (rivals**0.5 * Random("cpu").normal(4000, classes - 1)).logsumexp(1, keepdim=True)
+    z = torch.linspace(-9, 9, 181, dtype=torch.float64)
+    losses = functional.softplus(best - lead - own**0.5 * z) @ (-z * z / 2).softmax(0)
+    M, D = torch.zeros(classes), torch.full((classes,), float(rivals))
+    M[7], D[7] = lead, own
+    for spread in (D, torch.diag(D) + 3):  # a shift that all logits share changes nothing
+        found = wg.expected_cross_entropy(M, spread, torch.tensor(7))
+        assert found.item() == pytest.approx(losses.mean().item(), rel=0.06)
+
+
+def test_a_covariance_of_low_rank():
+    random = Random("cpu")
+    M, root, target = random.normal(3, 50), 3 * random.normal(3, 50, 2), random.labels(3, 50)
+    (ours,), (theirs,) = leaves([root]), leaves([root])
+    found = wg.expected_cross_entropy(M, ours @ ours.mT, target)
+    noise = random.normal(10_000, 2) @ theirs.mT
+    logits = M[:, None] + torch.cat([noise, -noise], 1)
+    expected = logits.logsumexp(2).mean(1) - M.gather(1, target[:, None])[:, 0]
+    (found.sum() + expected.sum()).backward()
+    assert_near([found], [expected], 0.01)
+    by_scale = [(t.grad * root).sum((1, 2)) for t in (ours, theirs)]
+    assert_near(by_scale[:1], by_scale[1:], 0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_with_no_variance_the_gradient_by_it_is_half_the_hessian(dtype, device):
+    M, target = Random(device, dtype).normal(4, 5), torch.arange(4, device=device)
+    p = M.softmax(1)
+    half = (torch.diag_embed(p) - p[:, :, None] * p[:, None]) / 2
+    for expected in (half, half.diagonal(0, 1, 2)):
+        (spread,) = leaves([torch.zeros_like(expected)])
+        wg.expected_cross_entropy(M, spread, target).sum().backward()
+        assert_near([spread.grad], [expected], 0.01)
+
+
 @both
 def test_gradcheck(ops, device):
     random = Random(device)

@@ -3,9 +3,11 @@
 import math
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
-from op_cases import Random, assert_near, both, leaves
+from op_cases import Random, assert_near, both, every_dtype, leaves, values_and_gradients
+from scipy import stats
 from torch.nn import functional
 
 import widegauss as wg
@@ -96,15 +98,46 @@ def test_the_maximum_of_two_is_exact(ops, device):
     assert [M.item(), V.item()] == pytest.approx([math.pi**-0.5, 1 - 1 / math.pi], rel=1e-12)
 
 
-# Matching moments drops the skew of each partial maximum, which costs more in a larger window.
-@pytest.mark.parametrize(("size", "shortfall"), [(2, 0.2), (3, 0.35)])
-def test_a_maximum_is_close_to_its_draws(size, shortfall):
-    mean, var = (t.float() for t in images("cpu", 2))
-    M, V = wg.pool_moments(mean, var, size, "max")
-    x = mean + var.sqrt() * Random("cpu", torch.float32, 1).normal(20_000, *mean.shape)
-    draws = functional.max_pool2d(x.flatten(0, 1), size).unflatten(0, (-1, 2))
-    assert ((M - draws.mean(0)) / V.sqrt()).abs().max() < 0.05
-    assert (V / draws.var(0) - 1).abs().max() < shortfall
+def maximum_by_its_density(mean, sigma):
+    def moment(power):
+        edges = np.unique(mean[:, None] + sigma[:, None] * np.arange(-8, 9))
+        nodes, weights = np.polynomial.legendre.leggauss(8)
+        half = np.diff(edges)[:, None] / 2
+        x, dx = (edges[:-1, None] + half * (1 + nodes)).ravel(), (half * weights).ravel()
+        below = stats.norm.cdf(x[:, None], mean, sigma)
+        shares = stats.norm.pdf(x[:, None], mean, sigma) / below.clip(1e-300)
+        return dx @ (x**power * below.prod(1) * shares.sum(1))
+
+    return moment(1), moment(2) - moment(1) ** 2
+
+
+@every_dtype
+@pytest.mark.parametrize("size", [(1, 3), (2, 2), (3, 3), (5, 5)], ids=str)
+@pytest.mark.parametrize(("decades", "tolerance"), [(0, 1e-3), (0.3, 1e-3), (2, 1e-2)])
+def test_a_maximum_has_the_moments_of_its_density(size, decades, tolerance, dtype, device):
+    random = np.random.default_rng(0)
+    mean = random.normal(size=(6, *size)) * np.array([0, 0, 0.1, 1, 1, 3])[:, None, None]
+    sigma = 10 ** (-decades * random.random((6, *size)))
+    exact = [maximum_by_its_density(m.ravel(), s.ravel()) for m, s in zip(mean, sigma, strict=True)]
+    exact_mean, exact_variance = torch.tensor(exact, device=device).T
+    given = (torch.tensor(t, dtype=dtype, device=device) for t in (mean, sigma**2))
+    M, V = (t.flatten() for t in wg.pool_moments(*given, size, "max"))
+    assert ((M - exact_mean) / exact_variance.sqrt()).abs().max() < tolerance
+    assert (V / exact_variance - 1).abs().max() < tolerance
+
+
+@every_dtype
+def test_a_maximum_of_one_noisy_entry_and_zeros_is_a_relu(dtype, device):
+    mean, var = torch.zeros(2, 7, 1, 3, 3, dtype=dtype, device=device)
+    mean[:, 0, 1, 2], var[:, 0, 1, 2] = torch.linspace(-3, 6, 7), 1
+    found = values_and_gradients(
+        lambda *t: [m.flatten() for m in wg.pool_moments(*t, 3, "max")], [mean, var]
+    )
+    exact = values_and_gradients(
+        lambda *t: wg.activation_moments(*t, central=True), [mean[:, 0, 1, 2], var[:, 0, 1, 2]]
+    )
+    assert all(t.isfinite().all() for t in found)
+    assert_near([*found[:2], *(t[:, 0, 1, 2] for t in found[2:])], exact, 1e-3)
 
 
 @both

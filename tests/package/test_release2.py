@@ -42,6 +42,7 @@ INTERNAL = {
     "reference.kl_inverse": "upper_bound solve",
     "reference.linear": "propagate",
     "reference.losses": "cross_entropy",
+    "reference.maximum": "of_correlated",
     "reference.windows": "pool",
 }
 

@@ -1,17 +1,15 @@
 """The probability of each class, for Gaussian logits."""
 
-import functools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.quasirandom import SobolEngine
 
 from widegauss._utils import checks
 from widegauss._utils.precision import to_float64
 from widegauss.ops import arguments
 from widegauss.ops.arguments import ArgumentChecker
+from widegauss.ops.even_normals import sobol_normals
 from widegauss.ops.probability import log_correct_probability
 
 LATTICE_CLASSES = 64  # an integral for each class costs up to classes^4, so more are sampled
@@ -19,21 +17,9 @@ _HOPELESS = 60  # deviations behind the leader
 _VALUES = 2**22  # held at once
 
 
-@functools.lru_cache(maxsize=4)
-def _normals(points: int, classes: int) -> np.ndarray:
-    """[points, classes]: fixed standard normals, evenly spread. The ones that Sobol's sequence has
-    no dimension for are pseudorandom."""
-    with torch.device("cpu"):
-        engine = SobolEngine(min(classes, SobolEngine.MAXDIM), scramble=True, seed=0)
-        even = engine.draw(points, dtype=torch.float64).numpy()
-    rest = np.random.default_rng(0).random((points, classes - even.shape[1]))
-    uniform = torch.from_numpy(np.hstack([even, rest]))
-    return torch.special.ndtri(uniform.clamp(2**-31, 1 - 2**-31)).numpy()
-
-
 def _drawn(M: Tensor, Q: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor]:
     """Logits [rows, points, q], the normals that gave them, and Q's square root."""
-    normals = M.new_tensor(_normals(points, M.shape[1]))
+    normals = M.new_tensor(sobol_normals(points, M.shape[1]))
     if Q.dim() == 2:
         return M[:, None] + Q.sqrt()[:, None] * normals, normals, Q.sqrt()
     root, failed = torch.linalg.cholesky_ex(Q)

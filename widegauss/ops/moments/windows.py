@@ -6,7 +6,6 @@ from torch.nn import functional
 
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
-from widegauss.activations import Activation
 from widegauss.ops.arguments import ArgumentChecker, Operand
 from widegauss.ops.moments import maximum
 from widegauss.ops.moments.layer import layer_moments_for
@@ -14,7 +13,6 @@ from widegauss.reference.linear import nan_if_negative
 
 Sizes = int | tuple[int, ...] | list[int]
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
-_RELU = Activation("relu")
 
 
 def _each(name: str, value: Sizes, dims: int, least: int) -> list[int]:
@@ -172,8 +170,8 @@ def pool_moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean and variance of each window's average, or of its largest entry.
 
-    The inputs count as independent. An average is then exact. A maximum takes them as Gaussian,
-    and is exact for two of them or with no variance; for more it matches moments pair by pair.
+    The inputs count as independent. An average is then exact. A maximum takes them as Gaussian:
+    it is exact for two of them or with no variance, and otherwise a quadrature.
     After a convolution they are correlated, and the variance is rough: see `conv_moments`.
 
     Args:
@@ -211,9 +209,9 @@ def pool_moments(
             raise ValueError(f'dilation is {dilation}, but must be 1 unless mode="max"')
         with no_autocast(mean):
             return _average_pool(mean, var, kernel, stride, padding, ceil_mode, count_include_pad)
-    mean, moments = mean.clamp(min=maximum.ABSENT), layer_moments_for(use_kernels)
+    means, variances = mean.clamp(min=maximum.ABSENT)[None], var[None]
     for dim in range(-dims, 0):
         window = (dim, kernel[dim], stride[dim], padding[dim], dilation[dim], ceil_mode)
-        means, variances = _windows(mean, maximum.ABSENT, *window), _windows(var, 0.0, *window)
-        mean, var = maximum.of_independent(moments, _RELU, means, variances)
-    return mean, var
+        means = _windows(means, maximum.ABSENT, *window).flatten(0, 1)
+        variances = _windows(variances, 0.0, *window).flatten(0, 1)
+    return maximum.of_independent(layer_moments_for(use_kernels), means, variances)
