@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_certified_yet():
+    """A certificate depends on what its process has certified, and a test must not."""
+    if redrawing := sys.modules.get("widegauss.certificates.redrawing"):
+        redrawing.forget()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

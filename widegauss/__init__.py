@@ -33,15 +33,7 @@ if TYPE_CHECKING:
     from widegauss.apps.conversion.stochastic import stochastic
     from widegauss.apps.export import export
     from widegauss.apps.saving import load, save
-    from widegauss.certificates import (
-        Certificate,
-        DeclaredRowsWarning,
-        DependenceWarning,
-        RedrawWarning,
-        RepeatsWarning,
-        Single,
-        VerificationError,
-    )
+    from widegauss.certificates import Certificate, RedrawWarning, Single, VerificationError
     from widegauss.certificates.certify import certify, certify_held_out, certify_single, evaluate
     from widegauss.certificates.verify import verify
     from widegauss.nn import WideNet, kl
@@ -57,8 +49,8 @@ else:
             "apps.export": "export",
             "apps.saving": "load save",
             "certificates": (
-                "Certificate DeclaredRowsWarning DependenceWarning RedrawWarning RepeatsWarning "
-                "Single VerificationError certify certify_held_out certify_single evaluate verify"
+                "Certificate RedrawWarning Single VerificationError certify certify_held_out "
+                "certify_single evaluate verify"
             ),
             "nn": "WideNet kl",
             "propagation": "propagate",
@@ -76,14 +68,11 @@ __all__ = [
     "BuildError",
     "Certificate",
     "Certified",
-    "DeclaredRowsWarning",
-    "DependenceWarning",
     "FallbackWarning",
     "Jitter",
     "LeakyReLU",
     "Objective",
     "RedrawWarning",
-    "RepeatsWarning",
     "Single",
     "TrainingWarning",
     "VerificationError",

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from widegauss._utils import checks
+from widegauss.audit import audit
 from widegauss.certificates import Certificate, certify, evaluate
 from widegauss.certificates.certify import Single, certify_single, check_confidence, issue
 from widegauss.certificates.inequalities import pac_bayes_bound
-from widegauss.certificates.kind import Request
+from widegauss.certificates.kind import Request, declaration
+from widegauss.certificates.sample import one_of_each
 from widegauss.certificates.stochastic import counted_sample
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.split import Split
@@ -47,6 +49,7 @@ class LearnedPrior:
     # From the prior's rows, the rest and `sample_weight=`, to the network and its history.
     learn: Callable[..., tuple[nn.Module, History]]
     sample_weight: Any = None  # one for each row of the whole sample
+    column_names: Sequence[str] | None = None  # of a table, for a refusal that names one
 
 
 def _certify_single(
@@ -57,6 +60,19 @@ def _certify_single(
     return Single(
         *issue("grouped", Request(net, examples, groups=split.groups, split=split, **options))
     )
+
+
+def _declared(certifying: Mapping[str, Any], name: str) -> bool:
+    return declaration(name, certifying.get(name, False))
+
+
+def _refuse_dependent_rows(prior: nn.Module | LearnedPrior, examples: Examples) -> None:
+    """Refuses before any training what the certificate would refuse after it."""
+    names = prior.column_names if isinstance(prior, LearnedPrior) else None
+    if isinstance(prior, LearnedPrior) and prior.split.groups is not None:
+        rest = prior.split.rows(len(examples))[1]
+        examples = one_of_each(examples.subset(rest), prior.split.groups[rest])
+    audit(examples, names).refuse()
 
 
 def run_pipeline(
@@ -77,6 +93,8 @@ def run_pipeline(
         certifying: the options of `certify`, or with `single` those of `certify_single`.
         after_training: gets the network before it is certified.
     """
+    if not _declared(certifying, "assume_independent"):
+        _refuse_dependent_rows(prior, examples)
     counted, split, prior_history = examples, None, History()
     if isinstance(prior, LearnedPrior):
         split, count = prior.split, len(examples)
@@ -176,13 +194,14 @@ def search_priors(
         "prior_choices", prior_choices
     )
     _check_before_training(posterior, {"delta": delta, **certifying})
+    declared = {name: _declared(certifying, name) for name in ("fresh", "assume_independent")}
     best: tuple[float, Network, History] | None = None
     for candidate in candidates:
         net = make(**candidate)
         net.provenance.prior_choices *= choices
         given = as_examples(x, y, net.out_features)
-        sample = counted_sample(net, given, fresh=certifying.get("fresh", False))
-        sample.refuse_overlap()  # now, and not after all the training
+        sample = counted_sample(net, given, fresh=declared["fresh"])
+        sample.audited_fields(net, **declared)  # refuses now, and not after all the training
         examples = sample.examples
         history = fit(net, examples, **{"delta": delta, **(posterior or {})})
         with torch.no_grad():

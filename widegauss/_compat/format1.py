@@ -79,29 +79,32 @@ def _tensors_of(prefix: str, module: nn.Module | None) -> dict[str, Tensor]:
     return kept
 
 
-def _record(provenance: Provenance) -> Tensor:
+def _record(provenance: Provenance, sketches: Tensor | None) -> Tensor:
     """The tables' lengths, their rows without the exact keys, then the prior's count of choices."""
-    return provenance.packed(
-        [provenance.seen[:, :2], provenance.held_out[:, :2], provenance.sketches]
-    )
+    last = provenance.seen[:0] if sketches is None else sketches
+    return provenance.packed([provenance.seen[:, :2], provenance.held_out[:, :2], last])
 
 
-def tensors(net: Network) -> dict[str, Tensor]:
+def tensors(net: Network, sketches: Tensor | None = None) -> dict[str, Tensor]:
     found = {
         **_tensors_of("body", net.body),
         **_tensors_of("head.hidden", net.head.hidden),
         **_tensors_of("head.output", net.head.output),
         "fixed_seal": seal(net.prior.fixed_tensors()),
-        "provenance._extra_state": _record(net.provenance),
+        "provenance._extra_state": _record(net.provenance, sketches),
     }
     if isinstance(net.scaler, Standardize):
         found |= {"scaler.shift": net.scaler.shift, "scaler.scale": net.scaler.scale}
     return found
 
 
+def hash_with_sketches(net: Network, sketches: Tensor | None) -> str:
+    return hash_tensors(tensors(net, sketches), describe(net))
+
+
 def weights_hash(net: Network) -> str | None:
     """None for a network that this format cannot hold."""
-    return hash_tensors(tensors(net), describe(net)) if can_hold(net) else None
+    return net.provenance.known_as(hash_with_sketches(net, None)) if can_hold(net) else None
 
 
 def untie(net: Network) -> None:

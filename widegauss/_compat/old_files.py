@@ -1,10 +1,13 @@
 """What differs in the models, certificates and checkpoints of earlier formats."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from widegauss._compat import format1
-from widegauss._utils.hashing import hash_tensors
 from widegauss.data.unseen import Evidence
 from widegauss.nn import description
 from widegauss.nn.description import Description
@@ -14,8 +17,8 @@ from widegauss.nn.network import Network
 _FIELDS_SINCE = {
     2: "evidence copied_rows class_counts class_errors class_bounds class_names details",
     3: "dependence notes_hash",
+    4: "assume_independent unpaid_models",
 }
-_FORMAT2_COLUMN = ("name", "categories", "constant")
 
 
 def fields_added_after(version: int) -> list[str]:
@@ -62,30 +65,43 @@ def fill(net: Network, tensors: Any, version: int, *, assign: bool) -> None:
         net.load_state_dict(tensors, assign=assign)
 
 
-def hashes_with_format2_schema(net: Network) -> list[str]:
-    """What the hash of a table's network may have been, before its schema grew.
-
-    Format 2 kept the decimal mark only if it was declared.
-    """
-    if net.scaler is None or net.scaler.kind != "table":
-        return []
-    schema, described, found = net.scaler.spec()["schema"], description.describe(net), []
-    columns = [{key: each[key] for key in _FORMAT2_COLUMN} for each in schema["columns"]]
-    for decimal in (None, schema["decimal"]):
-        old = {"target": schema["target"], "classes": schema["classes"], "decimal": decimal}
-        described["scaler"]["spec"]["schema"] = {**old, "columns": columns}
-        found.append(hash_tensors(description.tensors(net), described))
-    return found
+def _has_recorded_kl(net: Network, tensors: dict[str, Tensor], history: list[Any]) -> bool:
+    """Whether a checkpoint's weights are as far from the prior of `net` as from their own."""
+    pairs = [
+        (own, tensors.get(f"parameter/0.{name}"), own.data)
+        for name, own in net.named_parameters()
+        if own.requires_grad
+    ]
+    if any(saved is None or saved.shape != own.shape for own, saved, _ in pairs):
+        return False
+    try:
+        for own, saved, _ in pairs:
+            assert saved is not None
+            own.data = saved.to(own)
+        with torch.no_grad():
+            return math.isclose(float(net.kl(torch.float64)), history[-1]["kl"], rel_tol=1e-6)
+    finally:
+        for own, _, before in pairs:
+            own.data = before
 
 
 def checkpoint_task(
-    task: dict[str, Any], saved: dict[str, Any], version: int, net: Network, batches: Any
+    task: dict[str, Any],
+    header: dict[str, Any],
+    tensors: dict[str, Tensor],
+    version: int,
+    net: Network,
+    batches: Any,
 ) -> dict[str, Any]:
-    """`task` as the checkpoint that holds `saved` would have recorded it."""
+    """`task` as the checkpoint with this header and these tensors would have recorded it.
+
+    Up to format 2, the hash of the starting weights covered sketches of the prior's rows. Those
+    are no longer made, so such a prior is recognised by the checkpoint's KL from it.
+    """
     if version == 1:
         data = batches.examples.keys().sum().item() if batches.loader is None else None
         start = format1.weights_hash(net)
-        return {"data": data, "starting weights": start, "settings": task["settings"]}
-    if saved.get("starting weights") in hashes_with_format2_schema(net):
-        return {**task, "starting weights": saved["starting weights"]}
+        task = {"data": data, "starting weights": start, "settings": task["settings"]}
+    if version <= 2 and net.prior.saw_rows and _has_recorded_kl(net, tensors, header["history"]):
+        return {**task, "starting weights": header["task"].get("starting weights")}
     return task

@@ -5,6 +5,7 @@ import io
 import json
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
-from widegauss.certificates.wording import class_name
+from widegauss.certificates import Certificate
+from widegauss.certificates.kind import declaration
+from widegauss.certificates.wording import class_name, dependence
 from widegauss.data.tensors import as_tensor
 from widegauss.nn import SingleNet, TableEncoder
 from widegauss.nn.single import made_up_batches
@@ -25,7 +28,23 @@ _PROBE_ROWS = 256
 _TOLERANCE, _TIE = 1e-2, 1e-4
 
 
-def export(net: SingleNet, path: StrPath, *, x: Any = None) -> None:
+def exported_certificate(net: SingleNet, assume_independent: bool) -> Certificate:
+    """The network's own. An earlier release issued some on dependent rows, with no declaration."""
+    cert: Certificate = net.certified()
+    if declaration("assume_independent", assume_independent):
+        return replace(cert, assume_independent=True)
+    if (cert.copied_rows or cert.dependence) and not cert.assume_independent:
+        raise ValueError(
+            f"the network's certificate is in doubt. {' '.join(dependence(cert))} Train again on "
+            "independent rows or with their groups; or, if you know that these were independent, "
+            "pass assume_independent=True, which the file will state."
+        )
+    return cert
+
+
+def export(
+    net: SingleNet, path: StrPath, *, x: Any = None, assume_independent: bool = False
+) -> None:
     """Writes a certified single network as a file that runs without widegauss.
 
     The file maps a batch of any size, from raw input to logits, and its metadata holds the
@@ -35,6 +54,8 @@ def export(net: SingleNet, path: StrPath, *, x: Any = None) -> None:
         net: the `net` of `certify_single`.
         path: ends in .onnx, or in .pt2 for a torch program.
         x: more rows [rows, ...] on which the two must agree.
+        assume_independent: for a stored certificate that has signs of dependent rows and no such
+            declaration, which is otherwise refused.
     """
     if not isinstance(net, SingleNet):
         raise TypeError(
@@ -45,32 +66,35 @@ def export(net: SingleNet, path: StrPath, *, x: Any = None) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in formats:
         raise ValueError(f"the file name {Path(path).name!r} must end in .onnx or .pt2")
-    net.certified()
+    metadata = _metadata(net, exported_certificate(net, assume_independent))
     with torch.device("cpu"):  # whatever the default is
-        content = _checked_file(copy.deepcopy(net).cpu().eval(), formats[suffix], x)
+        content = _checked_file(copy.deepcopy(net).cpu().eval(), formats[suffix], metadata, x)
     files.write_atomically(path, content)
 
 
-def _checked_file(net: SingleNet, convert: Callable[..., tuple[bytes, Runner]], x: Any) -> bytes:
+def _checked_file(
+    net: SingleNet, convert: Callable[..., tuple[bytes, Runner]], metadata: Metadata, x: Any
+) -> bytes:
     batches = made_up_batches(net, _PROBE_ROWS)
     batches.append(batches[0][:1])
     if x is not None:
         batches += as_tensor("x", x).to("cpu", net.input_dtype).split(_PROBE_ROWS)
     rows = torch.export.Dim("rows")
     program = torch.export.export(net, (batches[0][:3].clone(),), dynamic_shapes=({0: rows},))
-    content, run = convert(program, _metadata(net))
+    content, run = convert(program, metadata)
     with torch.no_grad():
         for batch in batches:
             _check_agreement(net(batch), run(batch))
     return content
 
 
-def _metadata(net: SingleNet) -> Metadata:
+def _metadata(net: SingleNet, cert: Certificate) -> Metadata:
     """Text, or JSON where the value is not text."""
-    cert = net.certificate
     entries = {
         "bound": cert.bound,
         "confidence": cert.confidence,
+        "assume_independent": cert.assume_independent,
+        "cautions": cert.cautions(),
         "class_names": [class_name(cert, number) for number in range(net.out_features)],
         "class_bounds": cert.class_bounds,
         "guarantee": str(cert),

@@ -1,7 +1,6 @@
 """A scikit-learn classifier that comes with a certificate."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -17,10 +16,10 @@ from torch import Tensor
 
 from widegauss._compat import old_state
 from widegauss._utils import checks
+from widegauss.apps import meta_estimators
 from widegauss.apps.tables.columns import learn_columns
 from widegauss.apps.tables.prior import learn_table_prior
 from widegauss.apps.tables.schema import Schema, default_names, numbered, warn_of_odd_classes
-from widegauss.certificates import RedrawWarning
 from widegauss.certificates.certify import check_confidence
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers
@@ -77,13 +76,15 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
     and `certificate_.bound` covers it; `by_class` adds a bound for each class. With "vote",
     that `bound` covers `predict_stochastic`, and `certificate_.vote_bound` covers `predict`.
 
-    Give it the table as it is, with its text columns and empty cells: a scaler, encoder or selector
-    fitted before it in a `Pipeline` has seen the certified rows, and makes the certificate false.
-    If you try K settings and keep the best, set `prior_choices=K`, and refit the winner.
+    Give it the table as it is, with its text columns and empty cells. It refuses to follow a
+    `Pipeline` step that has learned from the same rows, such as a scaler or a selector. It refuses
+    rows that seem to depend on each other, unless `assume_independent` declares that they do not.
+    Inside a grid or randomised search it pays for the search's settings. If you try K settings in
+    any other way and keep the best, set `prior_choices=K`, and refit the winner.
 
     The set of classes is taken as known beforehand. `class_weight` and `sample_weight` steer
     training only: the bound is on the plain error, and counts rows of weight 0. `random_state`
-    fixes the split, the prior, the training and the vote; the certificate's own draws are fresh.
+    fixes the split, the prior, the training and the vote, but not the certificate's own draws.
     """
 
     _label_names: tuple[str, ...] = ()  # of a frame whose columns' labels are not text
@@ -105,6 +106,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         rule: str = "vote",
         by_class: bool = False,
         class_weight: Any = None,
+        assume_independent: bool = False,
     ) -> None:
         self.width = width
         self.activation = activation
@@ -120,6 +122,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         self.rule = rule
         self.by_class = by_class
         self.class_weight = class_weight
+        self.assume_independent = assume_independent
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,6 +150,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         self._check_settings()
+        meta_estimators.refuse_learned_steps()
         if groups is not None and self.rule != "single":
             raise ValueError('groups needs rule="single"')
         target = str(getattr(y, "name", None) or "label")
@@ -176,8 +180,12 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         model = {"width": self.width, "activation": self.activation, "prior_std": self.prior_std}
         model["seed"] = self.seed_
         learn = partial(learn_table_prior, schema.spec(), model=model, epochs=self.epochs, **shared)
-        prior = LearnedPrior(split, learn, weight)
-        certifying = {"prior_choices": self.prior_choices, "class_names": schema.classes}
+        prior = LearnedPrior(split, learn, weight, [column.name for column in schema.columns])
+        certifying = {
+            "prior_choices": max(self.prior_choices, meta_estimators.settings_searched()),
+            "class_names": schema.classes,
+            "assume_independent": self.assume_independent,
+        }
         if self.rule == "single":
             certifying |= {"delta": self.delta + self.delta_mc, "by_class": self.by_class}
             return run_pipeline(prior, examples, None, certifying, single=True)
@@ -189,9 +197,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
             "sample_weight": weight,
             **shared,
         }
-        # Scikit-learn refits the same model all the time.
-        with warnings.catch_warnings(action="ignore", category=RedrawWarning):
-            return run_pipeline(prior, examples, posterior, certifying)
+        return run_pipeline(prior, examples, posterior, certifying)
 
     def _class_weight(self) -> Any:
         """With the classes' numbers in place of their labels."""

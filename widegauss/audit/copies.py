@@ -18,8 +18,11 @@ _DISTINCT_ROWS, _PROBED_COLUMNS = 512, 1024
 _SPARE_NATS = 20
 
 
-class RepeatsWarning(UserWarning):
-    """Rows seem to be copies of each other, and copies are not independent examples."""
+def sign_of_copies(count: int) -> Sign:
+    return Sign(
+        f"{count:,} rows repeat others, as after oversampling or a join.",
+        "certify the original rows, and steer training with class_weight or sample_weight",
+    )
 
 
 def _chance_could_repeat(rows: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Signs that a sample is not independent of the rows that a prior saw.
+"""Signs that a sample is not independent of the rows that a network saw.
 
 Most functions take hashes of inputs. Were both samples independent draws from one distribution,
 every way of dealing their pooled rows between them would be as likely as any other.
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.tails import log_binomial_tail, log_choose, log_hypergeometric_tail
-from widegauss.data.examples import LABEL, Examples
+from widegauss.audit.cells import Sign
+from widegauss.data.examples import LABEL, ROUNDED, Examples
 from widegauss.data.unseen import (
     Counted,
     Evidence,
@@ -19,13 +20,10 @@ from widegauss.data.unseen import (
     labelled_keys,
     numbered,
     share_rows,
-    sketch_projection,
-    sketches_of,
 )
 
 LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest sample
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared distribution to hold
-_FEWEST_SKETCHES, _RATIO, _SHARE = 32, 0.25, 0.75
 
 
 def _pairs_straddle(in_seen: Tensor, in_given: Tensor) -> bool:
@@ -79,25 +77,28 @@ def is_thinned(given: Tensor, part: Tensor) -> bool:
     return repeats > 0 and bool(in_given.max() == 1) and bool(in_given[in_part > 0].all())
 
 
-def holds_copies(examples: Examples, sketches: Tensor) -> bool:
-    """Whether most of `sketches` have a rounded or rescaled copy in `examples`.
+def part_of_training(
+    counted: Counted, trained: Tensor, seen: Tensor, *, fresh: bool
+) -> Sign | None:
+    """The counted rows hold some that a posterior was trained on, and lack others.
 
-    In an independent sample, a row's nearest sketch is seldom much closer than its second nearest:
-    a ratio under r has a chance of about r at most. Too few sketches cannot tell.
+    `trained` and `seen` are the keys of the posterior's rows and of the prior's. Where rows recur,
+    a new sample may lie wholly among the trained ones by chance, which `fresh` admits.
     """
-    if len(sketches) < _FEWEST_SKETCHES:
-        return False
-    known, projection = sketches.double(), sketch_projection(examples)
-    distances, rows = known.new_full((len(known), 2), torch.inf), sketches.new_zeros(len(known), 2)
-    for first, x, _ in examples.batches():
-        found = torch.cdist(
-            known, sketches_of(x, projection), compute_mode="donot_use_mm_for_euclid_dist"
-        )
-        numbers = torch.arange(first, first + len(x), device="cpu").expand_as(found)
-        distances, places = torch.cat([distances, found], 1).topk(2, largest=False)
-        rows = torch.cat([rows, numbers], 1).gather(1, places)
-    copies = rows[distances[:, 0] < _RATIO * distances[:, 1], 0]
-    return len(copies.unique()) >= _SHARE * len(sketches)
+    is_recorded_part = counted.record is not None and len(counted.record.held_out) > 0
+    if is_recorded_part and counted.evidence != Evidence.DECLARED:
+        return None  # it was set aside before the network could have a say
+    given, trained = counted.examples.row_keys[:, ROUNDED], trained[:, ROUNDED]
+    missing = int((~torch.isin(trained, torch.cat([given, seen[:, ROUNDED]]))).sum())
+    among = torch.isin(given, trained)
+    if not missing or not ((among.all() and not fresh) or holds_some(given, trained)):
+        return None
+    return Sign(
+        f"{int(among.sum()):,} of the rows are ones that the network was trained on, but "
+        f"{missing:,} other such rows are left out, so the network may have picked these, as it "
+        "does its confident rows.",
+        "certify all the rows that `fit` was given, or new ones",
+    )
 
 
 def check_split_is_random(seen: Tensor, rest: Tensor) -> None:
@@ -149,12 +150,6 @@ def _check_holds_none(counted: Examples, record: SeenRows) -> None:
     given, seen = counted.row_keys[:, column], record.seen[:, column]
     if holds_some(given, seen):
         raise _holds_seen_rows()
-    unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
-    if len(unequal) and holds_copies(counted.subset(unequal), record.sketches):
-        raise ValueError(
-            "these examples hold rounded or rescaled copies of the rows that the prior saw: pass "
-            "the same values that it was given"
-        )
 
 
 def refuse_overlap(counted: Counted, *, grouped: bool) -> None:

@@ -19,7 +19,7 @@ from widegauss.certificates.record import Record
 from widegauss.ops.sampling import GENERATOR_VERSION
 from widegauss.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What a file holds in the fields that its method has no use for.
 _NOT_APPLICABLE = {
     "kl": 0.0, "allowance": 0.0, "delta_mc": 0.0, "passes": 0, "draws": 0, "errors": 0,
@@ -56,7 +56,7 @@ class Certificate(Record):
 
     def guarantee(self) -> str:
         """What is promised, in plain words."""
-        return Kind.of(self.method).guarantee(self)
+        return wording.guarantee(self)
 
     def assumptions(self) -> list[str]:
         """What the theorem needs, and no program can check."""

@@ -1,5 +1,6 @@
 """The functions that issue certificates, the one driver behind them, and `evaluate`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
-from widegauss.certificates import redrawing
+from widegauss.certificates import redrawing, wording
 from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.kind import Kind, Request
@@ -40,11 +41,14 @@ def issue(method: str, request: Request) -> tuple[Any, Certificate]:
     with exact_evaluation(given), torch.random.fork_rng([]):
         sample = kind.sample(request)
         names = checked_names(request.class_names, sample.classes, given)
-        audited = sample.audited_fields(given)
+        audited = sample.audited_fields(
+            given, fresh=request.fresh, assume_independent=request.assume_independent
+        )
         model, measured = kind.measure(request, sample)
     asked = {"delta": request.delta, "class_names": names, "data_hash": request.data_hash}
     cert = Certificate.issue(method, **asked, **audited, **measured)
-    kind.warn_of_repetition(request, sample, cert)
+    if cert.unpaid_models:
+        warnings.warn(wording.unpaid_models(cert), redrawing.RedrawWarning, stacklevel=3)
     if isinstance(model, SingleNet) and model is not given:
         model.certificate, model.probes = cert, Probes.of(model)
     return model, cert
@@ -74,6 +78,7 @@ def certify(
     progress: bool = False,
     fresh: bool = False,
     class_names: Sequence[Any] | None = None,
+    assume_independent: bool = False,
 ) -> Certificate:
     """A bound on the true error of a stochastic network, at confidence 1 - delta - delta_mc.
 
@@ -94,12 +99,16 @@ def certify(
         mc_error: about how much the sampling may add to the bound, within a limit on work.
         passes: draws for each row, in place of `mc_error`.
         attempts: to keep the best of several certificates, give their number in each call.
+            Beyond that many, a repeat on the same weights and rows gets the same draws.
         seed: for replay only.
         group: a process group of torch.distributed.
         progress: whether to show a progress bar.
         fresh: declares that the rows are new, though some may happen to equal seen ones. Without
-            it, rows that are neither the prior's sample nor its held-out part give a warning.
+            it, rows that are neither the prior's sample nor its held-out part are refused.
         class_names: one for each class, for the certificate's text.
+        assume_independent: declares the rows an independent sample, which the certificate states.
+            Without it, rows that seem to depend on each other are refused, as is a part of those
+            that `fit` trained on.
 
     Returns:
         The `Certificate`.
@@ -113,6 +122,7 @@ def certify(
         delta,
         prior_choices=prior_choices,
         fresh=fresh,
+        assume_independent=assume_independent,
         class_names=class_names,
         attempts=attempts,
         seed=seed,
@@ -140,6 +150,7 @@ def certify_single(
     seed: int | None = None,
     class_names: Sequence[Any] | None = None,
     progress: bool = False,
+    assume_independent: bool = False,
 ) -> Single:
     """One deterministic network, and a bound at confidence 1 - delta that covers exactly it.
 
@@ -155,6 +166,7 @@ def certify_single(
         candidates: how many networks "draw" tries.
         by_class: adds a bound for each class, all at the one confidence.
         fresh, prior_choices, attempts, seed, class_names, progress: as in `certify`.
+        assume_independent: as in `certify`.
 
     Returns:
         A `Single`, with the deterministic `net` and its `certificate`.
@@ -171,6 +183,7 @@ def certify_single(
         delta,
         prior_choices=prior_choices,
         fresh=fresh,
+        assume_independent=assume_independent,
         class_names=class_names,
         by_class=by_class,
         attempts=attempts,
@@ -193,18 +206,19 @@ def certify_held_out(
     prior_choices: int = 1,
     class_names: Sequence[Any] | None = None,
     groups: Any = None,
+    assume_independent: bool = False,
 ) -> Certificate:
     """The exact binomial bound for any fixed module, in evaluation mode, on rows new to it.
 
-    A single network refuses the rows that it learned from, and warns on others unless `fresh`. For
-    any other module, that the rows are new is your word.
+    A single network refuses the rows that it learned from, and needs `fresh` for any but its
+    held-out ones. For any other module, that the rows are new is your word.
 
     Args:
         model: a module from inputs [rows, ...] to logits [rows, classes], or to one logit.
         x, y: the examples, as in `certify`.
         delta: the chance that the bound fails.
         by_class: adds a bound for each class, all at the one confidence.
-        fresh, class_names: as in `certify`.
+        fresh, class_names, assume_independent: as in `certify`.
         prior_choices: K, if you keep the best of K models by their results on these rows.
         groups: [rows], naming each row's group, such as its patient. The groups are then the
             independent examples: each counts once, by its mean error, and none may be one that
@@ -227,6 +241,7 @@ def certify_held_out(
         delta,
         prior_choices=prior_choices,
         fresh=fresh,
+        assume_independent=assume_independent,
         class_names=class_names,
         by_class=by_class,
         groups=None if groups is None else group_numbers(groups, len(given)),

@@ -13,6 +13,7 @@ from widegauss._utils.hashing import hash_tensors
 from widegauss.certificates.guards import PROBED_ROWS, check_rows_are_separate
 from widegauss.certificates.kind import Figures, Kind, Request, percent
 from widegauss.certificates.record import Record, require
+from widegauss.certificates.redrawing import count_tried, prior_identity
 from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import counted_sample
 from widegauss.data.examples import Examples
@@ -138,6 +139,13 @@ def _class_mistakes(cert: Figures) -> list[int]:
     return [round(share * count) for share, count in pairs]
 
 
+def _models_tried(model: nn.Module, sample: Sample, errors: int) -> int:
+    """On these rows, with this one. The `errors` tell apart models that differ only in code."""
+    fixed = hash_tensors(description.tensors(model)), errors
+    prior = prior_identity(model.source) if isinstance(model, SingleNet) else fixed
+    return count_tried((sample.given, sample.examples), prior, fixed)
+
+
 class FixedKind(Kind):
     """A subclass picks the network, and gives the bound for one part of the sample.
 
@@ -166,8 +174,10 @@ class FixedKind(Kind):
         model, fields = self.choose(request, sample)
         wrong = Classifier(model).errors(sample)[_MARGINS.index(1.0)]
         errors = by_class(sample.examples.labels(), sample.classes, wrong)
+        paid = fields["prior_choices"] * fields.get("attempts", 1)
         return model, {
             **fields,
+            "unpaid_models": max(0, _models_tried(model, sample, int(errors.sum())) - paid),
             "details": fields.get("details", {}) | self.details(request, sample, wrong),
             "by_class": request.by_class,
             "passes": 1,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
 from widegauss.certificates.record import Record
-from widegauss.certificates.redrawing import given_seed
+from widegauss.certificates.redrawing import given_seed, in_first_order, paid_seed
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split
@@ -27,6 +27,13 @@ def rounded_up(value: float) -> str:
     return f"{math.ceil(value * 1e5) / 1e5:.5f}"
 
 
+def declaration(name: str, value: Any) -> bool:
+    """Only True gives the user's word: the text "no" would otherwise give it too."""
+    if value not in (True, False):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
 @dataclass(frozen=True)
 class Request:
     """What is to be certified or verified. A kind reads the options that apply to it.
@@ -39,6 +46,7 @@ class Request:
     delta: float
     prior_choices: int = 1
     fresh: bool = False
+    assume_independent: bool = False
     class_names: Sequence[Any] | None = None
     by_class: bool = False
     groups: Tensor | None = None  # the number of each example's group
@@ -54,6 +62,8 @@ class Request:
 
     def __post_init__(self) -> None:
         checked = {
+            "fresh": declaration("fresh", self.fresh),
+            "assume_independent": declaration("assume_independent", self.assume_independent),
             "delta": checks.probability("delta", self.delta),
             "prior_choices": checks.integer("prior_choices", self.prior_choices),
             "attempts": checks.integer("attempts", self.attempts),
@@ -80,6 +90,14 @@ class Request:
     def network_choices(self) -> int:
         """The choices of a stochastic network's prior. Its own record counts if it is larger."""
         return max(self.prior_choices, int(self.model.prior.choices))
+
+    def rows_and_seed(self, method: str, rows: Examples) -> tuple[Examples, int]:
+        """What to draw for, and from. A repeat gets new draws only if `attempts` pays for them."""
+        if self.seed is not None:
+            return rows, self.seed
+        subject, net = (method, self.network_hash), self.model
+        seed = paid_seed(subject, rows, self.attempts, net, self.ranks)
+        return in_first_order(subject, rows, net, self.ranks), seed
 
 
 # While a certificate is issued, only the fields that were asked for or measured exist.
@@ -112,9 +130,6 @@ class Kind:
     def derived(self, cert: Figures) -> dict[str, Any]:
         """The fields that follow from the measured ones. Raises ValueError on impossible ones."""
         raise NotImplementedError
-
-    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
-        """Warns if this process has issued others like `cert`, of which the best may be kept."""
 
     def guarantee(self, cert: Record) -> str:
         """What is promised, in plain words."""

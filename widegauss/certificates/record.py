@@ -42,6 +42,8 @@ class Record:
     details: dict[str, Any] = field(default_factory=dict)  # what only this method records
     dependence: tuple[str, ...] = ()  # other signs that the rows are not independent
     notes_hash: str = ""  # `hash_of_notes` when it was issued
+    assume_independent: bool = False  # the user declared the rows an independent sample
+    unpaid_models: int = 0  # certified on these rows in the same process, beyond those paid for
 
     @property
     def by_class(self) -> bool:
@@ -50,7 +52,10 @@ class Record:
 
     def hash_of_notes(self) -> str:
         """Of the fields that `verify` cannot measure again, so that an edit to one shows."""
-        return hash_tensors({}, [self.class_names, self.copied_rows, self.dependence])
+        notes: list[object] = [self.class_names, self.copied_rows, self.dependence]
+        if self.assume_independent or self.unpaid_models:  # format 3 hashed neither
+            notes += [self.assume_independent, self.unpaid_models]
+        return hash_tensors({}, notes)
 
 
 class VerificationError(ValueError):

@@ -1,53 +1,96 @@
-"""Seeds for a certificate's draws, and the warnings against keeping the luckiest."""
+"""What this process has certified so far, so that the luckiest of several results is not kept.
+
+A repeat gets the same draws. Other models on the same rows are counted, for the certificate.
+"""
 
 import secrets
-import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import Tensor
 
 from widegauss._utils import checks
+from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.ranks import Ranks
-from widegauss.data.examples import Examples
+from widegauss.data.examples import ROUNDED, Examples
+from widegauss.data.unseen import labelled_keys
+from widegauss.nn import description
+from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 
-# How often this process has drawn a certificate of one kind for the same weights and data.
-_drawn: Counter[tuple[str, ...]] = Counter()
-# The models that this process has given a hold-out bound, for each set of rows.
-_tried: defaultdict[tuple[int, ...], set[tuple[str, int]]] = defaultdict(set)
+RowsKey = tuple[int, ...]
+# For a method and a network's hash, on some rows: the seeds drawn so far.
+_seeds: defaultdict[tuple[Hashable, RowsKey], list[int]] = defaultdict(list)
+# For the same: the order in which the rows first came. Equal orders share one tensor.
+_first_orders: dict[tuple[Hashable, RowsKey], Tensor] = {}
+_orders: dict[str, Tensor] = {}
+# For some rows: each prior that was certified on them, and the fixed models that came from it.
+_tried: defaultdict[RowsKey, dict[Hashable, set[Hashable]]] = defaultdict(dict)
 
 
 class RedrawWarning(UserWarning):
-    """The same rows were certified again, and the best of several results is no certificate."""
+    """More models were certified on the same rows than the bound pays for."""
+
+
+def _key(rows: Examples) -> RowsKey:
+    """The same in any order and any dtype."""
+    return len(rows), *rows.keys().sum(0).tolist()
+
+
+def _of_first_process(value: Any, net: Network, ranks: Ranks) -> Any:
+    return net.shards.gather(ranks.gather(value)[0])[0]
 
 
 def fresh_seed(net: Network, ranks: Ranks) -> int:
     """From the operating system, and the same on every process."""
-    return net.shards.gather(ranks.gather(secrets.randbits(63))[0])[0]
+    return int(_of_first_process(secrets.randbits(63), net, ranks))
 
 
 def given_seed(seed: int | None) -> int | None:
     return None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
 
-def count_attempt(subject: tuple[str, ...], paid_for: int) -> None:
-    _drawn[subject] += 1
-    if _drawn[subject] > paid_for:
-        warnings.warn(
-            f"this is certificate number {_drawn[subject]} for these weights and data. Each holds "
-            "alone, but the best of them does not: to pick one, pass attempts=",
-            RedrawWarning,
-            stacklevel=5,
-        )
+def paid_seed(subject: Hashable, rows: Examples, attempts: int, net: Network, ranks: Ranks) -> int:
+    """A fresh seed for each of the first `attempts` calls, and after those the last one again."""
+    seeds = _seeds[subject, _key(rows)]
+    if len(seeds) < attempts:
+        seeds.append(secrets.randbits(63))
+    return int(_of_first_process(seeds[:attempts][-1], net, ranks))
 
 
-def count_model(rows: Examples, weights_hash: str, errors: int, paid_for: int) -> None:
-    """The `errors` tell apart models that differ only in their code."""
-    models = _tried[len(rows), *rows.keys().sum(0).tolist()]  # the same in any order
-    models.add((weights_hash, errors))
-    if len(models) > paid_for:
-        warnings.warn(
-            f"{len(models)} models have now had a hold-out bound on these rows. Each holds alone, "
-            "but the best of them does not: to pick one of K, certify it with prior_choices=K, or "
-            "on rows that had no part in the choice",
-            RedrawWarning,
-            stacklevel=5,
-        )
+def in_first_order(subject: Hashable, rows: Examples, net: Network, ranks: Ranks) -> Examples:
+    """A row's draws depend on its place, so a shuffle would otherwise give new ones."""
+    by_content = labelled_keys(rows.row_keys, ROUNDED).argsort(stable=True)
+    places = by_content.argsort()  # of each row, once they are sorted by content
+    if (key := (subject, _key(rows))) not in _first_orders:
+        _first_orders[key] = _orders.setdefault(hash_tensors({"places": places}), places)
+    first = _of_first_process(_first_orders[key], net, ranks)
+    return rows if first.equal(places) else rows.subset(by_content[first])
+
+
+def prior_identity(net: Network) -> str:
+    """The same for every posterior that is trained from one prior."""
+    seals = {str(number): tensor.prior_seal for number, tensor in enumerate(gaussians(net))}
+    return hash_tensors({**seals, "fixed": net.fixed_seal}, description.describe(net))
+
+
+def count_tried(samples: Iterable[Examples], prior: Hashable, fixed: Hashable | None = None) -> int:
+    """Notes one more certificate, and returns the most models tried on any of these samples.
+
+    A stochastic network's bound covers every posterior at once, so only priors count against it.
+    Against the bound of a `fixed` model, each other fixed model counts too.
+    """
+    counts = []
+    for rows in samples:
+        priors = _tried[_key(rows)]
+        priors.setdefault(prior, set()).update(() if fixed is None else [fixed])
+        sizes = (1 if fixed is None else max(1, len(models)) for models in priors.values())
+        counts.append(sum(sizes))
+    return max(counts)
+
+
+def forget() -> None:
+    """Starts again as a new process would. For tests and simulations, which repeat on purpose."""
+    for memory in (_seeds, _first_orders, _orders, _tried):
+        memory.clear()

@@ -1,8 +1,7 @@
 """The examples that a certificate counts, and what it records of them."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,11 +14,8 @@ from widegauss.data.examples import Examples
 from widegauss.data.split import first_rows
 from widegauss.data.unseen import Counted, Evidence
 from widegauss.nn.base import BaseNetwork
+from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
-
-
-class DeclaredRowsWarning(UserWarning):
-    """Nothing but the user's word says that the examples are new to the network."""
 
 
 def own_names(model: nn.Module) -> tuple[str, ...]:
@@ -52,6 +48,11 @@ def by_class(labels: Tensor, classes: int, values: Tensor | None = None) -> Tens
     return sums.index_add_(0, labels.cpu() % (classes + 1), values)
 
 
+def one_of_each(examples: Examples, groups: Tensor) -> Examples:
+    """Rows of one group may depend on each other, so the audit takes one row for each group."""
+    return examples.subset(first_rows(groups))
+
+
 @dataclass(frozen=True)
 class Sample:
     """The `given` examples, and those of them that are `counted`."""
@@ -76,35 +77,46 @@ class Sample:
         pairs = zip(errors.tolist(), self.class_counts(), strict=False)
         return tuple(missed / max(1, count * passes) for missed, count in pairs)
 
-    def refuse_overlap(self) -> None:
-        """Raises if the audit finds that the counted rows hold ones that the model has seen."""
+    def _refuse_seen_rows(self) -> None:
+        """Raises unless a record or the user says that they are new, and the audit agrees."""
         try:
             for counted in self.compared:
                 audit.refuse_overlap(counted, grouped=self.groups is not None)
         except ValueError as error:
             raise ValueError(f"{self.refusal}{error}") from None
-
-    def audited_fields(self, model: nn.Module) -> dict[str, Any]:
-        """For a new certificate. It runs the audit, and warns of what it must take on trust."""
-        self.refuse_overlap()
         if self.counted.evidence == Evidence.DECLARED and not self.declared:
-            warnings.warn(
-                "the rows that the network saw were not found in these examples, which are not its "
-                "recorded held-out part either. If they hold those rows in any altered form, the "
-                "certificate is false. If they are new, say so with fresh=True",
-                DeclaredRowsWarning,
-                stacklevel=4,
+            raise ValueError(
+                "nothing shows that these examples are new to the network, and if they hold the "
+                "rows that it learned from in any altered form, the bound is false. Pass the "
+                "original sample or its recorded held-out part; or, if they are new, fresh=True"
             )
-        # Rows of one group may depend on each other, so one row stands for each group.
-        units = self.given if self.groups is None else self.examples.subset(first_rows(self.groups))
+
+    def _findings(self, model: nn.Module, fresh: bool) -> audit.Findings:
         scaler = model.scaler if isinstance(model, BaseNetwork) else None
-        findings = audit.audit(units, None if scaler is None else scaler.column_names)
+        units = self.given if self.groups is None else one_of_each(self.examples, self.groups)
+        found = audit.audit(units, None if scaler is None else scaler.column_names)
+        for part in model.modules():
+            if isinstance(net := part.source if isinstance(part, SingleNet) else part, Network):
+                trained, seen = net.provenance.trained, net.provenance.seen
+                if sign := audit.part_of_training(self.counted, trained, seen, fresh=fresh):
+                    return replace(found, signs=(*found.signs, sign))
+        return found
+
+    def audited_fields(
+        self, model: nn.Module, *, fresh: bool, assume_independent: bool
+    ) -> dict[str, Any]:
+        """For a new certificate. Raises if the rows may not be new, or not be independent."""
+        self._refuse_seen_rows()
+        findings = self._findings(model, fresh)
+        if not assume_independent:
+            findings.refuse()
         return {
             "examples": len(self.examples),
             "excluded": len(self.given) - len(self.examples),
             "evidence": self.counted.evidence.value,
             "copied_rows": findings.copied_rows,
-            "dependence": findings.dependence,
+            "dependence": tuple(sign.evidence for sign in findings.signs),
+            "assume_independent": assume_independent,
             "class_counts": self.class_counts(),
         }
 

@@ -12,6 +12,7 @@ from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import pac_bayes_bound
 from widegauss.certificates.kind import Figures, Kind, Request, percent, rounded_up
 from widegauss.certificates.record import Record, VerificationError, close, require
+from widegauss.certificates.redrawing import count_tried, prior_identity
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.unseen import Evidence
@@ -19,7 +20,9 @@ from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network, as_network
 from widegauss.nn.wide import WideNet
 
-_SHARED_OPTIONS = ("delta", "delta_mc", "mc_error", "passes", "attempts", "seed", "fresh")
+_SHARED_OPTIONS = (
+    "delta", "delta_mc", "mc_error", "passes", "attempts", "seed", "fresh", "assume_independent",
+)  # fmt: skip
 
 
 def exact_kl(net: Network) -> float:
@@ -113,14 +116,18 @@ class StochasticKind(Kind):
         return counted_sample(net, request.examples, fresh=request.fresh)
 
     def measure(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
-        kl = exact_kl(request.model)
-        return request.model, {
+        net, kl = request.model, exact_kl(request.model)
+        measured = self.measure_risk(request, sample, kl)
+        tried = count_tried((sample.given, sample.examples), prior_identity(net))
+        tried = max(net.shards.gather(max(request.ranks.gather(tried))))
+        return net, {
+            "unpaid_models": max(0, tried - request.network_choices),
             "kl": kl,
             "delta_mc": request.delta_mc,
             "prior_choices": request.network_choices,
             "attempts": request.attempts,
             "weights_hash": request.network_hash,
-            **self.measure_risk(request, sample, kl),
+            **measured,
         }
 
     def derived(self, cert: Figures) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def _check_notes(cert: Certificate, net: nn.Module) -> None:
         raise VerificationError(f"the class names were changed: {error}") from None
     require(
         cert.notes_hash in ("", cert.hash_of_notes()),
-        "the class names, or the cautions about dependent rows, were changed",
+        "the class names, the cautions or the declaration of independence were changed",
     )
 
 

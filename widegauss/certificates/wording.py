@@ -15,11 +15,26 @@ _ON_TRUST = (
     "and no record of what it learned from confirms that."
 )
 _NOT_INDEPENDENT = "they are not independent, and this bound does not hold."
+_ASSUMED = "That the rows are an independent sample is the user's declaration (assume_independent)"
 _REPLAYED = "The seed was given: this holds only if it was picked without regard to the result."
 
 
 def class_name(cert: Record, number: int) -> str:
     return cert.class_names[number] if cert.class_names else str(number)
+
+
+def independence(cert: Record) -> list[str]:
+    """The user's declaration of it, if any, which stands beside the bound wherever that goes."""
+    if not cert.assume_independent:
+        return []
+    doubted = (
+        ", made against signs that they are not" if cert.copied_rows or cert.dependence else ""
+    )
+    return [f"{_ASSUMED}{doubted}."]
+
+
+def guarantee(cert: Record) -> str:
+    return " ".join([Kind.of(cert.method).guarantee(cert), *independence(cert)])
 
 
 def assumptions(cert: Record) -> list[str]:
@@ -49,7 +64,21 @@ def declarations(cert: Record) -> list[str]:
         found.append("No weight or scaler that counts as fixed has seen these examples.")
     else:
         found.append("The prior saw no rows of this sample but those that it records.")
-    return [*found, _REPLAYED] if cert.replayed else found
+    return [*found, *independence(cert), *([_REPLAYED] if cert.replayed else [])]
+
+
+def unpaid_models(cert: Record) -> str:
+    return (
+        "Other models were tried on these rows in the same process, and the bound does not pay "
+        f"for {cert.unpaid_models:,} of them. If this one was kept for its result, the bound does "
+        "not hold: certify it with prior_choices set to the number of models tried, or on new rows."
+    )
+
+
+def dependence(cert: Record) -> list[str]:
+    copies = f"{cert.copied_rows:,} rows repeat others, as if copied. If they were,"
+    signs = [f"{sign} If the rows are what this suggests," for sign in cert.dependence]
+    return [f"{sign} {_NOT_INDEPENDENT}" for sign in [copies] * bool(cert.copied_rows) + signs]
 
 
 def cautions(cert: Record) -> list[str]:
@@ -62,14 +91,9 @@ def cautions(cert: Record) -> list[str]:
     if rest := lost[_MOST_NAMED:]:
         names = ", ".join(class_name(cert, number) for number in rest)
         found.append(f"It has also given up the classes {names}.")
-    if cert.copied_rows:
-        found.append(
-            f"{cert.copied_rows:,} rows repeat others, as if copied. If they were, "
-            f"{_NOT_INDEPENDENT}"
-        )
-    return found + [
-        f"{sign} If the rows are what this suggests, {_NOT_INDEPENDENT}" for sign in cert.dependence
-    ]
+    if cert.unpaid_models:
+        found.append(unpaid_models(cert))
+    return found + dependence(cert)
 
 
 def _figures(cert: Record) -> list[tuple[str, str]]:
@@ -97,7 +121,7 @@ def text(cert: Record) -> str:
     item = textwrap.TextWrapper(_WIDTH, "  - ", "    ", break_on_hyphens=False)
     return "\n".join(
         [
-            textwrap.fill(Kind.of(cert.method).guarantee(cert), _WIDTH),
+            textwrap.fill(guarantee(cert), _WIDTH),
             *(f"  {label:<15} {figure}" for label, figure in _figures(cert)),
             *(textwrap.fill(note, _WIDTH) for note in cautions(cert)),
             "Declared, and not checked:",

@@ -16,8 +16,6 @@ import torch
 from torch import Tensor
 
 from widegauss.data.examples import EXACT, LABEL, ROUNDED, Examples, row_numbers
-from widegauss.ops.arguments import seed_tensor
-from widegauss.ops.sampling import Draws, Stream
 
 _MIXER = 0x2545F4914F6CDD1D  # odd, so that one input with two labels gets two keys
 
@@ -37,7 +35,6 @@ class SeenRows:
 
     seen: Tensor
     held_out: Tensor
-    sketches: Tensor
 
 
 @dataclass(frozen=True)
@@ -153,25 +150,3 @@ def count_unseen(
         for form in forms:
             _refuse_equal_rows(form.row_keys, record)
     return Counted(examples.subset(kept), evidence, record, tuple(f.subset(kept) for f in forms))
-
-
-SKETCH_SIZE = 16
-_UNIT = 2**30  # sketches are kept as integers
-_MOST_SKETCHES = 64
-
-
-def sketch_projection(examples: Examples) -> Tensor:
-    draws = Draws(seed_tensor(0, torch.device("cpu")), SKETCH_SIZE)
-    return draws.normals(Stream.SKETCH, 1, examples[0][0].numel(), torch.float64)[0].T
-
-
-def sketches_of(x: Tensor, projection: Tensor) -> Tensor:
-    """The direction of a few fixed random projections of each row, which rescaling keeps."""
-    projected = x.cpu().reshape(len(x), -1).double().nan_to_num(0.0) @ projection
-    return (torch.nn.functional.normalize(projected, eps=1e-300) * _UNIT).round()
-
-
-def sample_sketches(examples: Examples) -> Tensor:
-    """The distinct sketches of a few rows, evenly spread."""
-    x, _ = examples.spread(_MOST_SKETCHES)
-    return sketches_of(x, sketch_projection(examples)).long().unique(dim=0)

@@ -143,9 +143,13 @@ def tensors(module: nn.Module) -> dict[str, Tensor]:
     return state | attributes
 
 
+def hash_with_record(net: Network, record: Tensor) -> str:
+    return hash_tensors(tensors(net) | {"provenance._extra_state": record}, describe(net))
+
+
 def weights_hash(net: Network) -> str:
     """SHA-256 of the posterior, the prior, what they saw, and the network's description."""
-    return hash_tensors(tensors(net), describe(net))
+    return net.provenance.known_as(hash_with_record(net, net.provenance.as_tensor()))
 
 
 @torch.no_grad()

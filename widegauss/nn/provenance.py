@@ -9,14 +9,7 @@ from torch import Tensor, nn
 from widegauss._compat import old_state
 from widegauss._utils import checks
 from widegauss.data.examples import EXACT, Examples
-from widegauss.data.unseen import (
-    SKETCH_SIZE,
-    SeenRows,
-    count_unseen,
-    earlier_copies,
-    numbered,
-    sample_sketches,
-)
+from widegauss.data.unseen import SeenRows, count_unseen, earlier_copies, numbered
 from widegauss.nn.gaussian import Gaussian
 
 _KEY_SIZE = 3
@@ -47,12 +40,16 @@ class Provenance(nn.Module):
 
     Rows are known by `Examples.row_keys`. `seen` are the prior's, `held_out` the rest of their
     sample, and `trained` those that `fit` gave the posterior.
+
+    A network from an earlier format had more in its record, and so another hash. `former_hashes`
+    maps its hash as it was loaded to that one, by which its certificates know it.
     """
 
     def __init__(self, carriers: Sequence[Gaussian] = ()) -> None:
         super().__init__()
         self.carriers = list(carriers)  # each keeps a copy of `prior_choices`
         self._choices = 1
+        self.former_hashes: dict[str, str] = {}
         self.forget_rows()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,11 +57,10 @@ class Provenance(nn.Module):
 
     def forget_rows(self) -> None:
         self.seen = self.held_out = self.trained = _integers([]).reshape(0, _KEY_SIZE)
-        self.sketches = _integers([]).reshape(0, SKETCH_SIZE)
         self.head_was_learned = True  # False where a new head stands on a body that saw the rows
 
     def record(self, seen: Examples, held_out: Examples | None) -> None:
-        self.seen, self.sketches = seen.row_keys, sample_sketches(seen)
+        self.seen = seen.row_keys
         if held_out is not None:
             self.held_out = held_out.row_keys
 
@@ -89,7 +85,7 @@ class Provenance(nn.Module):
         return self.seen[:, :EXACT].sum(0) if len(self.seen) else None
 
     def rows(self) -> SeenRows:
-        return SeenRows(self.seen, self.held_out, self.sketches)
+        return SeenRows(self.seen, self.held_out)
 
     def unseen(self, examples: Examples) -> Examples:
         """The examples that a certificate may count, were there no feature map."""
@@ -101,12 +97,19 @@ class Provenance(nn.Module):
         lengths = _integers([len(table) for table in tables])
         return torch.cat([lengths, *(table.flatten() for table in tables), _integers(list(digits))])
 
-    def get_extra_state(self) -> Tensor:
-        tables = self.packed([self.seen, self.held_out, self.trained, self.sketches])
+    def as_tensor(self) -> Tensor:
+        """The part of the record that a network's hash covers. Its fourth table is always empty."""
+        tables = self.packed([self.seen, self.held_out, self.trained, self.seen[:0]])
         return torch.cat([_integers([_LAYOUT, self.head_was_learned]), tables])
 
+    def known_as(self, weights_hash: str) -> str:
+        return self.former_hashes.get(weights_hash, weights_hash)
+
+    def get_extra_state(self) -> Tensor:
+        return old_state.with_former_hashes(self.as_tensor(), self.former_hashes)
+
     def set_extra_state(self, state: Tensor) -> None:
-        state = old_state.of_record(state.cpu().clone())
+        state = old_state.of_record(self, state.cpu().clone())
         self.head_was_learned = bool(state[1])
-        tables, self._choices = _tables(state[2:], [_KEY_SIZE] * 3 + [SKETCH_SIZE])
-        self.seen, self.held_out, self.trained, self.sketches = tables
+        tables, self._choices = _tables(state[2:], [_KEY_SIZE] * 4)
+        self.seen, self.held_out, self.trained, _ = tables

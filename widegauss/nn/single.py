@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from widegauss._compat import sketches
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision
 from widegauss.activations import Activation
@@ -70,7 +71,6 @@ class SingleNet(BaseNetwork):
         source = copy.deepcopy(source).requires_grad_(False)
         vars(self).update(source=source, provenance=Provenance())
         self.provenance.seen = joined(source.provenance.trained, source.provenance.seen)
-        self.provenance.sketches = source.provenance.sketches
         self.input_shape, self.input_dtype = tuple(input_shape), input_dtype
         self.certificate: Any = None
         weights = {t: nn.Parameter(t.moments()[0], requires_grad=False) for t in gaussians(source)}
@@ -93,6 +93,10 @@ class SingleNet(BaseNetwork):
             self.layers.extend([layer, Apply(activation)])
         self.layers.append(dense[-1])
         self.train()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        sketches.drop_from_single(self)
 
     def train(self, mode: bool = True) -> Self:
         """It is always in evaluation mode, which is what its certificate covers."""
@@ -145,7 +149,10 @@ class SingleNet(BaseNetwork):
 
     def weights_hash(self) -> str:
         """SHA-256 of its tensors, of the rows that it learned from, and of its description."""
-        tensors = description.tensors(self) | {"/rows": self.provenance.get_extra_state()}
+        return self.provenance.known_as(self.hash_with_record(self.provenance.as_tensor()))
+
+    def hash_with_record(self, record: Tensor) -> str:
+        tensors = description.tensors(self) | {"/rows": record}
         features = None if self.features is None else self.features.specs()
         scaler = None if self.scaler is None else self.scaler.spec()
         return hash_tensors(tensors, [description.describe(self.source), features, scaler])

@@ -28,11 +28,9 @@ from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import single_draw_bound
 from widegauss.certificates.kind import Figures, Request
 from widegauss.certificates.record import Record, close, require
-from widegauss.certificates.redrawing import count_attempt, fresh_seed
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import exact_kl, redo_prior, redo_sample
 from widegauss.data.examples import Examples, row_numbers
-from widegauss.data.unseen import sample_sketches
 from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
@@ -122,7 +120,6 @@ def _record_every_row(single: SingleNet, sample: Sample) -> None:
     """A drawn network learned from the prior's rows, the posterior's, and those that picked it."""
     own, source = single.provenance, single.source.provenance
     own.seen = joined(joined(sample.given.row_keys, source.trained), source.seen)
-    own.sketches = sample_sketches(sample.given)
 
 
 class Draw(FixedKind):
@@ -136,9 +133,9 @@ class Draw(FixedKind):
         net, candidates, choices = request.model, request.candidates, request.network_choices
         single = single_for(net, sample)
         exact_kl(net)  # refuses NaN
-        seed = fresh_seed(net, request.ranks) if request.seed is None else request.seed
+        examples, seed = request.rows_and_seed(self.method, sample.examples)
         cost = (request.delta, choices * request.attempts * candidates)
-        kept = best_candidate(single, sample.examples, seed, candidates, cost, request.progress)
+        kept = best_candidate(single, examples, seed, candidates, cost, request.progress)
         _record_every_row(single, sample)
         return single, {
             "kl": set_candidate(single, seed, kept),
@@ -149,10 +146,6 @@ class Draw(FixedKind):
             "replayed": request.seed is not None,
             "details": {"candidates": candidates, "candidate": kept},
         }
-
-    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
-        if not cert.replayed:
-            count_attempt((self.method, request.network_hash, cert.data_hash), cert.attempts)
 
     def bound_of(self, cert: Figures, part: Part) -> float:
         candidates = checks.integer("candidates", cert.details.get("candidates"))

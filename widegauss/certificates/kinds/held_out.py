@@ -19,7 +19,6 @@ from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import binomial_bound
 from widegauss.certificates.kind import Figures, Request
 from widegauss.certificates.record import Record, require
-from widegauss.certificates.redrawing import count_model
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import redo_prior, redo_sample
 from widegauss.data.examples import ROUNDED, Examples, as_examples
@@ -157,7 +156,7 @@ def _prior_means(network: Network, sample: Sample) -> SingleNet:
     """They saw the prior's rows only. The counted ones are noted, as they may help to pick it."""
     single = single_for(network, sample)
     set_prior_means(single)
-    single.provenance.set_extra_state(single.source.provenance.get_extra_state())
+    single.provenance.set_extra_state(single.source.provenance.as_tensor())
     single.provenance.record_training(sample.examples)
     return single
 
@@ -185,9 +184,6 @@ class HeldOut(FixedKind):
 
     def details(self, request: Request, sample: Sample, wrong: Tensor) -> dict[str, Any]:
         return {"of": "prior"} if isinstance(request.model, Network) else {}
-
-    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
-        count_model(sample.examples, cert.weights_hash, cert.errors, cert.prior_choices)
 
     def bound_of(self, cert: Figures, part: Part) -> float:
         return binomial_bound(int(part.errors), part.examples, part.delta, cert.prior_choices)

@@ -14,7 +14,7 @@ from widegauss._utils.ranks import Ranks
 from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
 from widegauss.certificates.kind import Figures, Request
 from widegauss.certificates.record import Record, require
-from widegauss.certificates.redrawing import count_attempt, fresh_seed
+from widegauss.certificates.redrawing import fresh_seed
 from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import Examples, row_numbers
@@ -83,10 +83,10 @@ def passes_for(mc_error: float, slack_after: Callable[[int], float], most: int) 
     return options[min(enough, len(options) - 1)]
 
 
-def _enough_passes(request: Request, sample: Sample, kl: float, seed: int) -> int:
+def _enough_passes(request: Request, examples: Examples, kl: float, seed: int) -> int:
     """For `mc_error`. They are fixed before the draws that count."""
-    net, m, choices = request.model, len(sample.examples), request.network_choices
-    rough = pilot_risk(net, sample.examples, seed, request.ranks)
+    net, m, choices = request.model, len(examples), request.network_choices
+    rough = pilot_risk(net, examples, seed, request.ranks)
     exact = pac_bayes_bound(rough, kl, m, request.delta, choices)
 
     def slack_after(passes: int) -> float:
@@ -112,9 +112,9 @@ class MonteCarlo(StochasticKind):
 
     def measure_risk(self, request: Request, sample: Sample, kl: float) -> dict[str, Any]:
         net, ranks = request.model, request.ranks
-        seed = fresh_seed(net, ranks) if request.seed is None else request.seed
-        passes = request.passes or _enough_passes(request, sample, kl, seed)
-        errors = errors_by_class(net, sample.examples, passes, seed, ranks, request.progress)
+        examples, seed = request.rows_and_seed(self.method, sample.examples)
+        passes = request.passes or _enough_passes(request, examples, kl, seed)
+        errors = errors_by_class(net, examples, passes, seed, ranks, request.progress)
         return {
             "passes": passes,
             "draws": passes * len(sample.examples),
@@ -124,10 +124,6 @@ class MonteCarlo(StochasticKind):
             "seed": seed,
             "replayed": request.seed is not None,
         }
-
-    def warn_of_repetition(self, request: Request, sample: Sample, cert: Record) -> None:
-        if not cert.replayed:
-            count_attempt((self.method, cert.weights_hash, cert.data_hash), cert.attempts)
 
     def empirical(self, cert: Figures) -> dict[str, Any]:
         if not (0 <= cert.errors <= cert.draws and 0 < cert.draws == cert.passes * cert.examples):
