@@ -19,7 +19,7 @@ from widegauss.nn import description
 from widegauss.training.batches import Batches
 from widegauss.training.step import TrainingStep
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 History = list[dict[str, float]]
 
 
@@ -96,7 +96,7 @@ class Checkpoint:
             return []
         tensors, header, version = files.read_versioned(self.path, "checkpoint", FORMAT_VERSION)
         net = self.step.network
-        task = old_files.checkpoint_task(self.task, header["task"], version, net, self.batches)
+        task = old_files.checkpoint_task(self.task, header, tensors, version, net, self.batches)
         if changed := [key for key, value in task.items() if header["task"].get(key) != value]:
             raise ValueError(f"{self.path} comes from a run that differs in: {'; '.join(changed)}")
         state: dict[int, dict[str, torch.Tensor]] = {}
