@@ -14,6 +14,7 @@ from tasks import blobs
 import widegauss as wg
 from widegauss import cli
 from widegauss._utils import files
+from widegauss.certificates import redrawing
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
 RECIPE = """\
@@ -79,6 +80,7 @@ def test_train_then_verify(widegauss, device):
 def test_nothing_is_overwritten_unasked(widegauss):
     widegauss(*TRAIN)
     Path("runs/small/notes.txt").write_text("mine")
+    redrawing.forget()  # as a second command would, so that its certificate is another
     first = contents("runs/small")
     assert "--overwrite" in widegauss(*TRAIN, "--out", "runs/small")[0]
     assert "not a run folder" in widegauss(*TRAIN, "--out", "runs", "--overwrite")[0]
@@ -178,7 +180,8 @@ def test_a_single_network_of_arrays_predicts_and_is_certified_anew(widegauss):
     for data in ("data.npz", "unlabelled.npz"):
         assert widegauss("predict", "runs/small", "--data", data) == expected
     assert f"single network's test error is {(labels != y).float().mean():.4f}" in output
-    assert widegauss("certify", "runs/small", "--data", "data.npz", "--out", "new.json")[0] == 0
+    certify = ("certify", "runs/small", "--data", "data.npz", "--out", "new.json")
+    assert "--fresh" in widegauss(*certify)[0] and widegauss(*certify, "--fresh")[0] == 0
     anew = wg.Certificate.load("new.json")
     assert (anew.examples, anew.errors) == (50, (labels != y).sum())
 

@@ -75,7 +75,7 @@ def test_a_failed_prediction_keeps_the_old_file(run, tmp_path):
     (tmp_path / "p.csv").write_text("old")
     loans(5).assign(age="old").to_csv(tmp_path / "new.csv")
     status, _ = widegauss(
-        "predict", run, "--data", tmp_path / "new.csv", "--out", tmp_path / "p.csv"
+        "predict", run, "--data", tmp_path / "new.csv", "--out", tmp_path / "p.csv", "--overwrite"
     )
     assert "row 2 has 'old'" in status and (tmp_path / "p.csv").read_text() == "old"
 
@@ -113,7 +113,7 @@ def test_certifying_new_rows(run, tmp_path):
     assert cert.bound == pytest.approx(beta.ppf(0.965, errors + 1, 400 - errors))
 
     pd.concat([new, loans().iloc[PRIOR_ROWS]]).to_csv(tmp_path / "new.csv")
-    assert "overlap" in widegauss(*certify, "--fresh")[0]
+    assert "overlap" in widegauss(*certify, "--fresh", "--overwrite")[0]
 
 
 def test_memory_is_flat_in_the_rows(run, tmp_path, monkeypatch):
@@ -123,7 +123,7 @@ def test_memory_is_flat_in_the_rows(run, tmp_path, monkeypatch):
         loans(rows, seed=3).to_csv(tmp_path / "new.csv", index=False)
         tracemalloc.start()
         status, _ = widegauss(
-            "predict", run, "--data", tmp_path / "new.csv", "--out", tmp_path / "p"
+            "predict", run, "--data", tmp_path / "new.csv", "--out", tmp_path / "p", "--overwrite"
         )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
@@ -164,7 +164,7 @@ def test_names_stay_text(tmp_path):
     page, cert = Page(tmp_path / "run" / "report.html"), single(tmp_path).certificate
     assert not page.tags & {"script", "b", "i", "u", "link"}
     assert [source[:15] for source in page.sources] == ["data:image/png;"]
-    command = f"widegauss verify {tmp_path / 'run'} --data {tmp_path / 't.csv'}"
+    command = "widegauss verify run --data t.csv"
     for text in (target, late, paid, "{{ 7 * 7 }}", cert.data_hash, command, *cert.assumptions()):
         assert text in page.text
     widegauss(
@@ -193,9 +193,8 @@ def test_mistakes_are_named_before_training(tmp_path):
 
 def test_a_run_on_groups(tmp_path, capsys):
     frame = visits(np.random.default_rng(0)).sort_values("y").assign(Id=lambda t: range(len(t)))
-    assert train(tmp_path / "rows", frame, target="y")[0] == 0
-    for text in (capsys.readouterr().err, Page(tmp_path / "rows" / "run" / "report.html").text):
-        assert "'Id' numbers the rows" in text and "column 'patient'" in text
+    refusal = train(tmp_path / "rows", frame, target="y")[0]
+    assert "'Id' numbers the rows" in refusal and "column 'patient'" in refusal
 
     cures, run = ("--group", "PATIENT", "--drop", "id", "--by-class"), tmp_path / "run"
     assert train(tmp_path, frame, *cures, target="y")[0] == 0

@@ -36,6 +36,14 @@ DecimalOption = Annotated[
     Decimal | None, typer.Option(help="The decimal mark, for numbers such as 1,234 in a CSV file.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace a file at --out.")]
+IndependentOption = Annotated[
+    bool,
+    typer.Option(
+        "--assume-independent",
+        help="Declare the rows independent, whatever they look like. The bound will say so.",
+    ),
+]
 
 
 @app.command()
@@ -78,6 +86,7 @@ def train(
         str | None,
         typer.Option(help="The column that says which rows belong together, such as the patient."),
     ] = None,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Train a recipe, certify it, and print the certificate."""
     settings = read_recipe(recipe).with_flags(
@@ -88,6 +97,7 @@ def train(
         decimal=decimal,
         single=single,
         by_class=by_class,
+        assume_independent=assume_independent or None,
         class_weight="balanced" if balanced else None,
     )
     try:
@@ -122,9 +132,11 @@ def predict(
     out: Annotated[Path | None, typer.Option(help="A CSV file; by default it is printed.")] = None,
     decimal: DecimalOption = None,
     device: DeviceOption = "cpu",
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Predict a class for each new row, with a run's single network."""
-    rows = runs.predict_run(run, data, out=out, device=usable_device(device), decimal=decimal)
+    place = usable_device(device)
+    rows = runs.predict_run(run, data, out=out, device=place, decimal=decimal, overwrite=overwrite)
     if out is not None:
         print(f"Saved {rows:,} predictions in {out}.")
 
@@ -134,7 +146,7 @@ def certify(
     run: RunArgument,
     data: NewDataOption,
     fresh: Annotated[
-        bool, typer.Option("--fresh", help="Declare the rows new, though some may equal old ones.")
+        bool, typer.Option("--fresh", help="Declare that the network never learned from the rows.")
     ] = False,
     by_class: Annotated[
         bool, typer.Option("--by-class", help="Bound each class's error too.")
@@ -142,22 +154,33 @@ def certify(
     out: Annotated[Path | None, typer.Option(help="A JSON file for the certificate.")] = None,
     decimal: DecimalOption = None,
     device: DeviceOption = "cpu",
+    overwrite: OverwriteOption = False,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Print a hold-out bound for a run's single network, on new labelled rows."""
-    place = usable_device(device)
-    print(
-        runs.certify_run(
-            run, data, fresh=fresh, by_class=by_class, out=out, device=place, decimal=decimal
-        )
+    cert = runs.certify_run(
+        run,
+        data,
+        fresh=fresh,
+        by_class=by_class,
+        out=out,
+        device=usable_device(device),
+        decimal=decimal,
+        overwrite=overwrite,
+        assume_independent=assume_independent,
     )
+    print(cert)
 
 
 @app.command()
 def export(
-    run: RunArgument, out: Annotated[Path, typer.Option(help="An .onnx or a .pt2 file.")]
+    run: RunArgument,
+    out: Annotated[Path, typer.Option(help="An .onnx or a .pt2 file.")],
+    overwrite: OverwriteOption = False,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Write a run's single network as a file that runs without widegauss."""
-    print(runs.export_run(run, out))
+    print(runs.export_run(run, out, overwrite=overwrite, assume_independent=assume_independent))
     print(f"Saved in {out}.")
 
 
@@ -171,7 +194,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _in_flags(message: object) -> str:
-    return str(message).replace("fresh=True", "--fresh")
+    text = str(message).replace("fresh=True", "--fresh")
+    return text.replace("assume_independent=True", "--assume-independent")
 
 
 def main() -> None:

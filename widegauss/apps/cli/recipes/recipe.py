@@ -34,7 +34,8 @@ class Recipe:
     def with_flags(self, **flags: Any) -> "Recipe":
         """With the command line's values for some keys. None leaves a key as it is."""
         given = {key: value for key, value in flags.items() if value is not None}
-        certify = {key: given.pop(key) for key in ("single", "by_class") if key in given}
+        of_certify = ("single", "by_class", "assume_independent")
+        certify = {key: given.pop(key) for key in of_certify if key in given}
         weights = {"class_weight": given.pop("class_weight")} if "class_weight" in given else {}
         if given and not self.is_table:
             raise ValueError(

@@ -13,7 +13,7 @@ import torch
 from widegauss._utils.files import StrPath
 from widegauss.apps.cli.recipes import Recipe
 from widegauss.apps.cli.runs.stages import Task
-from widegauss.certificates import Certificate
+from widegauss.certificates import Certificate, wording
 from widegauss.certificates.kind import Kind, percent
 from widegauss.data.examples import Examples
 from widegauss.data.tensors import UNKNOWN
@@ -116,13 +116,16 @@ def render(
     classes = _classes(task.classes, pairs, cert)
     names = {row["number"]: row["name"] for row in classes}
     mistakes = [(names[t], names[p], count) for (t, p), count in pairs.most_common() if t != p]
-    source = [] if data is None else ["--data", str(data)]
+    # The page goes to others, so it names the run and the data, and not where they lie.
+    data_name = recipe.data["name"] if data is None else Path(data).resolve().name
+    source = [] if data is None else ["--data", data_name]
     return pages.get_template("report.html").render(
         recipe=recipe,
         cert=cert,
         single=isinstance(net, SingleNet),
         covers=getattr(Kind.of(cert.method), "covers", ""),
-        data_name=recipe.data["name"] if data is None else Path(data).resolve().name,
+        independence=wording.independence(cert),
+        data_name=data_name,
         given=len(task.examples),
         schema=net.scaler.schema if isinstance(net.scaler, TableEncoder) else None,
         classes=classes,
@@ -132,5 +135,5 @@ def render(
         mistakes=mistakes[:_COMMONEST_CONFUSIONS],
         test_error=test_error,
         plot=base64.b64encode(plot).decode(),
-        command=shlex.join(["widegauss", "verify", str(run), *source]),
+        command=shlex.join(["widegauss", "verify", run.resolve().name, *source]),
     )

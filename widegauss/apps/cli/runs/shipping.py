@@ -1,6 +1,7 @@
 """What a run's single network is for: predicting, certifying on new rows, and exporting."""
 
 import csv
+import os
 import sys
 from pathlib import Path
 from typing import IO
@@ -13,7 +14,7 @@ from widegauss.apps import saving
 from widegauss.apps.cli.recipes import read_recipe
 from widegauss.apps.cli.runs import folder
 from widegauss.apps.cli.runs.rows import NewRows
-from widegauss.apps.export import export
+from widegauss.apps.export import export, exported_certificate
 from widegauss.apps.tables.cells import as_spreadsheet_text
 from widegauss.certificates import Certificate, VerificationError, certify_held_out
 from widegauss.certificates.wording import class_name
@@ -51,10 +52,19 @@ def _new_rows(run: StrPath, data: StrPath, device: torch.device, decimal: str | 
     return NewRows(_certified_single(run).to(device), recipe, data, decimal)
 
 
-def _check_spares(out: StrPath, run: StrPath, data: StrPath | None = None) -> None:
+def _check_writable(
+    out: StrPath | None, overwrite: bool, run: StrPath, data: StrPath | None = None
+) -> None:
+    """Only `overwrite` replaces a file, and never one that the command reads."""
+    if out is None:
+        return
     inputs = [Path(run, name) for name in folder.RUN_FILES] + ([Path(data)] if data else [])
     if Path(out).resolve() in [path.resolve() for path in inputs]:
         raise FileExistsError(f"{out} is the data, or a file of the run: choose another --out")
+    if Path(out).is_dir():
+        raise IsADirectoryError(f"{out} is a folder, but --out must name a file")
+    if os.path.lexists(out) and not overwrite:
+        raise FileExistsError(f"{out} already exists: choose another --out, or pass --overwrite")
 
 
 def _write_predictions(rows: NewRows, file: IO[str]) -> int:
@@ -78,12 +88,13 @@ def predict_run(
     out: StrPath | None = None,
     device: torch.device | str = "cpu",
     decimal: str | None = None,
+    overwrite: bool = False,
 ) -> int:
     """Writes a CSV of one column, to `out` or to standard output, and returns its length."""
+    _check_writable(out, overwrite, run, data)
     rows = _new_rows(run, data, torch.device(device), decimal)
     if out is None:
         return _write_predictions(rows, sys.stdout)
-    _check_spares(out, run, data)
     with (
         files.replacing(out) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as file,
@@ -100,11 +111,12 @@ def certify_run(
     out: StrPath | None = None,
     device: torch.device | str = "cpu",
     decimal: str | None = None,
+    overwrite: bool = False,
+    assume_independent: bool = False,
 ) -> Certificate:
     """A hold-out bound on new labelled rows, at the run's confidence. The run stays as it is."""
+    _check_writable(out, overwrite, run, data)
     rows = _new_rows(run, data, torch.device(device), decimal)
-    if out is not None:
-        _check_spares(out, run, data)
     own = rows.net.certificate
     cert = certify_held_out(
         rows.net,
@@ -114,13 +126,18 @@ def certify_run(
         fresh=fresh,
         class_names=own.class_names or None,
         groups=rows.groups(),
+        assume_independent=assume_independent,
     )
     if out is not None:
         cert.save(out)
     return cert
 
 
-def export_run(run: StrPath, out: StrPath) -> Certificate:
+def export_run(
+    run: StrPath, out: StrPath, *, overwrite: bool = False, assume_independent: bool = False
+) -> Certificate:
+    """Returns the certificate as the file states it."""
+    _check_writable(out, overwrite, run)
     net = _certified_single(run)
-    export(net, out)
-    return net.certificate
+    export(net, out, assume_independent=assume_independent)
+    return exported_certificate(net, assume_independent)

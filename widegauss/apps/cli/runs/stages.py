@@ -66,7 +66,9 @@ def table_task(recipe: Recipe, path: StrPath | None, device: torch.device, progr
         prior.net.provenance.prior_choices = recipe.prior_choices
         return prior
 
-    return Task(LearnedPrior(table.split, learn), table.schema.classes, table.examples, table.test)
+    names = [column.name for column in table.schema.columns]
+    prior = LearnedPrior(table.split, learn, column_names=names)
+    return Task(prior, table.schema.classes, table.examples, table.test)
 
 
 def posterior_options(
@@ -94,7 +96,11 @@ def certifying_options(recipe: Recipe, task: Task, progress: bool) -> dict[str, 
     of_single: dict[str, Any] = {
         key: options.pop(key) for key in ("by_class", "candidates") if key in options
     }
-    shared = {"class_names": task.classes if recipe.is_table else None, "progress": progress}
+    shared = {
+        "class_names": task.classes if recipe.is_table else None,
+        "assume_independent": options.pop("assume_independent", False),
+        "progress": progress,
+    }
     if not options.pop("single", False):
         return options | shared
     # The same confidence as without --single. Nothing is sampled, so delta_mc is free to spend.
