@@ -30,9 +30,9 @@ def train(folder, frame, *options, recipe=QUICK, target="state", **csv):
     return widegauss("train", folder / "quick.toml", *data, "--out", folder / "run", *options)
 
 
-def predictions(run, frame, path, **csv):
+def predictions(run, frame, path, *flags, **csv):
     frame.to_csv(path, index=False, **csv)
-    status, output = widegauss("predict", run, "--data", path)
+    status, output = widegauss("predict", run, "--data", path, *flags)
     assert status == 0
     return output.splitlines()
 
@@ -96,7 +96,9 @@ def test_the_counted_rows_have_no_effect_on_the_network(run, tmp_path):
     assert changed.scaler.spec() == net.scaler.spec()
     assert all(map(torch.equal, changed.state_dict().values(), net.state_dict().values()))
 
-    predicted = predictions(tmp_path / "run", frame, tmp_path / "all.csv")[1:]
+    predicted = predictions(
+        tmp_path / "run", frame, tmp_path / "all.csv", "--allow=new-categories"
+    )[1:]
     wrong = (frame["state"] != predicted).iloc[COUNTED_ROWS]
     assert wrong.iloc[:10].all()
     assert (changed.certificate.examples, changed.certificate.errors) == (300, wrong.sum())

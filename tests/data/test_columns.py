@@ -1,19 +1,22 @@
-"""Dates, respelled texts, odd labels and decimal marks."""
+"""Dates, units, identifiers, respelled texts, odd labels and decimal marks."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from widegauss.apps.tables.columns import Column, learn_columns
+from widegauss.apps.tables.coding import Column
+from widegauss.apps.tables.columns import learn_columns
 from widegauss.apps.tables.schema import Schema, learn_classes
+from widegauss.apps.tables.unknown import UnknownTexts
 
 pytestmark = pytest.mark.filterwarnings("error")
 DAYS = 17_000 + 37 * np.arange(40)
 DATES = pd.Series(pd.to_datetime(DAYS, unit="D"))
 
 
-def schema_of(cells):
-    return Schema.from_spec(Schema(learn_columns(pd.DataFrame({"a": cells})), "y", []).spec())
+def schema_of(cells, **options):
+    columns = learn_columns(pd.DataFrame({"a": cells}), **options)
+    return Schema.from_spec(Schema(columns, "y", []).spec())
 
 
 def coded(schema, cells):
@@ -43,9 +46,14 @@ def test_a_frames_own_dates(cells):
     np.testing.assert_array_equal(coded(schema_of(cells), cells), DAYS)
 
 
-def test_dates_that_may_be_read_in_two_ways_are_warned_of():
-    with pytest.warns(UserWarning, match="read as %m/%d/%Y, but may be %d/%m/%Y"):
-        schema_of([f"01/{month:02}/2020" for month in range(1, 13)])
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%y", "%m.%d.%Y", "%d-%m-%Y %H:%M", "%d.%m.%y"])
+def test_day_and_month_are_declared_where_no_date_shows_them(form):
+    firsts = pd.Series(pd.date_range("2020-01-01", periods=20, freq="MS"))
+    texts = firsts.dt.strftime(form)
+    with pytest.raises(ValueError, match=f"row 1 has '{texts[1]}'.* --dates day-first"):
+        schema_of(texts)
+    schema = schema_of(texts, date_order="day-first" if form[1] == "d" else "month-first")
+    np.testing.assert_array_equal(coded(schema, texts), (firsts - pd.Timestamp(0)).dt.days)
 
 
 @pytest.mark.parametrize("form", ["P{:03}", "INV-{}", "loan 0-{}", "v1.{}.0", "name {} x y z"])
@@ -54,42 +62,103 @@ def test_identifiers_are_neither_dates_nor_quantities(form):
     assert schema_of(2 * cells).columns == [Column("a", cells)]
 
 
-@pytest.mark.parametrize("form", ["USD {}", "USD{}", "R$ {},50", "kr. {}", '="{}"', "'{}"])
-def test_quantities_with_a_prefix_are_warned_of(form):
-    with pytest.warns(UserWarning, match="'a' is read as categories"):
-        schema_of([form.format(number) for number in range(40)])
+@pytest.mark.parametrize(
+    "form",
+    ["{} kg", "{}kg", "{} °C", "{} m²", "USD {}", "USD{}", "R$ {}", "kr. {}", '="{}"', "'{}"],
+)
+@pytest.mark.parametrize("values", [[-1.5, 36, 60], np.arange(40) / 4], ids=["few", "many"])
+def test_numbers_with_one_unit_are_numbers(form, values):
+    texts = [form.format(value) for value in values]
+    schema = schema_of([*texts, "", "n/a"])
+    new = [*texts, form.format(96.7), "96.7", "", None]
+    np.testing.assert_array_equal(coded(schema, new), [*values, 96.7, 96.7, np.nan, np.nan])
+    with pytest.raises(ValueError, match="row 1 has '3 lb', which is not a finite number such as"):
+        coded(schema, [texts[0], "3 lb"])
 
 
-@pytest.mark.parametrize(("new", "code"), [("Red", 0), ("red.", 0), (1234, 1), ("NEW_YORK", 2)])
-def test_a_respelled_category_is_matched_with_a_warning(new, code):
-    schema = schema_of(2 * ["red", "01234", "New York"])
-    with pytest.warns(UserWarning, match=f"'{new}' is read as"):
-        assert coded(schema, [new, "blue"]).tolist() == [code, -1]
+@pytest.mark.parametrize(("unit", "other"), [("k", "7000"), ("k", 7000), (" mW", "7 MW")])
+def test_another_scale_is_not_taken_for_the_unit(unit, other):
+    with pytest.raises(ValueError, match=f"row 0 has '{other}'"):
+        coded(schema_of([f"{number}{unit}" for number in range(9)]), [other])
 
 
-def test_two_spellings_in_training_are_warned_of():
-    with pytest.warns(UserWarning, match="'red' and 'Red' are two categories"):
-        schema_of(2 * ["red", "Red"])
-    assert schema_of(2 * ["A+", "A-", "A", ".", "?"]).columns[0].categories[:3] == ["A+", "A-", "A"]
-
-
-def test_unknown_categories_are_warned_of_beyond_the_priors_share():
-    closed, open_ended = schema_of(50 * ["p", "q"]), schema_of(["p"] * 80 + [*"abcdefghij"])
-    open_ended.warn_of_new_categories(np.array([120]), 1000)
-    for schema, count in ((closed, 1), (open_ended, 200)):
-        with pytest.warns(UserWarning, match=f"{count} of the 1,000 cells in the column 'a'"):
-            schema.warn_of_new_categories(np.array([count]), 1000)
+@pytest.mark.parametrize("form", ["SEK {}", "<{}", "{}:30", "{}/1/20 10:00", "{} Jan 20 at 9"])
+def test_other_quantities_are_refused(form):
+    with pytest.raises(ValueError, match=f"row 0 has '{form.format(1)}'.*--text.*--drop"):
+        schema_of([form.format(number) for number in range(1, 25)])
 
 
 @pytest.mark.parametrize(
-    ("label", "cause"),
-    [("N/A", "missing label"), ("?", "missing label"), ("Yes", "two classes"), ("no.", "two")],
+    "form", ["user{}@a.org", "{}@a.org", "Person {}", "{} High Street", "555-01{}", "{}f3a-9c"]
 )
-def test_a_missing_or_respelled_label_is_warned_of(label, cause):
-    with pytest.warns(UserWarning, match=cause):
-        learn_classes(pd.Series(["yes", "no"] * 5 + [label], name="y"))
+@pytest.mark.parametrize("text", [(), ["a"]], ids=["learned", "declared"])
+def test_a_column_of_mostly_unique_text_is_unused(form, text):
+    cells = [form.format(number) for number in np.random.default_rng(0).integers(99, 500, 150)]
+    assert len(set(cells)) < 140 and schema_of(cells, text=text).columns[0].categories == []
+    assert schema_of([*cells, *["none given"] * 300]).columns[0].categories == ["none given"]
+
+
+@pytest.mark.parametrize(("new", "code"), [("Red", 0), ("red.", 0), (1234, 1), ("NEW_YORK", 2)])
+def test_a_respelled_category_is_matched(new, code):
+    assert coded(schema_of(2 * ["red", "01234", "New York"]), [new, "blue"]).tolist() == [code, -1]
+
+
+def test_two_spellings_in_training_are_one_category():
+    schema = schema_of(["Red", "blue", "red", "red", "Blue", "Red", "red"])
+    assert schema.columns == [Column("a", ["red", "blue"])]
+    assert coded(schema, ["Red", "red", "Blue"]).tolist() == [0, 0, 1]
+    assert schema_of(2 * ["A+", "A-", "A", ".", "?"]).columns[0].categories[:3] == ["A+", "A-", "A"]
+
+
+def test_short_codes_that_differ_in_case_are_refused_until_declared():
+    with pytest.raises(ValueError, match=r"'aa' and 'Aa' may be one name or two.*--text"):
+        schema_of(2 * ["aa", "Aa"])
+    assert coded(schema_of(2 * ["aa", "Aa"], text=["a"]), ["Aa", "aa"]).tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"'a' and 'A' may be one name or two.*--classes"):
+        learn_classes(pd.Series([*"aAb"] * 2))
     with pytest.warns(UserWarning, match="row 1 .* counts as an error"):
-        Schema([], "y", ["no", "yes"]).code_labels(pd.Series(["yes", label]))
+        assert Schema([], "y", ["a", "b"]).code_labels(pd.Series(["a", "A"])).tolist() == [0, -1]
+
+
+def check_unknown(schema, cells, allowed=()):
+    frame, unknown = pd.DataFrame({"a": cells}), UnknownTexts(schema)
+    for piece in (frame[:500], frame[500:]):
+        unknown.add(piece, schema.code(piece))
+    unknown.check(allowed)
+    return unknown.counts[0]
+
+
+def test_many_unknown_categories_are_refused_until_allowed():
+    schema, renamed = schema_of(150 * ["p", "q"]), ["p"] * 600 + ["r"] * 200
+    with pytest.raises(ValueError, match=r"200 of the 800 .*row 600 has 'r'.*--allow new-cat"):
+        check_unknown(schema, renamed)
+    assert check_unknown(schema, renamed, ["new-categories"]) == 200
+    assert check_unknown(schema, renamed[:603]) == 3
+
+
+@pytest.mark.parametrize(("rows", "names"), [(60, 30), (400, 300), (3000, 150)])
+def test_rare_categories_of_the_same_source_pass(rows, names):
+    random, chances = np.random.default_rng(0), 1 / np.arange(1, names + 1)
+    texts = [f"town-{number}" for number in range(names)]
+    for _ in range(5):
+        prior, new = (random.choice(texts, n, p=chances / chances.sum()) for n in (rows, 20_000))
+        assert check_unknown(schema_of(prior), new) > 0
+
+
+@pytest.mark.parametrize("label", ["Yes", "YES ", "yes."])
+def test_a_respelled_label_is_the_same_class(label):
+    labels = pd.Series([label, *["yes", "no"] * 5], name="y")
+    assert learn_classes(labels) == ["no", "yes"]
+    assert Schema([], "y", ["no", "yes"]).code_labels(labels[:3]).tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("label", ["NA", "n/a", "?", "None"])
+def test_a_missing_label_is_refused_unless_declared(label):
+    labels = pd.Series(["yes", "no", label], name="y")
+    for read in (learn_classes, Schema([], "y", ["no", "yes"]).code_labels):
+        with pytest.raises(ValueError, match=r"row 2 has .* missing label.*--classes"):
+            read(labels)
+    assert Schema([], "y", ["no", "yes", label]).code_labels(labels).tolist() == [1, 0, 2]
 
 
 @pytest.mark.parametrize("separator", ",;\t")

@@ -7,8 +7,10 @@ import pytest
 
 from widegauss.apps.tables import csv_file as table
 from widegauss.apps.tables.cells import as_number, as_spreadsheet_text
-from widegauss.apps.tables.columns import Column, learn_columns
+from widegauss.apps.tables.coding import Column
+from widegauss.apps.tables.columns import learn_columns
 from widegauss.apps.tables.csv_file import TableFile
+from widegauss.apps.tables.doubts import Doubts
 from widegauss.apps.tables.schema import Schema, learn_classes
 
 CLEAN = """\
@@ -62,6 +64,10 @@ SAME = {
     "header case": CLEAN.replace("label", "LABEL "),
     "other spellings": CLEAN.replace(",1\n", ",1.0\n").replace("3.5,false", "35e-1,FALSE"),
     "decomposed accent": CLEAN.replace("Köln", "Ko\u0308ln", 1),
+    "a unit": SEMICOLONS.replace(".", ",")
+    .replace(";true", " kg;true")
+    .replace(";false", "KG;false"),
+    "respelled": CLEAN.replace("Köln,1", "KÖLN,1").replace(",,no", ",,No."),
     "NA for a number": CLEAN.replace("\n,-", "\nNA,−"),
 }
 
@@ -71,7 +77,7 @@ def test_files_as_people_save_them(tmp_path, variant):
     schema, codes, labels = read(tmp_path, SAME[variant])
     assert schema.columns == [
         Column("age"),
-        Column("income"),
+        Column("income", unit="#kg" if variant == "a unit" else None),
         Column("member"),
         Column("city", ["Köln", "Paris, FR"]),
     ]
@@ -139,12 +145,13 @@ def test_numbers(cell, decimal, number):
 
 
 @pytest.mark.parametrize(
-    "cells", [["2", "3", "4", "5more"] * 20, [f"{weight} kg" for weight in range(40)] * 2]
+    "cells",
+    [["2", "3", "4", "5more"] * 20, [f"{n} {'kg' if n % 2 else 'lb'}" for n in range(40)] * 2],
 )
-def test_numbers_never_become_categories_in_silence(cells):
+def test_numbers_become_categories_only_if_declared(cells):
     frame = pd.DataFrame({"a": cells})
-    with pytest.warns(UserWarning, match="'a' is read as categories"):
-        assert learn_columns(frame)[0].categories == cells[: len(set(cells))]
+    with pytest.raises(ValueError, match=r"'a' seems to hold quantities, but row \d has .*--text"):
+        learn_columns(frame)
     assert learn_columns(frame, text=["a"])[0].categories == cells[: len(set(cells))]
 
 
@@ -218,15 +225,38 @@ def test_rows_that_would_be_lost_or_cut_are_refused(tmp_path, content, cause):
     ("content", "cause"),
     [
         (rows(9, row3='3,"red,b', row4='4,12",a'), "quote in row 4 .* 1 in all"),
+        (rows(99, row9='9,"red,b', row70='70,12",a'), "quote in row 10 .* 61 in all"),
         (rows(9, row3="3,red"), "row 4 of .* has 2 cells, but the header has 3"),
         (rows(9, row3="3,5,red,"), "row 4 of .* has 4 cells, .* may have moved"),
     ],
-    ids=["quotes", "short", "long"],
+    ids=["quotes", "a long cell", "short", "long"],
 )
-def test_rows_that_may_be_misread_are_warned_of(tmp_path, content, cause):
+@pytest.mark.filterwarnings("error")
+def test_rows_that_may_be_misread_are_refused_until_allowed(tmp_path, content, cause):
     (tmp_path / "t.csv").write_text(content)
-    with pytest.warns(UserWarning, match=cause):
+    with pytest.raises(ValueError, match=cause) as refusal:
         TableFile.open(tmp_path / "t.csv", ["label"]).read()
+    way_on = Doubts([str(refusal.value).partition("--allow ")[2]])
+    frame = TableFile.open(tmp_path / "t.csv", ["label"], way_on).read()
+    by_pandas = pd.read_csv(tmp_path / "t.csv", dtype=str, usecols=range(3)).fillna("")
+    assert frame.to_numpy().tolist() == by_pandas.to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "kept"),
+    [
+        ("a,b\n,\n1,2\n\n,\n3,4\n , \n\n", ["", "1", "", "3", ""]),
+        ('a\n1\n""\n3\n""\n', ["1", "", "3", ""]),
+        ("a\n1\n\n3\n\n", ["1", "", "3"]),
+    ],
+    ids=["two columns", "one column, by pandas", "one column, by a spreadsheet"],
+)
+def test_rows_of_empty_cells_can_keep_their_places(tmp_path, content, kept, monkeypatch):
+    monkeypatch.setattr(table, "_CHUNK_CELLS", 2)
+    (tmp_path / "t.csv").write_text(content)
+    file = TableFile.open(tmp_path / "t.csv", ["a"])
+    assert pd.concat(file.chunks(keep_empty=True))["a"].tolist() == kept
+    assert file.read()["a"].tolist() == ["1", "3"]
 
 
 @pytest.mark.filterwarnings("error")

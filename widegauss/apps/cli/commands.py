@@ -28,12 +28,27 @@ class Decimal(StrEnum):
     COMMA = "comma"
 
 
+class DateOrder(StrEnum):
+    DAY_FIRST = "day-first"
+    MONTH_FIRST = "month-first"
+
+
+class Allowable(StrEnum):
+    UNEVEN_ROWS = "uneven-rows"
+    MULTILINE_CELLS = "multiline-cells"
+    NEW_CATEGORIES = "new-categories"
+
+
 _DATA_HELP = "A CSV file, a folder of IDX files, or an .npz with x and y."
 RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 DataOption = Annotated[Path | None, typer.Option(help=_DATA_HELP)]
 NewDataOption = Annotated[Path, typer.Option(help=f"{_DATA_HELP} Of two splits, the test split.")]
 DecimalOption = Annotated[
     Decimal | None, typer.Option(help="The decimal mark, for numbers such as 1,234 in a CSV file.")
+]
+AllowOption = Annotated[
+    list[Allowable] | None,
+    typer.Option(help="What only looks like a mistake in this table. Repeat it for several."),
 ]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace a file at --out.")]
@@ -68,6 +83,14 @@ def train(
         typer.Option(help="A column of categories, whatever it holds. Repeat it for several."),
     ] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
+    dates: Annotated[
+        DateOrder | None, typer.Option(help="For dates such as 01/02/2020 that do not show it.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(help="A class of the table's target, such as NA. Repeat it for every class."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder; by default a new one under runs/.")
     ] = None,
@@ -95,6 +118,9 @@ def train(
         drop=drop or None,
         group=group,
         decimal=decimal,
+        dates=dates,
+        classes=classes or None,
+        allow=allow or None,
         single=single,
         by_class=by_class,
         assume_independent=assume_independent or None,
@@ -131,12 +157,15 @@ def predict(
     data: NewDataOption,
     out: Annotated[Path | None, typer.Option(help="A CSV file; by default it is printed.")] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
     device: DeviceOption = "cpu",
     overwrite: OverwriteOption = False,
 ) -> None:
     """Predict a class for each new row, with a run's single network."""
     place = usable_device(device)
-    rows = runs.predict_run(run, data, out=out, device=place, decimal=decimal, overwrite=overwrite)
+    rows = runs.predict_run(
+        run, data, out=out, device=place, decimal=decimal, allow=allow or (), overwrite=overwrite
+    )
     if out is not None:
         print(f"Saved {rows:,} predictions in {out}.")
 
@@ -153,6 +182,7 @@ def certify(
     ] = False,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the certificate.")] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
     device: DeviceOption = "cpu",
     overwrite: OverwriteOption = False,
     assume_independent: IndependentOption = False,
@@ -166,6 +196,7 @@ def certify(
         out=out,
         device=usable_device(device),
         decimal=decimal,
+        allow=allow or (),
         overwrite=overwrite,
         assume_independent=assume_independent,
     )

@@ -23,13 +23,6 @@ _SIGNED = re.compile(r"[+-]\d+(\.\d+)?")
 _CURRENCY = "$€£¥₹ "
 
 
-def loose_key(text: str) -> str:
-    """The same for the spellings that one name gets: Red and red, yes. and yes, 01234 and 1234."""
-    key = unicodedata.normalize("NFKC", text).casefold()
-    key = " ".join(key.replace("_", " ").strip(" .,;:!'\"").split())
-    return (key.lstrip("0") or "0") if key.isdigit() else (key or text)
-
-
 def means_missing(text: str) -> bool:
     return text.lower() in _NO_NUMBER
 

@@ -1,134 +1,20 @@
-"""How one column of a table is read: as numbers, as dates or as categories."""
+"""Decides, from the prior's rows, whether each column holds numbers, dates or categories."""
 
 import math
-import re
-import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from widegauss._utils import checks
-from widegauss._utils.text import as_text, name_key
-from widegauss.apps.tables import dates
-from widegauss.apps.tables.cells import as_number, by_either_mark, loose_key, means_missing
-from widegauss.data.tensors import UNKNOWN
+from widegauss._utils.text import as_text
+from widegauss.apps.tables import dates, spellings, units
+from widegauss.apps.tables.cells import by_either_mark, means_missing
+from widegauss.apps.tables.coding import Column, distinct_cells, find_column, holds_numbers
 
 _MOST_CATEGORIES = 100
-# 12 kg, <5, USD 5, R$ 5, ="5" and '5, but not an identifier such as P001 or INV-7.
-_NUMBERLIKE = re.compile(r"[-+<>~]?\d|([^\W\d]{0,6}[^\w#-]{1,3}-?|[A-Z]{3})\d[\d.,' ]*\D{0,4}$")
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    categories: list[str] | None = None  # None for numbers and dates; a text's code is its place
-    constant: bool = False  # numbers that never varied, so the column might as well hold text
-    date_format: str | None = None  # as pandas takes it
-    unlisted: float = 0.0  # the share of the prior's rows whose text is not among the categories
-
-    @property
-    def needed(self) -> bool:
-        return self.categories != []
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.categories is None and self.date_format is None
-
-    def code(self, cells: pd.Series, decimal: str, *, match_respelled: bool) -> np.ndarray:
-        if self.categories is not None:
-            return self._categories(cells, self.categories, match_respelled)
-        if self.date_format is not None:
-            return self._days(cells, self.date_format)
-        return self._numbers(cells, decimal)
-
-    def _categories(self, cells: pd.Series, categories: list[str], match: bool) -> np.ndarray:
-        codes = {"": math.nan} | {text: code for code, text in enumerate(categories)}
-        commonest = {loose_key(text): text for text in reversed(categories)}
-        respelled: dict[str, str] = {}
-
-        def read(cell: object) -> float:
-            text = as_text(cell)
-            if text not in codes and (known := commonest.get(loose_key(text))):
-                respelled[text] = known
-                text = known if match else text
-            return codes.get(text, UNKNOWN)
-
-        found = _each_distinct(cells, read)
-        if respelled:
-            text, known = min(respelled.items())
-            reading = "is read as" if match else "is unknown, unlike"
-            warnings.warn(
-                f"in the column {self.name!r}, {text!r} {reading} {known!r}: spell each category "
-                "in one way",
-                stacklevel=1,
-            )
-        return found
-
-    def _days(self, cells: pd.Series, form: str) -> np.ndarray:
-        places, distinct = distinct_cells(cells)
-        texts = [*map(as_text, distinct), ""]
-        days = dates.as_days(texts, form)
-        strays = np.isnan(days) & ~np.array([*map(means_missing, texts)])
-        self._refuse(cells, strays[places], "dates", f"a date in the form {form}")
-        return days[places]
-
-    def _numbers(self, cells: pd.Series, decimal: str) -> np.ndarray:
-        def read(cell: object) -> float:
-            number = as_number(cell, decimal)
-            return math.inf if number is None else number
-
-        if _holds_numbers(cells):
-            numbers = cells.to_numpy(np.float64, na_value=np.nan)
-        else:
-            numbers = _each_distinct(cells, read)
-        strays = np.isinf(numbers)
-        if not self.constant:
-            self._refuse(cells, strays, "numbers", "a finite number")
-        return np.where(strays, np.nan, numbers)
-
-    def _refuse(self, cells: pd.Series, strays: np.ndarray, held: str, wanted: str) -> None:
-        if strays.any():
-            first = strays.argmax()
-            raise ValueError(
-                f"the column {self.name!r} holds {held}, but row {cells.index[first]} has "
-                f"{str(cells.iloc[first])!r}, which is not {wanted}: mend or empty that cell, or "
-                "train with the column as text (--text, or a frame's category dtype)"
-            )
-
-
-def _holds_numbers(cells: pd.Series) -> bool:
-    return cells.dtype.kind in "biuf"
-
-
-def distinct_cells(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
-    """Each cell's place among the distinct values, which is -1 if it is missing, and those."""
-    try:
-        places, values = pd.factorize(cells)
-    except TypeError as error:
-        raise TypeError(
-            f"in the column {cells.name!r}, each argument must be a string or a number: {error}"
-        ) from None
-    return places, values.tolist()
-
-
-def _each_distinct(cells: pd.Series, read: Callable[[object], float]) -> np.ndarray:
-    places, distinct = distinct_cells(cells)
-    return np.array([*map(read, distinct), math.nan])[places]
-
-
-def find_column(frame: pd.DataFrame, name: str) -> pd.Series:
-    names = list(frame.columns)
-    places = [place for place, other in enumerate(names) if other == name]
-    if not places:
-        places = [place for place, other in enumerate(names) if name_key(other) == name_key(name)]
-    if not places:
-        raise ValueError(f"the table has no column {name!r}.{checks.nearest(name, names)}")
-    if len(places) > 1:
-        raise ValueError(f"the table has {len(places)} columns named {name!r}: rename them")
-    return frame.iloc[:, places[0]]
+_FEW_VALUES = 12  # so few can be a set of levels, whatever they look like
+_AS_TEXT = "declare the column as text (--text, or a frame's category dtype)"
 
 
 def _counts(cells: pd.Series) -> Counter[str]:
@@ -141,27 +27,32 @@ def _counts(cells: pd.Series) -> Counter[str]:
     return counts
 
 
-def respellings(texts: Sequence[str]) -> tuple[str, str] | None:
-    """Two of `texts` that look like one name."""
-    first: dict[str, str] = {}
-    for text in texts:
-        if (earlier := first.setdefault(loose_key(text), text)) != text:
-            return earlier, text
-    return None
+def _first_cell(cells: pd.Series, text: str) -> str:
+    """As a message names it."""
+    row = next(row for row, cell in cells.items() if as_text(cell) == text)
+    return f"row {row} has {text!r}"
 
 
-def _text_column(name: str, cells: pd.Series) -> Column:
-    """A text that occurs once teaches nothing, so a column of identifiers has no categories."""
-    counts = _counts(cells)
-    recurring = [text for text, count in counts.most_common(_MOST_CATEGORIES) if count > 1]
-    if pair := respellings(recurring):
-        warnings.warn(
-            f"in the column {name!r}, {pair[0]!r} and {pair[1]!r} are two categories: if they are "
-            "one, spell it in one way",
-            stacklevel=1,
-        )
-    unlisted = counts.total() - sum(counts[text] for text in recurring)
-    return Column(name, recurring, unlisted=unlisted / len(cells))
+def _is_mostly_unique(counts: Sequence[int]) -> bool:
+    return 2 * counts.count(1) > sum(counts)
+
+
+def _text_column(name: str, counts: Counter[str], rows: int) -> Column:
+    """A text that occurs once teaches nothing. Where most do, the texts name people or things, and
+    those that recur by chance must not be published with the model."""
+    ranked = counts.most_common()
+    times = [count for _, count in ranked]
+    if _is_mostly_unique(times):
+        return Column(name, [], unlisted=counts.total() / rows)
+    # Beside one common text, such as "not given", the others may still be identifiers.
+    one_only = times.count(1) > _FEW_VALUES and _is_mostly_unique(times[1:])
+    listed = {t: n for t, n in ranked[: 1 if one_only else _MOST_CATEGORIES] if n > 1}
+    unlisted = counts.total() - sum(listed.values())
+    # A new row is as likely to be unknown as one of these would be, were it left out.
+    least = 2 if len(listed) == len(times) else max(2, times[len(listed)] + 1)
+    rare = sum(count for count in times if count <= least)
+    most_unknown = min(1.0, (rare + 4 * math.sqrt(rare) + 10) / rows)
+    return Column(name, list(listed), unlisted=unlisted / rows, most_unknown=most_unknown)
 
 
 def _are_few(strays: int, cells: int) -> bool:
@@ -169,27 +60,41 @@ def _are_few(strays: int, cells: int) -> bool:
     return strays <= max(2, 0.02 * cells)
 
 
-def _date_column(name: str, counts: Counter[str]) -> Column | None:
+def _date_column(cells: pd.Series, counts: Counter[str], order: str | None) -> Column | None:
     texts = [text for text in counts if not means_missing(text)]
     times = np.array([counts[text] for text in texts])
     readings = {form: dates.as_days(texts, form) for form in dates.likely_forms(texts)}
     strays = {form: times[np.isnan(days)].sum() for form, days in readings.items()}
-    best = min(strays, key=strays.__getitem__, default=None)
-    if best is None or not _are_few(strays[best], counts.total()):
+    if not strays or not _are_few(min(strays.values()), counts.total()):
         return None
-    for form, days in readings.items():
-        if strays[form] == strays[best] and (np.abs(days - readings[best]) > 0).any():
-            warnings.warn(
-                f"the dates in the column {name!r} are read as {best}, but may be {form}: write "
-                "them as 2020-12-31",
-                stacklevel=1,
+    fitting = [form for form in strays if strays[form] == min(strays.values())]
+    best, *others = [form for form in fitting if dates.order_of(form) == order] or fitting
+    for form in others:
+        if len(differing := np.flatnonzero(np.abs(readings[form] - readings[best]) > 0)):
+            raise ValueError(
+                f"in the column {cells.name!r}, {_first_cell(cells, texts[differing[0]])}, and "
+                "none of the prior's rows shows whether the day or the month comes first: pass "
+                "--dates day-first or --dates month-first, or give a frame's column a date dtype"
             )
-            break
-    return Column(name, date_format=best)
+    return Column(str(cells.name), date_format=best)
 
 
-def _learn_column(name: str, cells: pd.Series) -> Column:
-    if _holds_numbers(cells.infer_objects()):
+def _unit_column(name: str, counts: Counter[str]) -> Column | None:
+    """If all but a few of the cells are numbers with one unit."""
+    by_unit: dict[str, list[str]] = {}
+    for text in counts:
+        if (parts := units.split_unit(text)) and by_either_mark(parts[0]) is not None:
+            by_unit.setdefault(parts[1], []).append(text)
+    if not by_unit:
+        return None
+    unit, fitting = max(by_unit.items(), key=lambda item: len(item[1]))
+    strays = {text for text in counts if not means_missing(text) and text != "0"} - set(fitting)
+    rare = _are_few(sum(counts[text] for text in strays), counts.total())
+    return Column(name, unit=unit) if rare and len(fitting) > max(1, len(strays)) else None
+
+
+def _learn_column(name: str, cells: pd.Series, date_order: str | None) -> Column:
+    if holds_numbers(cells.infer_objects()):
         return Column(name, constant=cells.nunique() < 2)
     counts = _counts(cells)
     readings = {text: by_either_mark(text) for text in counts}
@@ -200,29 +105,36 @@ def _learn_column(name: str, cells: pd.Series) -> Column:
     rare = _are_few(sum(counts[text] for text in texts), counts.total())
     if len(numbers) > max(1, len(texts)) and (rare or len(numbers) > 10 * len(texts)):
         return Column(name)
-    if texts and (column := _date_column(name, counts)):
+    if texts and (column := _date_column(cells, counts, date_order) or _unit_column(name, counts)):
         return column
-    numberlike = [text for text in texts if _NUMBERLIKE.match(text)]
-    if len(numbers) > max(1, len(texts)) or len(numberlike) + len(numbers) > max(
-        12, len(texts) / 2
+    quantities = list(filter(units.looks_like_a_quantity, texts))
+    mostly_numbers = len(numbers) > max(1, len(texts))
+    if texts and (
+        mostly_numbers or len(quantities) + len(numbers) > max(_FEW_VALUES, len(texts) / 2)
     ):
-        warnings.warn(
-            f"the column {name!r} is read as categories, since {texts[0]!r} is not a number. If "
-            "it holds quantities, write them as plain numbers, and dates as 2020-12-31; if not, "
-            "declare it as text (--text, or a frame's category dtype)",
-            stacklevel=2,
+        raise ValueError(
+            f"the column {name!r} seems to hold quantities, but "
+            f"{_first_cell(cells, (quantities or texts)[0])}: write numbers in one unit, and dates "
+            f"as 2020-12-31, or {_AS_TEXT}, or leave it out (--drop)"
         )
-    return _text_column(name, cells)
+    if not _is_mostly_unique(list(counts.values())):
+        counts = spellings.merged(counts, f"the column {name!r}", _AS_TEXT)
+    return _text_column(name, counts, len(cells))
 
 
-def learn_columns(frame: pd.DataFrame, text: Sequence[str] = ()) -> list[Column]:
-    """From the prior's rows. The columns named in `text` are categories, whatever they hold."""
+def learn_columns(
+    frame: pd.DataFrame, text: Sequence[str] = (), date_order: str | None = None
+) -> list[Column]:
+    """The columns named in `text` are categories, whatever they hold and just as they are spelled.
+
+    `date_order` is for the dates that do not show it themselves.
+    """
     declared = {find_column(frame, name).name for name in text}
     columns = []
     for name in frame.columns:
         cells = find_column(frame, name)
         if name in declared or isinstance(cells.dtype, pd.CategoricalDtype):
-            columns.append(_text_column(name, cells))
+            columns.append(_text_column(name, _counts(cells), len(cells)))
         else:
-            columns.append(_learn_column(name, cells))
+            columns.append(_learn_column(name, cells, date_order))
     return columns

@@ -3,26 +3,26 @@
 import csv
 import gzip
 import itertools
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 
 from widegauss._utils import checks
 from widegauss._utils.files import StrPath
 from widegauss._utils.text import as_text, name_key
+from widegauss.apps.tables.doubts import STRICT, Doubts
 
 _SEPARATORS = ",;\t|"
 _TOP_LINES = 50  # the header is among these
 _CHUNK_CELLS = 2**18
 _SURELY_ROWS = 8  # so many lines of a text do not have the table's width by chance
-_MOST_WARNINGS = 3
 _TOTALS = ("total", "totals", "grand total", "sum")
 _NOT_CSV = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".zip")
 
@@ -58,9 +58,10 @@ class TableFile:
     names: tuple[str, ...]
     header_row: int
     lines_before_data: int
+    doubts: Doubts = STRICT
 
     @classmethod
-    def open(cls, path: StrPath, expected: Sequence[str]) -> "TableFile":
+    def open(cls, path: StrPath, expected: Sequence[str], doubts: Doubts = STRICT) -> "TableFile":
         """The header is the first full row that has one of the `expected` names."""
         path = Path(path)
         if not path.exists():
@@ -76,41 +77,51 @@ class TableFile:
         wanted = set(map(name_key, expected))
         for layout in layouts:
             if wanted.intersection(map(name_key, layout.names)):
-                return layout
+                return replace(layout, doubts=doubts)
         names = [name for name in layouts[0].names if name]
         raise ValueError(
             f"{path} has no column {expected[0]!r}.{checks.nearest(expected[0], names)} "
             f"Its header is {', '.join(names[:30])}{', ...' * (len(names) > 30)}"
         )
 
-    def _rows(self) -> Iterator[tuple[str, list[str]]]:
-        """Each row below the header, after its place as a message gives it."""
+    def _rows(self) -> Iterator[tuple[int, str, list[str]]]:
+        """Each row below the header, after its number and its place as a message gives it."""
         with _text_of(self.path) as file:
             lines = itertools.islice(file, self.lines_before_data, None)
             with _csv_rows(lines, self.separator) as reader:
                 line = self.lines_before_data + 1
                 for row, cells in enumerate(reader, self.header_row + 1):
-                    yield f"row {row}" if row == line else f"row {row} (line {line})", cells
+                    yield row, f"row {row}" if row == line else f"row {row} (line {line})", cells
                     line = self.lines_before_data + reader.line_num + 1
 
-    def _check_rows(self) -> int:
-        """Names any row that does not fit the header. Returns the length of the longest row."""
+    def _check_rows(self) -> tuple[int, list[int]]:
+        """Names any row that does not fit the header.
+
+        Returns the length of the longest row, and the rows of empty cells. A blank line is such a
+        row only in a table of one column, above its last value.
+        """
+        empty: list[int] = []
+        blank: list[int] = []
         width = longest = len(self.names)
         needed = max(place for place, name in enumerate(self.names, 1) if name)
         first_of_length: dict[int, str] = {}
-        doubts = []
-        for place, cells in self._rows():
+        for row, place, cells in self._rows():
             longest = max(longest, len(cells))
             if not _is_data(cells):
+                if len(cells) > 1 or (width == 1 and cells == [""]):
+                    empty.append(row)
+                elif width == 1:
+                    blank.append(row)
                 continue
+            empty += blank
+            blank.clear()
             if "\n" in "".join(cells) and (held := _rows_inside(cells, self.separator, needed)):
-                doubt = (
+                doubts = Doubts(self.doubts.allowed) if held >= _SURELY_ROWS else self.doubts
+                doubts.raise_unless_allowed(
+                    "multiline-cells",
                     f"a quote in {place} of {self.path} opens a cell that takes in what look like "
-                    f"rows of the table, {held:,} in all: if it is a stray one, delete it"
+                    f"rows of the table, {held:,} in all: if it is a stray one, delete it",
                 )
-                if held >= _SURELY_ROWS:
-                    raise ValueError(doubt)
-                doubts.append(doubt)
             if any(map(str.strip, cells[width:])):
                 raise ValueError(
                     f"{place} of {self.path} has more cells than the header's {width}: a cell "
@@ -119,17 +130,14 @@ class TableFile:
             first_of_length.setdefault(len(cells), place)
         for length, place in first_of_length.items():
             if length < needed or (length > width and len(first_of_length) > 1):
-                reading = "the last are read as empty" if length < width else "some may have moved"
-                doubts.append(
+                self.doubts.raise_unless_allowed(
+                    "uneven-rows",
                     f"{place} of {self.path} has {length} cells, but the header has {width}, so "
-                    f"{reading}"
+                    "some may have moved: give it one cell for each column",
                 )
-        for doubt in doubts[:_MOST_WARNINGS]:
-            warnings.warn(doubt, stacklevel=1)
-        return longest
+        return longest, empty
 
-    def _raw_chunks(self) -> Iterator[pd.DataFrame]:
-        longest = self._check_rows()
+    def _raw_chunks(self, longest: int) -> Iterator[pd.DataFrame]:
         with _text_of(self.path) as file:
             for _ in range(self.lines_before_data):
                 file.readline()
@@ -147,20 +155,26 @@ class TableFile:
             for chunk in reader:
                 yield chunk.set_axis(chunk.index + self.header_row + 1)
 
-    def chunks(self) -> Iterator[pd.DataFrame]:
-        """Leaves out empty rows, and columns with no name, such as a saved index."""
-        chunk = None
+    def chunks(self, *, keep_empty: bool = False) -> Iterator[pd.DataFrame]:
+        """Leaves out blank lines, and columns with no name, such as a saved index.
+
+        Rows of empty cells are no examples. `keep_empty` keeps them, so that no row moves.
+        """
+        longest, empty = self._check_rows()
+        filled, kept = None, empty if keep_empty else []
         named = {place: name for place, name in enumerate(self.names) if name}
-        for raw in self._raw_chunks():
-            is_data = [_is_data(row) for row in raw.to_numpy()]
-            if any(is_data):
-                chunk = raw.loc[is_data, list(named)].rename(columns=named)
-                yield chunk
-        if chunk is None:
+        for raw in self._raw_chunks(longest):
+            chunk = raw[list(named)].rename(columns=named)
+            is_data = np.array([_is_data(row) for row in raw.to_numpy()], bool)
+            if is_data.any():
+                filled = chunk[is_data]
+            if (wanted := is_data | raw.index.isin(kept)).any():
+                yield chunk[wanted]
+        if filled is None:
             raise ValueError(f"{self.path} has a header, but no rows")
-        *others, last = chunk.iloc[:, 0]
+        *others, last = filled.iloc[:, 0]
         if name_key(last).rstrip(":") in _TOTALS and last not in others:
-            raise ValueError(f"row {chunk.index[-1]} of {self.path} holds totals: delete it")
+            raise ValueError(f"row {filled.index[-1]} of {self.path} holds totals: delete it")
 
     def read(self) -> pd.DataFrame:
         return pd.concat(self.chunks())

@@ -9,7 +9,9 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 ISO = "ISO8601"
-_SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y")  # never guessed
+DATE_ORDERS = ("day-first", "month-first")
+_SHORT_YEARS = ("%m/%d/%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y")  # which pandas never proposes
+_DAY_AND_MONTH = re.compile(r"(%[dm])(\W+)(%[dm])")
 # Three numbers, a month's name before a number, or 2020-12. Pandas would take "now" and 2020 too.
 _DATELIKE = re.compile(r"\d\D+\d+\D+\d|[A-Za-z]{3}\W*\d\d|^\d{4}[-/]\d\d$")
 _SAMPLED = 12
@@ -31,6 +33,10 @@ def as_days(texts: Sequence[str], form: str) -> np.ndarray:
     return days
 
 
+def order_of(form: str) -> str:
+    return DATE_ORDERS[form.find("%m") < form.find("%d")]
+
+
 def likely_forms(texts: Sequence[str]) -> list[str]:
     """The forms that fit most of a few of these texts, with ISO's first."""
     sampled = texts[:: -(-len(texts) // _SAMPLED)]
@@ -41,10 +47,8 @@ def likely_forms(texts: Sequence[str]) -> list[str]:
         guesses = [
             guess_datetime_format(t, dayfirst=first) for first in (False, True) for t in some
         ]
-    # Nobody writes the day between the year and the month, or the month first with points.
-    forms = [
-        form
-        for form in dict.fromkeys([ISO, *guesses, *_SHORT_YEARS])
-        if form and not form.startswith("%m.%d") and (form[:2], form[3:5]) != ("%Y", "%d")
-    ]
+    forms = [form for form in [ISO, *guesses, *_SHORT_YEARS] if form]
+    forms += [_DAY_AND_MONTH.sub(r"\3\2\1", form) for form in forms]
+    # Nobody writes the day between the year and the month.
+    forms = [form for form in dict.fromkeys(forms) if (form[:2], form[3:5]) != ("%Y", "%d")]
     return [form for form in forms if 2 * np.isnan(as_days(some, form)).sum() < len(some)]

@@ -7,7 +7,7 @@ changes it, so a row's codes depend on that row and on nothing else that is coun
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -21,25 +21,23 @@ from widegauss.apps.tables.cells import (
     decimal_evidence,
     means_missing,
 )
-from widegauss.apps.tables.columns import (
-    Column,
-    distinct_cells,
-    find_column,
-    learn_columns,
-    respellings,
-)
+from widegauss.apps.tables.coding import Column, distinct_cells, find_column
+from widegauss.apps.tables.columns import learn_columns
+from widegauss.apps.tables.doubts import Doubts
+from widegauss.apps.tables.spellings import loose_key, merged, respellings, surely_one
 from widegauss.data.tensors import UNKNOWN
 
 __all__ = [
     "Column",
     "Schema",
+    "check_distinct_classes",
     "default_names",
     "find_column",
     "learn_classes",
     "learn_columns",
     "numbered",
-    "warn_of_odd_classes",
 ]
+_DECLARE = "train with all the classes declared (--classes, once for each)"
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,9 @@ class Schema:
     group: str | None = None  # the column that names each row's group, which is no input
     separator: str | None = None  # of the training file, unless `decimal` was declared
     # The format of the model. In format 2, a file's other rows may settle what 1,234 means, and a
-    # respelled category is unknown. Those models go on predicting so.
-    version: int = 3
+    # respelled category is unknown. Up to format 3, a label is read just as it is spelled, and
+    # doubts about a file only warn. Those models go on reading so.
+    version: int = 4
 
     def spec(self) -> dict[str, Any]:
         return asdict(self)
@@ -62,9 +61,16 @@ class Schema:
         columns = [Column(**column) for column in spec["columns"]]
         return cls(**{"version": 2, **spec, "columns": columns})
 
+    def doubts(self, allowed: Collection[str] = ()) -> Doubts:
+        return Doubts(allowed, only_warn=self.version < 4)
+
     def _decimal_evidence(self, frame: pd.DataFrame) -> tuple[str | None, set[str]]:
-        numeric = [column.name for column in self.columns if column.is_numeric]
-        return decimal_evidence(c for name in numeric for c in find_column(frame, name).unique())
+        return decimal_evidence(
+            str(column.without_unit(cell))
+            for column in self.columns
+            if column.is_numeric
+            for cell in find_column(frame, column.name).unique()
+        )
 
     def with_decimal_of(self, frame: pd.DataFrame, separator: str) -> Self:
         """With the mark that the prior's rows are read with, if it makes a difference to them."""
@@ -111,21 +117,16 @@ class Schema:
                 )
         return codes
 
-    def warn_of_new_categories(self, unknown: np.ndarray, rows: int) -> None:
-        """Where a column's count of `unknown` codes is more than the prior's rows would suggest."""
-        for column, count in zip(self.columns, unknown, strict=True):
-            expected = column.unlisted * rows
-            deviation = math.sqrt(expected * (1 - column.unlisted))
-            if column.categories and count > expected + 4 * deviation:
-                warnings.warn(
-                    f"{count:,} of the {rows:,} cells in the column {column.name!r} are categories "
-                    "that the network does not know: are they spelled as they were in training?",
-                    stacklevel=1,
-                )
-
     def code_labels(self, labels: pd.Series) -> np.ndarray:
+        """A label that is none of the classes is UNKNOWN, and so counts as an error."""
         codes = {name: code for code, name in enumerate(self.classes)}
-        texts = list(_label_texts(labels))
+        texts = _label_texts(labels)
+        if self.version > 3:
+            _refuse_missing_labels(labels, texts, declared=self.classes)
+            classes = {loose_key(name): name for name in reversed(self.classes)}
+            for text in set(texts) - set(codes):
+                if (name := classes.get(loose_key(text))) and surely_one(name, text):
+                    codes[text] = codes[name]
         found = np.array([codes.get(text, UNKNOWN) for text in texts], np.int64)
         if len(others := np.flatnonzero(found == UNKNOWN)):
             warnings.warn(
@@ -136,37 +137,45 @@ class Schema:
         return found
 
 
-def _label_texts(labels: pd.Series) -> Iterator[str]:
+def _label_texts(labels: pd.Series) -> list[str]:
     places, distinct = distinct_cells(labels)
-    texts = [*map(as_text, distinct), ""]
-    for row, place in zip(labels.index, places, strict=True):
-        if not texts[place]:
-            raise ValueError(
-                f"row {row} has no {labels.name!r}: label it, or delete it if it is no example "
-                "(a row of units, say, or of totals)"
-            )
-        yield texts[place]
-
-
-def warn_of_odd_classes(target: str, classes: Sequence[str]) -> None:
-    """Of a class that looks like a missing label, or like another spelling of a class."""
-    for name in filter(means_missing, classes):
-        warnings.warn(
-            f"{name!r} is a class of the target {target!r}: if it stands for a missing label, "
-            "label or delete those rows",
-            stacklevel=1,
+    spelled = [*map(as_text, distinct), ""]
+    texts = [spelled[place] for place in places]
+    if "" in texts:
+        raise ValueError(
+            f"row {labels.index[texts.index('')]} has no {labels.name!r}: label it, or delete it "
+            "if it is no example (a row of units, say, or of totals)"
         )
-    if pair := respellings(classes):
-        warnings.warn(
-            f"{pair[0]!r} and {pair[1]!r} are two classes of the target {target!r}: if they are "
-            "one, spell it in one way",
-            stacklevel=1,
+    return texts
+
+
+def _refuse_missing_labels(
+    labels: pd.Series, texts: list[str], declared: Sequence[str] = (), how: str = _DECLARE
+) -> None:
+    known = set(map(loose_key, declared))
+    for text in dict.fromkeys(texts):
+        if means_missing(text) and loose_key(text) not in known:
+            raise ValueError(
+                f"row {labels.index[texts.index(text)]} has the {labels.name!r} {text!r}, which "
+                f"stands for a missing label: label or delete such rows. If it is a class, {how}"
+            )
+
+
+def check_distinct_classes(labels: pd.Series) -> None:
+    """For the estimator, which must predict each label as it is given, and so cannot merge two."""
+    texts, how = [str(label) for label in labels], "give y the category dtype"
+    _refuse_missing_labels(labels, texts, how=how)
+    for usual, text in respellings(dict.fromkeys(texts)):
+        raise ValueError(
+            f"row {labels.index[texts.index(text)]} has the {labels.name!r} {text!r}, and another "
+            f"has {usual!r}: spell that class in one way. If they are two classes, {how}"
         )
 
 
 def learn_classes(labels: pd.Series) -> list[str]:
     """The classes among the prior's rows, in order."""
-    counts, name = Counter(_label_texts(labels)), labels.name
+    texts, name = _label_texts(labels), labels.name
+    counts = Counter(texts)
     numbers = {text: by_either_mark(text) for text in counts}
     quantities = [n for n in numbers.values() if n is not None and not math.isnan(n)]
     once = sum(count == 1 for count in counts.values()) / len(counts)
@@ -179,15 +188,16 @@ def learn_classes(labels: pd.Series) -> list[str]:
         raise ValueError(
             f"the target {name!r} is {'continuous' if numeric else 'a name for each row'}, with "
             f"{len(counts):,} values in {len(labels):,} rows, but certificates are for "
-            "classification: cut it into classes, or declare them as data.classes in a recipe"
+            "classification: cut it into classes, or declare them with --classes"
         )
+    _refuse_missing_labels(labels, texts)
+    counts = merged(counts, f"the target {name!r}", _DECLARE)
     if len(counts) < 2:
         raise ValueError(
             f"the target {name!r} has one class in the prior's {len(labels):,} rows, "
             f"{next(iter(counts))!r}, but a classifier needs two or more"
         )
-    warn_of_odd_classes(name, list(counts))
-    if len(quantities) == len(counts):
+    if len(quantities) == len(numbers):
         return sorted(counts, key=lambda text: numbers[text] or 0)
     return sorted(counts)
 

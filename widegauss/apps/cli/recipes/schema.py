@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field, PlainValidator, ValidationError, model_va
 from widegauss._utils import checks
 from widegauss.activations import ACTIVATIONS
 from widegauss.apps.tables.cells import DECIMAL_MARKS
+from widegauss.apps.tables.dates import DATE_ORDERS
+from widegauss.apps.tables.doubts import ALLOWABLE
 from widegauss.certificates.certify import METHODS, check_confidence
 from widegauss.data import DATA_SETS
 from widegauss.training.objectives import OBJECTIVES
@@ -87,6 +89,8 @@ class DataKeys(Section):
     drop: list[str] | None = None
     group: str | None = None
     decimal: Annotated[str, _by(checks.choice, options=DECIMAL_MARKS)] | None = None
+    dates: Annotated[str, _by(checks.choice, options=DATE_ORDERS)] | None = None
+    allow: list[Annotated[str, _by(checks.choice, options=ALLOWABLE)]] | None = None
 
 
 class ModelKeys(Section):
@@ -191,6 +195,8 @@ _FOR_TABLES = {
     "data.drop",
     "data.group",
     "data.decimal",
+    "data.dates",
+    "data.allow",
 }
 _NOT_FOR_TABLES = {
     "features",

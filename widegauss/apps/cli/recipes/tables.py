@@ -11,8 +11,10 @@ from widegauss._utils.files import StrPath
 from widegauss._utils.text import as_text, name_key
 from widegauss.apps.cli.recipes.recipe import Recipe
 from widegauss.apps.readers import sources
-from widegauss.apps.tables.columns import find_column, learn_columns
+from widegauss.apps.tables.coding import find_column
+from widegauss.apps.tables.columns import learn_columns
 from widegauss.apps.tables.csv_file import TableFile
+from widegauss.apps.tables.doubts import STRICT, Doubts
 from widegauss.apps.tables.schema import Schema, learn_classes, numbered
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers
@@ -53,7 +55,9 @@ def _of_arrays(x: np.ndarray, y: np.ndarray, target: str) -> LabelledTable:
     return LabelledTable(numbered(x), pd.Series(y.reshape(-1), name=target))
 
 
-def read_labelled(path: StrPath | None, target: str | None) -> Sequence[LabelledTable]:
+def read_labelled(
+    path: StrPath | None, target: str | None, doubts: Doubts = STRICT
+) -> Sequence[LabelledTable]:
     """The training rows, then the test ones if there are any."""
     if path is None:
         raise ValueError("this recipe has no data of its own: pass --data")
@@ -62,7 +66,7 @@ def read_labelled(path: StrPath | None, target: str | None) -> Sequence[Labelled
         return [_of_arrays(x, y, target or "label") for x, y in splits]
     if target is None:
         raise ValueError(f"pass --target, with the name of the column of {path} to predict")
-    file = TableFile.open(path, [target])
+    file = TableFile.open(path, [target], doubts)
     frame = file.read()
     labels = find_column(frame, target)
     if len(frame.columns) == 1:
@@ -82,7 +86,7 @@ def _without(table: LabelledTable, names: Sequence[str]) -> pd.DataFrame:
 
 def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
     options, prior = recipe.data, recipe.learned_prior or {}
-    table, *test = read_labelled(path, options.get("target"))
+    table, *test = read_labelled(path, options.get("target"), Doubts(options.get("allow", ())))
     group, share, seed = options.get("group"), prior.get("share", 0.5), prior.get("seed", 0)
     inputs = _without(table, [*options.get("drop", ()), *([] if group is None else [group])])
     split = Split(share, seed, table.groups(group))
@@ -91,14 +95,14 @@ def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
     if "classes" in options:
         classes = [as_text(name) for name in options["classes"]]
         if len(set(classes)) < max(2, len(classes)):
-            raise ValueError(f"data.classes is {classes}, but must be two or more distinct names")
+            raise ValueError(f"the classes are {classes}, but must be two or more distinct names")
     else:
         classes = learn_classes(seen.labels)
     # A column may be named as text and also be left out.
     text = [
         name for name in options.get("text", ()) if find_column(seen.inputs, name).name in inputs
     ]
-    columns = learn_columns(inputs.iloc[prior_rows.numpy()], text)
+    columns = learn_columns(inputs.iloc[prior_rows.numpy()], text, options.get("dates"))
     schema = Schema(columns, str(table.labels.name), classes, options.get("decimal"), group)
     if table.separator is not None:
         schema = schema.with_decimal_of(seen.inputs, table.separator)

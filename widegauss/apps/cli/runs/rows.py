@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,13 @@ from widegauss._utils.files import StrPath
 from widegauss.apps.cli.recipes import Recipe
 from widegauss.apps.readers import sources
 from widegauss.apps.readers.stored import StoredArray
-from widegauss.apps.tables.columns import find_column
+from widegauss.apps.tables.coding import find_column
 from widegauss.apps.tables.csv_file import TableFile
+from widegauss.apps.tables.doubts import ALLOWABLE, Doubts
 from widegauss.apps.tables.schema import Schema, numbered
+from widegauss.apps.tables.unknown import UnknownTexts
 from widegauss.data.examples import Examples
-from widegauss.data.tensors import UNKNOWN, Batch, as_tensor, checked
+from widegauss.data.tensors import Batch, as_tensor, checked
 from widegauss.nn import SingleNet, TableEncoder
 
 Chunk = tuple[np.ndarray, np.ndarray | None]  # inputs, and labels if they were asked for
@@ -30,6 +32,7 @@ class NewRows:
     recipe: Recipe
     path: StrPath
     decimal: str | None = None
+    allowed: Collection[str] = ()
 
     def inputs(self) -> Iterator[Tensor]:
         return (as_tensor("x", x) for x, _ in self._chunks(labelled=False))
@@ -56,7 +59,7 @@ class NewRows:
             return None
         if sources.holds_arrays(self.path):
             raise ValueError(f"the run counts groups, so it needs a table with the column {name!r}")
-        file = TableFile.open(self.path, [name])
+        file = TableFile.open(self.path, [name], Doubts(ALLOWABLE))  # `examples` raises the doubts
         return pd.concat(find_column(frame, name) for frame in file.chunks())
 
     def _chunks(self, *, labelled: bool) -> Iterator[Chunk]:
@@ -66,7 +69,7 @@ class NewRows:
         if self.decimal is not None:
             schema = dataclasses.replace(schema, decimal=self.decimal, separator=None)
         read = self._arrays_as_table if sources.holds_arrays(self.path) else self._table
-        return _noting_new_categories(schema, read(schema, labelled))
+        return read(schema, labelled)
 
     def _stored(self, labelled: bool) -> Iterator[Chunk]:
         """The test split, if there are two."""
@@ -96,25 +99,25 @@ class NewRows:
             yield inputs.numpy(), labels.numpy()
 
     def _arrays_as_table(self, schema: Schema, labelled: bool) -> Iterator[Chunk]:
+        unknown = UnknownTexts(schema)
         for x, y in self._stored(labelled):
-            codes = schema.code(numbered(x, [column.name for column in schema.columns]))
+            frame = numbered(x, [column.name for column in schema.columns])
+            frame.index += unknown.rows
+            unknown.add(frame, codes := schema.code(frame))
             if y is not None:
-                y = schema.code_labels(pd.Series(y.reshape(len(x)), name=schema.target))
+                y = schema.code_labels(
+                    pd.Series(y.reshape(len(x)), frame.index, name=schema.target)
+                )
             yield codes, y
+        unknown.check(self.allowed)
 
     def _table(self, schema: Schema, labelled: bool) -> Iterator[Chunk]:
         needed = [column.name for column in schema.columns if column.needed]
-        file, decimal = TableFile.open(self.path, [*needed, schema.target]), None
-        for frame in file.chunks():
+        file = TableFile.open(self.path, [*needed, schema.target], schema.doubts(self.allowed))
+        decimal, unknown = None, UnknownTexts(schema)
+        for frame in file.chunks(keep_empty=not labelled):
             decimal = schema.decimal_in(frame, file.separator, decimal)
             labels = schema.code_labels(find_column(frame, schema.target)) if labelled else None
-            yield schema.code(frame, decimal), labels
-
-
-def _noting_new_categories(schema: Schema, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    unknown, rows = np.zeros(len(schema.columns), np.int64), 0
-    for codes, labels in chunks:
-        unknown += (codes == UNKNOWN).sum(0)
-        rows += len(codes)
-        yield codes, labels
-    schema.warn_of_new_categories(unknown, rows)
+            unknown.add(frame, codes := schema.code(frame, decimal))
+            yield codes, labels
+        unknown.check(self.allowed)

@@ -18,6 +18,7 @@ from widegauss.apps.cli.recipes.tables import read_labelled
 from widegauss.apps.cli.runs import folder, report, stages
 from widegauss.apps.cli.runs.report import history_png
 from widegauss.apps.cli.runs.shipping import load_single
+from widegauss.apps.tables.doubts import ALLOWABLE, Doubts
 from widegauss.apps.tables.prior import table_network
 from widegauss.apps.tables.schema import Schema
 from widegauss.certificates import Certificate, VerificationError, evaluate, verify
@@ -106,7 +107,8 @@ def _training_examples(
     """With their groups, if they have any."""
     if isinstance(net.scaler, TableEncoder):
         schema = Schema.from_spec(net.scaler.schema)
-        table = read_labelled(data, schema.target)[0]
+        # The certificate's hash says whether these are the rows that training read.
+        table = read_labelled(data, schema.target, Doubts(ALLOWABLE))[0]
         return table.coded(schema), table.groups(schema.group)
     return as_examples(*recipe_data(recipe, data).train), None
 

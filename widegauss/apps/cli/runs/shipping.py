@@ -2,7 +2,10 @@
 
 import csv
 import os
+import shutil
 import sys
+import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
@@ -47,9 +50,11 @@ def _certified_single(run: StrPath) -> SingleNet:
     return net
 
 
-def _new_rows(run: StrPath, data: StrPath, device: torch.device, decimal: str | None) -> NewRows:
+def _new_rows(
+    run: StrPath, data: StrPath, device: torch.device, decimal: str | None, allow: Collection[str]
+) -> NewRows:
     recipe = read_recipe(Path(run, folder.RECIPE_FILE))
-    return NewRows(_certified_single(run).to(device), recipe, data, decimal)
+    return NewRows(_certified_single(run).to(device), recipe, data, decimal, allow)
 
 
 def _check_writable(
@@ -88,13 +93,19 @@ def predict_run(
     out: StrPath | None = None,
     device: torch.device | str = "cpu",
     decimal: str | None = None,
+    allow: Collection[str] = (),
     overwrite: bool = False,
 ) -> int:
     """Writes a CSV of one column, to `out` or to standard output, and returns its length."""
     _check_writable(out, overwrite, run, data)
-    rows = _new_rows(run, data, torch.device(device), decimal)
+    rows = _new_rows(run, data, torch.device(device), decimal, allow)
     if out is None:
-        return _write_predictions(rows, sys.stdout)
+        # A table can be refused at its last row, and must then leave no predictions behind.
+        with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as held:
+            count = _write_predictions(rows, held)
+            held.seek(0)
+            shutil.copyfileobj(held, sys.stdout)
+        return count
     with (
         files.replacing(out) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as file,
@@ -111,12 +122,13 @@ def certify_run(
     out: StrPath | None = None,
     device: torch.device | str = "cpu",
     decimal: str | None = None,
+    allow: Collection[str] = (),
     overwrite: bool = False,
     assume_independent: bool = False,
 ) -> Certificate:
     """A hold-out bound on new labelled rows, at the run's confidence. The run stays as it is."""
     _check_writable(out, overwrite, run, data)
-    rows = _new_rows(run, data, torch.device(device), decimal)
+    rows = _new_rows(run, data, torch.device(device), decimal, allow)
     own = rows.net.certificate
     cert = certify_held_out(
         rows.net,
