@@ -136,4 +136,5 @@ class EstimatorDefaults:
     """What an estimator has that was pickled before these were arguments."""
 
     rule, by_class, assume_independent = "vote", False, False
+    allow_new_categories = False
     class_weight: Any = None

@@ -19,11 +19,12 @@ from widegauss._utils import checks
 from widegauss.apps import meta_estimators
 from widegauss.apps.tables.columns import learn_columns
 from widegauss.apps.tables.prior import learn_table_prior
-from widegauss.apps.tables.schema import Schema, default_names, numbered, warn_of_odd_classes
+from widegauss.apps.tables.schema import Schema, check_distinct_classes, default_names, numbered
+from widegauss.apps.tables.unknown import UnknownTexts
 from widegauss.certificates.certify import check_confidence
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers
-from widegauss.data.tensors import UNKNOWN, as_tensor
+from widegauss.data.tensors import as_tensor
 from widegauss.nn import Network, SingleNet, TableEncoder
 from widegauss.training import weights
 from widegauss.workflows import Certified, LearnedPrior, run_pipeline
@@ -107,6 +108,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         by_class: bool = False,
         class_weight: Any = None,
         assume_independent: bool = False,
+        allow_new_categories: bool = False,
     ) -> None:
         self.width = width
         self.activation = activation
@@ -123,6 +125,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         self.by_class = by_class
         self.class_weight = class_weight
         self.assume_independent = assume_independent
+        self.allow_new_categories = allow_new_categories
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -154,6 +157,7 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         if groups is not None and self.rule != "single":
             raise ValueError('groups needs rule="single"')
         target = str(getattr(y, "name", None) or "label")
+        declared = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
         y = validate_data(self, y=_plain_labels(y))
         frame = self._frame(X, reset=True)
         check_consistent_length(frame, y)
@@ -168,7 +172,8 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         split = Split(self.prior_share, self.seed_, numbers)
         columns = learn_columns(frame.iloc[split.rows(len(labels))[0].numpy()])
         schema = Schema(columns, target, [str(label) for label in self.classes_])
-        warn_of_odd_classes(target, schema.classes)
+        if not declared:
+            check_distinct_classes(pd.Series(y, frame.index, name=target))
         result = self._run(
             schema, Examples.of_table(schema.code(frame), labels), split, sample_weight
         )
@@ -246,8 +251,9 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         ):  # such a network takes numbers as they are
             return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
         schema = Schema.from_spec(self.net_.scaler.schema)
-        codes = schema.code(self._frame(X, reset=False))
-        schema.warn_of_new_categories((codes == UNKNOWN).sum(0), len(codes))
+        frame, unknown = self._frame(X, reset=False), UnknownTexts(schema)
+        unknown.add(frame, codes := schema.code(frame))
+        unknown.check(["new-categories"] if self.allow_new_categories else [])
         return codes
 
     def _inputs(self, X: Any) -> Tensor:
