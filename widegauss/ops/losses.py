@@ -1,28 +1,18 @@
 """The expected losses of Gaussian outputs, for regression and for variational inference."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss._utils.precision import no_autocast, to_float64
+from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
-from widegauss.activations import Activation
+from widegauss.ops import cross_entropy
 from widegauss.ops.arguments import ArgumentChecker, Operand, units
-from widegauss.ops.even_normals import mirrored_normals
-from widegauss.ops.moments.layer import LayerMoments, layer_moments_for
-from widegauss.ops.moments.maximum import ABSENT, not_negative
-from widegauss.reference.diagonal import label_and_rivals
+from widegauss.ops.moments.layer import layer_moments_for
+from widegauss.ops.moments.maximum import ABSENT
 from widegauss.reference.linear import nan_if_negative
-from widegauss.reference.orthant import margins_of_last, permuted
-
-_SOFTPLUS = Activation("softplus")
-# Each variance grows by this share, so that a singular Q has a factor with finite derivatives.
-_JITTER = 2**-11
-_NEGLIGIBLE_LEAD = 1000
 
 
 def _outputs(M: Tensor, D: Operand) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | None]:
@@ -101,69 +91,6 @@ def _one_hot(target: Tensor, M: Tensor, ignore_index: int) -> tuple[Tensor, Tens
     return one_hot.to(M.dtype).masked_fill(invalid[..., None], math.nan), ignored
 
 
-@dataclass(frozen=True)
-class _Noise:
-    """The noise in each rival's lead over the label."""
-
-    variances: Tensor  # [rows, q - 1]
-    draws: Tensor  # at fixed points, [rows, points, q - 1]
-    variance_of_mix: Callable[[Tensor], Tensor]  # [rows], for weights that sum to 1
-
-
-def _independent_noise(D: Tensor, label: Tensor, rivals: Tensor, pairs: int) -> _Noise:
-    own, others = D.gather(1, label), D.gather(1, rivals)
-    # At 0, the root has no derivative.
-    own_sigma, sigma = ((t + torch.finfo(D.dtype).eps).sqrt()[:, None] for t in (own, others))
-    normals = mirrored_normals(D, pairs, D.shape[1])
-    draws = torch.addcmul(-own_sigma * normals[:, :1], sigma, normals[:, 1:])
-    return _Noise(own + others, draws, lambda w: own[:, 0] + (w.square() * others).sum(1))
-
-
-def _correlated_noise(Q: Tensor, label: Tensor, rivals: Tensor, pairs: int) -> _Noise:
-    """A row whose Q is no covariance is NaN."""
-    wide, order = to_float64(Q), torch.cat([rivals, label], 1)
-    _, covariance = margins_of_last(*permuted(wide[:, 0], wide, order.to(wide.device)))
-    rounding = torch.finfo(Q.dtype).eps * (1 + 8 * wide.diagonal(0, 1, 2).sum(1, keepdim=True))
-    jitter = torch.diag_embed(_JITTER * covariance.diagonal(0, 1, 2) + rounding)
-    root, failed = torch.linalg.cholesky_ex(covariance + jitter)
-    # The products are in float64 or by hand, so autocast leaves their gradients alone.
-    draws = mirrored_normals(wide, pairs, rivals.shape[1]) @ root.mT
-    covariance = (covariance * torch.where(failed == 0, 1.0, math.nan)[:, None, None]).to(Q)
-    return _Noise(
-        not_negative(covariance.diagonal(0, 1, 2)),
-        draws.to(Q),
-        lambda w: not_negative(((covariance * w[:, None]).sum(2) * w).sum(1)),
-    )
-
-
-def _cross_entropy_of_label(
-    moments: LayerMoments, M: Tensor, spread: Tensor, label: Tensor, pairs: int
-) -> Tensor:
-    """E[logsumexp(F) - F_label], for rows of M, and of their variances or covariances.
-
-    That is E[softplus(logsumexp(leads))]. Any mix of the leads, plus the entropy of its weights,
-    is a Gaussian below their logsumexp, and its loss has a closed form. The points find only the
-    rest, so the tails of the label and of the most dangerous rival are exact.
-    """
-    label, rivals = label_and_rivals(label, M.shape[1])
-    lead = M.gather(1, rivals) - M.gather(1, label)
-    noise_of = _independent_noise if spread.dim() == 2 else _correlated_noise
-    noise = noise_of(spread, label, rivals, pairs if M.shape[1] > 2 else 1)
-    alone = moments(lead, noise.variances, _SOFTPLUS)[0]
-    if M.shape[1] == 2:
-        return alone[:, 0]
-    # The last term leaves a masked class no weight at all.
-    danger = alone + torch.finfo(M.dtype).eps ** 2
-    log_weights = (danger.log() + (lead + _NEGLIGIBLE_LEAD).clamp(max=0)).log_softmax(1)
-    weights = log_weights.exp()
-    mix = (weights * (lead - log_weights)).sum(1)
-    closed_form = moments(mix, noise.variance_of_mix(weights), _SOFTPLUS)[0]
-    drawn_mix = mix[:, None] + (noise.draws * weights[:, None]).sum(2)
-    drawn = torch.stack([(lead[:, None] + noise.draws).logsumexp(2), drawn_mix])
-    whole, part = torch.logaddexp(drawn, torch.zeros_like(drawn))
-    return closed_form + (whole - part).mean(1)
-
-
 def expected_cross_entropy(
     M: Tensor,
     D: Operand,
@@ -214,7 +141,7 @@ def expected_cross_entropy(
     label, q = probabilities.argmax(-1, keepdim=True), M.shape[-1]
     spread = variance.reshape(-1, q) if covariance is None else covariance.reshape(-1, q, q)
     with no_autocast(M):
-        total = _cross_entropy_of_label(
+        total = cross_entropy.of_label(
             layer_moments_for(use_kernels), logits.reshape(-1, q), spread, label.reshape(-1), pairs
         )
     behind = logits.gather(-1, label) - logits

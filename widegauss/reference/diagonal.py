@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from torch.special import erfcx, log_ndtr
 
 from widegauss._utils.precision import float64_device, to_float64
+from widegauss._utils.transforms import values_can_be_read
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
@@ -132,11 +133,13 @@ def _nodes(a: Tensor, b: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor, T
     margin = a / (1 + b * b).sqrt()
     rare = torch.special.ndtr(-margin).sum(1) < _RARE_ERROR
     steep = b.amax(1, keepdim=True) > _STEEP
-    count = _STEEP_EFFORT * max(points, _STEEP_POINTS)
-    *steep_nodes, edge = _steep_nodes(a, b, margin, rare, count)
-    gentle_nodes = (pad(x, (0, count - points)) for x in _gentle_nodes(a, b, margin, rare, points))
-    t, dt = (torch.where(steep, *pair) for pair in zip(steep_nodes, gentle_nodes, strict=True))
-    beyond = torch.where(steep[:, 0], log_ndtr(edge).exp(), 0.0)
+    (t, dt), beyond = _gentle_nodes(a, b, margin, rare, points), torch.zeros_like(a[:, 0])
+    if not (a.is_cpu and values_can_be_read(a)) or steep.any():  # a GPU is never waited for
+        count = _STEEP_EFFORT * max(points, _STEEP_POINTS)
+        steep_t, steep_dt, edge = _steep_nodes(a, b, margin, rare, count)
+        t = torch.where(steep, steep_t, pad(t, (0, count - points)))
+        dt = torch.where(steep, steep_dt, pad(dt, (0, count - points)))
+        beyond = torch.where(steep[:, 0], log_ndtr(edge).exp(), 0.0)
     return t, dt.log() - t * t / 2 - math.log(2 * math.pi) / 2, rare, beyond
 
 

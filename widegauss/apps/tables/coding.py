@@ -88,8 +88,12 @@ class Column:
             numbers = _each_distinct(cells, read)
         strays = np.isinf(numbers)
         if not self.constant:
-            like = "" if self.unit is None else f" such as {self.unit.replace('#', '5')}"
-            self._refuse(cells, strays, "numbers", f"a finite number{like}")
+            wanted = "a finite number"
+            if self.unit is not None:
+                wanted += f" such as {self.unit.replace('#', '5')}"
+            if decimal == "comma":
+                wanted += " with a decimal comma"
+            self._refuse(cells, strays, "numbers", wanted)
         return np.where(strays, np.nan, numbers)
 
     def _refuse(self, cells: pd.Series, strays: np.ndarray, held: str, wanted: str) -> None:
