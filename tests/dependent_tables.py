@@ -53,7 +53,28 @@ def windows(random):
     return frame.assign(y=(signal[40:] > signal[7:1507]).astype(int))
 
 
-# Each table, and words that its warning must hold.
+def interpolated(random, frame, times, neighbours=5):
+    """With `times` new rows for each of class 1, as SMOTE makes them, and shuffled."""
+    rare = frame[frame["y"] == 1].to_numpy(float)
+    nearest = np.square(rare[:, None] - rare).sum(2).argsort(1)[:, 1 : neighbours + 1]
+    starts = random.integers(len(rare), size=int(times * len(rare)))
+    ends = nearest[starts, random.integers(neighbours, size=len(starts))]
+    made = rare[starts] + random.random((len(starts), 1)) * (rare[ends] - rare[starts])
+    made = pd.DataFrame(made, columns=frame.columns).assign(y=1)
+    return repeated(random, pd.concat([frame, made]), 1)
+
+
+def with_rare_class(random, columns=6):
+    return measured(random, 800, columns).assign(y=(random.random(800) < 0.06).astype(int))
+
+
+def whole_numbers(random):
+    frame = with_rare_class(random, 8)
+    frame.iloc[:, :8] = (frame.iloc[:, :8] * [3, 5, 300, 500, 800, 2000, 5000, 9000]).round()
+    return frame
+
+
+# Each table, and words that its refusal must hold.
 DEPENDENT = {
     "oversampled integers": (oversampled, "repeat others.*class_weight"),
     "a join": (joined, "repeat others.*a join"),
@@ -83,6 +104,19 @@ DEPENDENT = {
         "time series",
     ),
     "overlapping windows": (windows, "overlapping windows"),
+    "interpolated": (lambda r: interpolated(r, with_rare_class(r), 15), "SMOTE.*class_weight"),
+    "a few interpolated": (lambda r: interpolated(r, with_rare_class(r, 3), 0.6, 3), "SMOTE"),
+    "interpolated and rounded": (
+        lambda r: interpolated(r, with_rare_class(r, 20), 4).round(2),
+        "SMOTE",
+    ),
+    "interpolated whole numbers": (lambda r: interpolated(r, whole_numbers(r), 8).round(), "SMOTE"),
+    "interpolated, with codes": (
+        lambda r: interpolated(r, with_rare_class(r), 4).assign(
+            z=lambda t: r.integers(40, size=len(t))
+        ),
+        "SMOTE",
+    ),
 }
 
 
@@ -135,7 +169,19 @@ def fully_sorted(random):
     return frame
 
 
+def by_formula(random, *formulas):
+    """Every column follows from one amount, so the rows lie on a few lines or on a curve."""
+    amount = 10 * random.random(600)
+    frame = pd.DataFrame(np.stack([amount, *(each(amount) for each in formulas)], 1))
+    return frame.add_prefix("m").assign(y=random.integers(2, size=600))
+
+
 INDEPENDENT = {
+    "one line": lambda r: by_formula(r, lambda t: 1.8 * t + 32, lambda t: t + 273.15),
+    "brackets": lambda r: by_formula(r, lambda t: (t - 3).clip(0), lambda t: t + (t - 7).clip(0)),
+    "a curve": lambda r: by_formula(r, np.square, np.sin, np.log),
+    "prices": lambda r: by_formula(r, lambda t: t * r.choice(r.random(10), len(t))),
+    "a plane": lambda r: measured(r, 600, 2),
     "sorted by class": lambda r: measured(r).sort_values("y"),
     "sorted by a column": lambda r: correlated(r).sort_values("m3", ascending=False),
     "sorted by every column": fully_sorted,

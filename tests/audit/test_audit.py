@@ -1,7 +1,6 @@
 """Each kind of dependence is named with its cure, and independent rows raise no alarm."""
 
 import re
-import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -14,7 +13,7 @@ from torch import nn
 
 import widegauss as wg
 from widegauss import audit as audit_package
-from widegauss.audit import DependenceWarning, Findings, audit, cells
+from widegauss.audit import Findings, audit, cells
 from widegauss.data import load_data
 from widegauss.data.examples import Examples, as_examples
 
@@ -31,10 +30,8 @@ def audited(frame):
 @pytest.mark.parametrize("name", DEPENDENT)
 def test_dependent_rows_are_named(name, seed):
     make, words = DEPENDENT[name]
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        findings = audited(make(np.random.default_rng(seed)))
-    assert any(re.search(words, str(warning.message)) for warning in caught)
-    assert len(caught) == bool(findings.copied_rows) + len(findings.dependence)
+    with pytest.raises(ValueError, match=f"{words}.*assume_independent=True"):
+        audited(make(np.random.default_rng(seed))).refuse()
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -43,7 +40,7 @@ def test_independent_rows_pass(name, seed):
     assert audited(INDEPENDENT[name](np.random.default_rng(seed))) == NOTHING
 
 
-@pytest.mark.parametrize("name", ["digits", "wine", "breast_cancer"])
+@pytest.mark.parametrize("name", ["digits", "iris", "wine", "breast_cancer"])
 def test_real_data_passes_as_it_comes_and_sorted(name):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     for rows in (slice(None), y.argsort(kind="stable"), x[:, 2].argsort()):
@@ -56,8 +53,7 @@ def test_mnist_passes(mnist_folder):
 
 def test_the_copies_are_counted():
     frame = DEPENDENT["a join"][0](np.random.default_rng(0))
-    with pytest.warns(wg.RepeatsWarning):
-        assert audited(frame).copied_rows == frame.duplicated().sum()
+    assert audited(frame).copied_rows == frame.duplicated().sum()
 
 
 @pytest.mark.parametrize("name", ["a series", "sorted, then numbered"])
@@ -65,20 +61,17 @@ def test_a_part_of_a_large_table_with_empty_cells_shows_it(name, monkeypatch):
     monkeypatch.setattr(cells, "_MOST_CELLS", 6000)
     frame = DEPENDENT[name][0](np.random.default_rng(0))
     frame.iloc[::7, 0], frame["blank"] = np.nan, np.nan
-    with warnings.catch_warnings(action="error"), pytest.warns(DependenceWarning):
-        audited(frame)
+    assert audited(frame).signs
 
 
 def test_the_caution_is_kept_and_checked_with_no_detector(tmp_path):
     frame, model = series(np.random.default_rng(0)), nn.Linear(6, 2)
     x, y = torch.tensor(frame.iloc[:, :6].to_numpy()), torch.tensor(frame["y"].to_numpy())
-    with pytest.warns(DependenceWarning) as caught:
-        wg.certify_held_out(model, x, y).save(tmp_path / "cert")
-    assert caught[0].filename == __file__
+    wg.certify_held_out(model, x, y, assume_independent=True).save(tmp_path / "cert")
     cert = wg.Certificate.load(tmp_path / "cert")
     assert re.search("time series.*not independent", " ".join(str(cert).split()))
-    with mock.patch.multiple(audit_package, audit=None, refuse_overlap=None, holds_some=None):
+    with mock.patch.multiple(audit_package, **dict.fromkeys(audit_package.__all__)):
         assert wg.verify(cert, model, x, y)
-    for edit in ({"dependence": ()}, {"copied_rows": 5}):
-        with pytest.raises(wg.VerificationError, match="cautions about dependent rows"):
+    for edit in ({"dependence": ()}, {"copied_rows": 5}, {"assume_independent": False}):
+        with pytest.raises(wg.VerificationError, match="cautions or the declaration"):
             wg.verify(replace(cert, **edit), model, x, y)

@@ -7,7 +7,7 @@ and `verify` never guesses again, so a detector may change between releases.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from widegauss.audit import clusters, copies, order
+from widegauss.audit import clusters, copies, interpolation, order
 from widegauss.audit.cells import Cells, Sign
 from widegauss.audit.overlap import holds_some, part_of_training, refuse_overlap
 from widegauss.data.examples import Examples
@@ -44,6 +44,7 @@ def audit(examples: Examples, column_names: Sequence[str] | None = None) -> Find
         if not copied:  # or the copies would show again as each of these
             signs.append(
                 copies.numbered_copies(cells)
+                or interpolation.interpolated_rows(cells)
                 or clusters.grouping_column(cells)
                 or order.similar_neighbours(cells)
                 or clusters.tight_clusters(cells)

@@ -91,13 +91,16 @@ def part_of_training(
     given, trained = counted.examples.row_keys[:, ROUNDED], trained[:, ROUNDED]
     missing = int((~torch.isin(trained, torch.cat([given, seen[:, ROUNDED]]))).sum())
     among = torch.isin(given, trained)
-    if not missing or not ((among.all() and not fresh) or holds_some(given, trained)):
+    if not missing or not among.any():
         return None
+    if not (evident := holds_some(given, trained)) and (fresh or not among.all()):
+        return None
+    cure = "certify all the rows that `fit` was given, or new ones"
     return Sign(
         f"{int(among.sum()):,} of the rows are ones that the network was trained on, but "
         f"{missing:,} other such rows are left out, so the network may have picked these, as it "
         "does its confident rows.",
-        "certify all the rows that `fit` was given, or new ones",
+        cure if evident else f"{cure}; if these are new, and recur by chance, pass fresh=True",
     )
 
 
