@@ -155,7 +155,7 @@ def test_nullable_labels_keep_their_kind(dtype, kind):
 def test_other_settings_on_one_hold_out_are_warned_of_but_a_refit_is_not():
     rows, model = inputs_and_labels(200, seed=77), CertifiedClassifier(**QUICK, rule="single")
     model.fit(*rows).fit(*rows).set_params(width=16, prior_choices=2).fit(*rows)
-    with pytest.warns(wg.RedrawWarning, match="3 models"):
+    with pytest.warns(wg.RedrawWarning, match="does not pay for 1 of them"):
         model.set_params(width=8).fit(*rows)
 
 

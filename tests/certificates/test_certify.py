@@ -47,7 +47,7 @@ def test_the_theorems_constant_covers_small_samples(m):
 @pytest.mark.parametrize(("width", "activation"), [(2, "relu"), (5, "sign"), (40, "gelu")])
 def test_agrees_with_a_sampler_that_draws_every_weight(width, activation, device):
     net, x, y = trained(width, activation=activation, bias=True, learn_std=True, device=device)
-    x, y = x[:20], y[:20]
+    x, y = blobs(20, seed=1)
     slow = (every_weight_outputs(net, x, 4000).argmax(2) != y).double().mean(1)
     cert = wg.certify(net, x, y, passes=4000, seed=0)
     assert abs(cert.empirical_risk - slow.mean()) < 4.5 * math.sqrt(

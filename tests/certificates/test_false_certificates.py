@@ -1,7 +1,6 @@
 """Each way to a false certificate is refused or accounted for. test_priors.py has the priors'."""
 
 import math
-import warnings
 from functools import partial
 
 import pytest
@@ -35,7 +34,8 @@ def test_examples_are_counted_whatever_holds_them(task):
     ]
     assert all(quick(net, *source) == quick(net, x, y) for source in sources)
     part = data.DataLoader(pairs, 32, sampler=data.SubsetRandomSampler(range(70)))
-    assert quick(net, part) == quick(net, x[:70], y[:70])
+    untrained = wg.WideNet(6, 8, 3)
+    assert quick(untrained, part) == quick(untrained, x[:70], y[:70])
 
 
 class Augmented(data.Dataset):
@@ -131,21 +131,6 @@ def test_a_body_that_mixes_examples_is_refused():
     body = nn.BatchNorm1d(6, track_running_stats=False)
     with pytest.raises(ValueError, match="rest of its batch"):
         quick(wg.nn.DeepNet(body, wg.nn.GaussianHead(6, 8, 3), seen=None), *blobs())
-
-
-def test_redrawing_warns_unless_it_is_paid_for():
-    net, x, y = trained(seed=41)
-    torch.manual_seed(0)
-    first = wg.certify(net, x, y, passes=4)
-    torch.manual_seed(0)
-    with pytest.warns(wg.RedrawWarning, match="number 2"):
-        assert wg.certify(net, x, y, passes=4).seed != first.seed
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        paid = wg.certify(net, x, y, passes=4, attempts=3)
-    assert paid.empirical_upper == pytest.approx(
-        wg.kl_inverse(paid.empirical_risk, math.log(3 / 0.01) / 1200), abs=1e-7
-    )
 
 
 def test_autocast_and_reduced_precision_are_switched_off_and_put_back(request):

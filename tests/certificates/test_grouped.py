@@ -108,15 +108,14 @@ def test_the_estimator_holds_whole_groups_out_and_its_bound_is_true(fitted):
 def test_rows_that_were_held_out_one_by_one_are_not_new_groups():
     net = wg.WideNet(6, 8, 2).double()
     wg.learn_prior(net, X, Y, epochs=0, progress=False)
-    with pytest.warns(UserWarning, match="groups="):
-        single = wg.certify_single(net, X, Y).net
+    single = wg.certify_single(net, X, Y, assume_independent=True).net
     rest = random_split(len(X), 0.5, 0)[1].numpy()
     with pytest.raises(ValueError, match="held out one by one"):
         wg.certify_held_out(single, X.iloc[rest], Y.iloc[rest], groups=GROUPS.iloc[rest])
 
 
-def test_groups_that_still_depend_on_each_other_are_warned_of(plain):
-    with pytest.warns(UserWarning, match="small clusters"):
+def test_groups_that_still_depend_on_each_other_are_refused(plain):
+    with pytest.raises(ValueError, match="small clusters"):
         wg.certify_held_out(plain[0], X, Y, groups=torch.arange(len(X)))
 
 

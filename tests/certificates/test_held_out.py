@@ -10,16 +10,12 @@ from tasks import blobs, trained
 from torch import nn
 
 import widegauss as wg
-from widegauss.certificates import redrawing
 
-pytestmark = pytest.mark.filterwarnings("ignore::widegauss.TrainingWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::widegauss.TrainingWarning", "ignore::widegauss.RedrawWarning"
+)
 X, Y = blobs()
 NEW = blobs(seed=1)
-
-
-@pytest.fixture(autouse=True)
-def nothing_tried_yet():
-    redrawing._tried.clear()
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +50,8 @@ def test_a_network_that_changed_since_its_certificate_needs_the_users_word(held,
         with pytest.raises(ValueError, match="at hand"):
             wg.certify_held_out(single, *rows)
     assert wg.certify_held_out(single, x, y, fresh=True).evidence == "declared"
-    with pytest.warns(wg.DeclaredRowsWarning):
-        assert wg.certify_held_out(single, *NEW).evidence == "declared"
+    with pytest.raises(ValueError, match="fresh=True"):
+        wg.certify_held_out(single, *NEW)
 
 
 def test_the_choice_is_paid_for_on_the_rows_that_made_it(held):
@@ -84,23 +80,3 @@ def test_a_plain_module_is_declared_and_every_declaration_is_printed():
     for each in (cert, wg.certify(wg.WideNet(6, 4, 3), X, Y, passes=1, seed=0, prior_choices=4)):
         text = " ".join(str(each).split())
         assert all(sentence in text for sentence in each.declarations())
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_more_models_on_one_hold_out_than_are_paid_for():
-    models = [nn.Linear(6, 3) for _ in range(3)]
-    for model in (models[0], models[0]):
-        wg.certify_held_out(model, X, Y)
-    wg.certify_held_out(models[1], *NEW)
-    wg.certify_held_out(models[1], X, Y, prior_choices=2)
-    with pytest.warns(wg.RedrawWarning, match="3 models.*prior_choices=K"):
-        wg.certify_held_out(models[2], X.flip(0).double(), Y.flip(0), prior_choices=2)
-
-
-def test_learned_priors_on_one_hold_out_count_too():
-    def certify():
-        return wg.certify_single(wg.stochastic(nn.Linear(6, 3), seen=(X, Y)), *NEW, fresh=True)
-
-    certify()
-    with pytest.warns(wg.RedrawWarning, match="2 models"):
-        certify()

@@ -6,6 +6,7 @@ from torch import nn
 import widegauss as wg
 from widegauss.data.examples import as_examples
 
+pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
 QUICK = {"epochs": 3, "lr": 0.05, "batch_size": 50, "progress": False}
 
 
@@ -13,8 +14,8 @@ def rows(examples):
     return examples.fetch(torch.arange(len(examples)))
 
 
-def quick(net, *examples):
-    return wg.certify(net, *examples, passes=4, seed=0)
+def quick(net, *examples, **options):
+    return wg.certify(net, *examples, passes=4, seed=0, **options)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +72,7 @@ def test_any_other_overlap_is_refused(learned):
     ):
         with pytest.raises(ValueError, match="overlap"):
             quick(net, *examples)
-    assert quick(net, *fresh).examples == 50
+    assert quick(net, *fresh, fresh=True).examples == 50
 
 
 def test_independent_duplicates_still_count():
@@ -120,10 +121,10 @@ def test_altered_copies_of_the_seen_rows_are_refused(learned, alter, tmp_path):
     net, x, y, held_out = learned
     wg.save(net, tmp_path / "model")
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    with pytest.raises(ValueError, match="rounded or rescaled copies"):
+    with pytest.raises(ValueError, match=r"nothing shows.*fresh=True"):
         quick(wg.load(tmp_path / "model"), alter(x)[order], y[order])
     rest, labels = rows(held_out)
-    assert quick(net, alter(rest), labels).examples == len(rest)
+    assert quick(net, alter(rest), labels, fresh=True).examples == len(rest)
 
 
 @pytest.mark.parametrize("features", [1, 2, 3, 50])

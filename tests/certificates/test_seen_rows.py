@@ -13,7 +13,9 @@ import widegauss as wg
 from widegauss.data.examples import as_examples
 from widegauss.features import Affine, Deskew, FeatureMap, LowFrequencies, Normalize
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::widegauss.TrainingWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore::widegauss.TrainingWarning", "ignore::widegauss.RedrawWarning"
+)
 X, Y = blobs(600)
 SEEN, REST = (X[:300], Y[:300]), (X[300:], Y[300:])
 
@@ -53,17 +55,18 @@ def together(*parts):
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
-def test_each_kind_of_evidence_is_recorded_and_only_the_users_word_warns(tmp_path):
+def test_each_kind_of_evidence_is_recorded_and_only_the_users_word_needs_fresh(tmp_path):
     assert quick(saw(None), X, Y).evidence == "nothing_seen"
     assert quick(saw(SEEN), X, Y).evidence == "seen_rows_removed"
     assert quick(saw(SEEN, held_out=REST), *REST).evidence == "held_out_part"
     assert "user's word" not in str(quick(saw(SEEN), X, Y))
-    with pytest.warns(wg.DeclaredRowsWarning, match="fresh=True"):
-        warned = quick(net := saw(SEEN), *REST)
-    assert warned == quick(net, *REST, fresh=True) and wg.verify(warned, net, *REST)
-    warned.save(tmp_path / "cert")
+    with pytest.raises(ValueError, match="fresh=True"):
+        quick(net := saw(SEEN), *REST)
+    declared = quick(net, *REST, fresh=True)
+    assert wg.verify(declared, net, *REST)
+    declared.save(tmp_path / "cert")
     assert json.loads((tmp_path / "cert").read_text())["evidence"] == "declared"
-    assert "user's word" in " ".join(str(warned).split())
+    assert "user's word" in " ".join(str(declared).split())
 
 
 def test_the_users_word_cannot_be_struck_from_a_certificate():
@@ -104,8 +107,6 @@ def test_fresh_never_admits_a_part_of_the_seen_rows(given):
 def test_a_held_out_part_that_holds_the_seen_rows_is_no_evidence():
     with pytest.raises(ValueError, match="hold those very rows"):
         quick(saw(SEEN, held_out=(X, Y)), X, Y)
-    with pytest.raises(ValueError, match="rescaled copies"):
-        quick(saw(SEEN, held_out=(X * 3, Y)), X * 3, Y)
 
 
 @pytest.mark.parametrize("make", [discrete, recurring])
@@ -134,8 +135,7 @@ def test_rows_that_differ_only_in_float64_are_distinct(tmp_path):
     wg.save(net, tmp_path / "net")
     net = wg.load(tmp_path / "net")
     assert torch.equal(net.prior.count(as_examples(x, Y)).examples.spread(300)[0], held_out[0])
-    with pytest.warns(wg.DeclaredRowsWarning):
-        assert quick(net, x + 0.001, Y).examples == 600
+    assert quick(net, x + 0.001, Y, fresh=True).examples == 600
 
 
 def test_rows_are_still_found_after_rounding_to_float32():
@@ -168,11 +168,12 @@ def test_a_split_of_rows_stored_by_class_is_refused(taken):
     ],
     ids=["twice", "one class", "bootstrap", "discrete"],
 )
-def test_oversampled_rows_warn_and_mark_the_certificate(copies):
+def test_oversampled_rows_are_refused_or_mark_the_certificate(copies):
     x, y = copies()
     for net in (wg.WideNet(6, 4, 3), learned(x, y)[0]):
-        with pytest.warns(wg.RepeatsWarning, match="repeat"):
-            assert "as if copied" in " ".join(str(quick(net, x, y)).split())
+        with pytest.raises(ValueError, match="rows repeat others"):
+            quick(net, x, y)
+        assert "as if copied" in quick(net, x, y, assume_independent=True).cautions()[-1]
 
 
 def body(seed):

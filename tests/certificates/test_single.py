@@ -179,10 +179,7 @@ def test_a_changed_class_bound_fails(drawn):
 
 def test_it_keeps_the_guards_of_certify(drawn):
     net = copy.deepcopy(drawn[0])
-    wg.certify_single(net, X[:99], Y[:99], candidates=1)
-    with pytest.warns(wg.RedrawWarning):
-        wg.certify_single(net, X[:99], Y[:99], candidates=1)
-    with pytest.warns(wg.RepeatsWarning):
+    with pytest.raises(ValueError, match="rows repeat others"):
         wg.certify_single(net, X.repeat(2, 1), Y.repeat(2), candidates=1)
     with pytest.raises(ValueError, match="saw every one"):
         wg.certify_single(wg.stochastic(small_cnn(), seen=(X, Y)), X, Y)
@@ -202,7 +199,6 @@ def test_a_single_network_refuses_every_row_that_it_learned_from(drawn, held, tm
     for model, rows in [
         (drawn[1].net, (X, Y)),
         (drawn[1].net, (X[:40], Y[:40])),
-        (drawn[1].net, (X * 1.01, Y)),
         (wrapped, (X, Y)),
         (wg.load(tmp_path / "net"), (X, Y)),
         (elsewhere, other),
@@ -210,8 +206,9 @@ def test_a_single_network_refuses_every_row_that_it_learned_from(drawn, held, tm
     ]:
         with pytest.raises(ValueError, match="never learned from"):
             wg.certify_held_out(model, *rows, fresh=True)
-    with pytest.warns(wg.DeclaredRowsWarning):
-        cert = wg.certify_held_out(drawn[1].net, *other)
+    with pytest.raises(ValueError, match="fresh=True"):
+        wg.certify_held_out(drawn[1].net, X * 1.01, Y)
+    cert = wg.certify_held_out(drawn[1].net, *other, fresh=True)
     assert cert.prior_choices == 1 and wg.verify(cert, drawn[1].net, *other)
     again = wg.certify_held_out(held[1].net, held[2], by_class=True)
     assert again.bound == held[1].certificate.bound

@@ -14,11 +14,8 @@ from release2_programs import RELEASE, certificates, orders, plain_module, sums_
 from signatures import broken
 
 import widegauss as wg
-from widegauss._compat import old_files
 from widegauss.apps.cli import runs
-from widegauss.apps.tables.schema import Schema
 from widegauss.data.examples import Examples
-from widegauss.nn import description
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the column '(colour|day)'")
 EXPECTED, RESULTS, NAMES, PATHS = (
@@ -29,8 +26,10 @@ EXPECTED, RESULTS, NAMES, PATHS = (
 INTERNAL = {
     "certificates.fixed": "counted_fields",
     "certificates.kinds.monte_carlo": "measure",
+    "certificates.redrawing": "count_attempt",
     "cli.runs.stages": "train_posterior certify_task",
     "data.cells": "decimal_mark",
+    "data.likeness": "SKETCH_SIZE sample_sketches holds_copies",
     "nn.conversion.tail": "Step",
     "nn.formats.format1": "build fill",
     "nn.formats.format2": "build",
@@ -44,6 +43,7 @@ INTERNAL = {
     "reference.losses": "cross_entropy",
     "reference.windows": "pool",
 }
+NOW_REFUSALS = ("DeclaredRowsWarning", "RepeatsWarning")
 
 
 def test_a_checkpoint_resumes(tmp_path):
@@ -73,15 +73,6 @@ def test_a_table_run_verifies_predicts_as_it_did_and_exports(tmp_path):
     assert runs.export_run(RELEASE / "orders", tmp_path / "model.pt2")
 
 
-def test_a_checkpoint_knows_a_tables_network_by_its_released_hash():
-    net = wg.load(RELEASE / "orders")
-    released = description.weights_hash(net)
-    grown = replace(Schema.from_spec(net.scaler.schema), decimal="comma", version=3)
-    net.scaler.schema = grown.spec()
-    assert released in old_files.hashes_with_format2_schema(net)
-    assert description.weights_hash(net) != released and net.scaler.schema == grown.spec()
-
-
 def test_the_certificate_of_a_plain_module_verifies_and_again_after_saving(tmp_path):
     cert = wg.Certificate.load(RELEASE / "plain-module.json")
     cert.save(tmp_path / "again")
@@ -90,7 +81,8 @@ def test_the_certificate_of_a_plain_module_verifies_and_again_after_saving(tmp_p
 
 
 def test_every_public_name_takes_its_released_arguments():
-    names = {k: v for k, v in NAMES.items() if not k.endswith("SingleNet.read_certificate")}
+    gone = ("SingleNet.read_certificate", *NOW_REFUSALS)
+    names = {k: v for k, v in NAMES.items() if not k.endswith(gone)}
     assert broken(names) == []
 
 
@@ -100,6 +92,7 @@ def test_every_module_imports_with_its_released_names():
         for path, names in PATHS.items()
         for name in names.split()
         if not hasattr(importlib.import_module(path), name)
+        and name not in NOW_REFUSALS
         and name not in INTERNAL.get(path.removeprefix("widegauss."), "").split()
     ]
     assert missing == []

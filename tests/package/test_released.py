@@ -61,7 +61,9 @@ def test_the_frozen_serialiser_gives_the_released_file(name):
     tensors, header = files.read_tensors(RELEASE / f"{name}.safetensors", "model", 1)
     net = load(name)
     net.head.output.weight.register_buffer("a_later_field", torch.ones(1))
-    torch.testing.assert_close(format1.tensors(net), tensors, rtol=0, atol=0)
+    record = tensors["provenance._extra_state"]
+    sketches = record[3 + 2 * record[:2].sum() :][: 16 * record[2]].reshape(-1, 16)
+    torch.testing.assert_close(format1.tensors(net, sketches), tensors, rtol=0, atol=0)
     assert json.loads(json.dumps(format1.describe(net))) == header
 
 
