@@ -34,6 +34,8 @@ TARGETS = {
     "vehicle": "Class",
     "caravan": "CARAVAN",
 }
+# Its rows are overlapping windows, so its figures compare the models but certify none.
+DEPENDENT = {"satellite"}
 
 
 def logistic_regression() -> Pipeline:
@@ -48,11 +50,12 @@ def clopper_pearson(errors: int, rows: int, confidence: float) -> float:
     return float(beta.ppf(confidence, errors + 1, rows - errors)) if errors < rows else 1.0
 
 
-def one_split(X: pd.DataFrame, y: pd.Series, split: int) -> dict[str, float]:
+def one_split(X: pd.DataFrame, y: pd.Series, split: int, dependent: bool) -> dict[str, float]:
+    settings = {"random_state": split, "assume_independent": dependent}
     started = time.process_time()
-    single = CertifiedClassifier(rule="single", random_state=split).fit(X, y)
+    single = CertifiedClassifier(rule="single", **settings).fit(X, y)
     results = {"seconds": time.process_time() - started, "single": single.certificate_.bound}
-    results["stochastic"] = CertifiedClassifier(random_state=split).fit(X, y).certificate_.bound
+    results["stochastic"] = CertifiedClassifier(**settings).fit(X, y).certificate_.bound
 
     seen, counted = (rows.numpy() for rows in random_split(len(y), 0.5, single.seed_))
     X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number").columns, "category"))
@@ -83,7 +86,7 @@ def main() -> None:
             parser.error(f"{options.folder} has no {name}.csv")
         X = pd.read_csv(paths[0])
         y = X.pop(target)
-        splits = [one_split(X, y, split) for split in range(options.splits)]
+        splits = [one_split(X, y, split, name in DEPENDENT) for split in range(options.splits)]
         means = {key: statistics.geometric_mean(row[key] for row in splits) for key in splits[0]}
         tables[name] = {"rows": len(y), **means, "splits": splits}
         print(name, *(f"{key} {value:.4f}" for key, value in means.items()), sep="  ", flush=True)
