@@ -116,7 +116,9 @@ def table_run(device):
     recipe.learned_prior["epochs"] = 1
     run = runs.train_run(recipe, data="loans.csv", device=str(device), progress=False)
     runs.verify_run(run.folder, data="loans.csv", device=str(device), progress=False)
-    return runs.predict_run(run.folder, "loans.csv", out="labels.csv", device=device)
+    return runs.predict_run(
+        run.folder, "loans.csv", out="labels.csv", device=device, overwrite=True
+    )
 
 
 def estimator(device):
