@@ -25,7 +25,6 @@ class Stream(IntEnum):
     HIDDEN = 2
     OUTPUT = 3
     SPLIT = 4
-    SKETCH = 5
     LAYERS = 16  # and up: one for each sampled tensor of a deep network
 
 
