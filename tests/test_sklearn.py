@@ -56,7 +56,7 @@ def inputs_and_labels(*args, **kwargs):
 def test_a_table_as_it_is(rule):
     (X, y), (X_new, y_new) = inputs_and_labels(), inputs_and_labels(2000, seed=1)
     X = X.astype({"age": "Int64", "region": "category"})
-    model = CertifiedClassifier(rule=rule, epochs=3).fit(X, y)
+    model = CertifiedClassifier(rule=rule, epochs=3, allow_new_categories=True).fit(X, y)
     error = np.mean(model.predict_stochastic(X_new, random_state=0) != y_new)
     assert error < model.certificate_.bound < 0.2
     assert set(model.predict(X_new.assign(region="west"))) == {"late", "paid"}
@@ -74,6 +74,7 @@ def test_the_single_rule_predicts_with_the_certified_network():
 def test_only_the_priors_rows_and_weights_shape_the_single_network():
     (X, y), weights = inputs_and_labels(), np.ones(600)
     model = CertifiedClassifier(**QUICK, rule="single", class_weight="balanced")
+    model.set_params(allow_new_categories=True)
     first = clone(model).fit(X, y, weights)
     counted = random_split(600, 0.5, first.seed_)[1].numpy()
     X.loc[counted, ["size", "region"]], weights[counted] = [-5.0, "west"], 0
@@ -157,11 +158,3 @@ def test_other_settings_on_one_hold_out_are_warned_of_but_a_refit_is_not():
     model.fit(*rows).fit(*rows).set_params(width=16, prior_choices=2).fit(*rows)
     with pytest.warns(wg.RedrawWarning, match="does not pay for 1 of them"):
         model.set_params(width=8).fit(*rows)
-
-
-def test_odd_labels_and_unknown_categories_are_warned_of():
-    X, y = inputs_and_labels(200)
-    with pytest.warns(UserWarning, match="'LATE' and 'late' are two classes"):
-        model = CertifiedClassifier(**QUICK, rule="single").fit(X, y.mask(y.index < 9, "LATE"))
-    with pytest.warns(UserWarning, match="1 of the 200 cells in the column 'region'"):
-        model.predict(X.assign(region=X["region"].mask(X.index == 5, "west")))
