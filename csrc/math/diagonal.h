@@ -268,22 +268,34 @@ class DiagonalExample {
 
   // A variance that is zero, or that was raised, has the slope 0.
   WG_INLINE void write_slopes(double scale, T* grad_M, T* grad_D) const {
-    V grad_own_mean = V(0), grad_own_sigma = V(0);
+    const auto inverse = [&](Index k) {
+      const V sigma = at_least(own_sigma(k), V(least_sigma_));
+      return select(sigma > V(0), V(1) / sigma, V(0));
+    };
+    // The slopes by the variances' logs come first, since those never overflow.
+    V grad_own_mean = V(0), grad_own_log = V(0), steepest = V(0);
     team_.each([&](Index k) {
-      const V own = own_sigma(k), sigma = at_least(own, V(least_sigma_));
-      const V inverse = select(sigma > V(0), V(1) / sigma, V(0));
       const V grad_a = V(scale) * team_.load(mean_hazard_ + k);
       const V grad_b = V(scale) * team_.load(mean_hazard_t_ + k);
-      const V grad_variance = V(-0.5) * (grad_a * a(k) + grad_b * b(k)) * inverse * inverse;
-      team_.write(grad_M, k, -grad_a * inverse);
-      team_.write(grad_D, k, select(own > V(least_sigma_), grad_variance, V(0)));
-      grad_own_mean = grad_own_mean + grad_a * inverse;
-      grad_own_sigma = grad_own_sigma + (grad_b + V(origin_) * grad_a) * inverse;
+      const V grad_log =
+          select(own_sigma(k) > V(least_sigma_), V(-0.5) * (grad_a * a(k) + grad_b * b(k)), V(0));
+      team_.store(hazard_ + k, grad_log);
+      team_.write(grad_M, k, -grad_a * inverse(k));
+      grad_own_mean = grad_own_mean + grad_a * inverse(k);
+      grad_own_log = grad_own_log + V(0.5) * (grad_b + V(origin_) * grad_a) * b(k);
+      steepest = at_least(steepest, sqrt(abs(grad_log)) * inverse(k));
     });
-    const double mean_total = team_.sum(grad_own_mean), sigma_total = team_.sum(grad_own_sigma);
+    const double mean_total = team_.sum(grad_own_mean), log_total = team_.sum(grad_own_log);
+    const double own_inverse = sigma_y_ > 0 ? 1 / double(sigma_y_) : 0;
+    const double root = at_least(team_.highest(steepest), sqrt(abs(log_total)) * own_inverse);
+    const double shrink = at_most(1.0, sqrt(kLargestSlope<T>) / root);
+    team_.each([&](Index k) {
+      const V factor = V(shrink) * inverse(k);
+      team_.write(grad_D, k, team_.load(hazard_ + k) * factor * factor);
+    });
     if (!team_.owns(y_)) return;
     grad_M[y_] = T(mean_total);
-    grad_D[y_] = sigma_y_ > 0 ? T(0.5 * sigma_total / sigma_y_) : T(0);
+    grad_D[y_] = T(log_total * (shrink * own_inverse) * (shrink * own_inverse));
   }
 
   WG_INLINE void fill_slopes(T value, T* grad_M, T* grad_D) const {

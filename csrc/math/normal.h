@@ -12,6 +12,10 @@ inline constexpr double kLogSqrt2Pi = 0.9189385332046728;
 inline constexpr double kLog2 = 0.6931471805599453;
 // This many deviations out, d and the tail of N are zero even in float64.
 inline constexpr double kFarTail = 40;
+// On a wrong row, log P's slope by the covariance grows as its inverse square. A row of slopes that
+// would pass this is shortened, which leaves room for the sums of the layers below.
+template <class T>
+inline constexpr double kLargestSlope = is_single<T> ? 0x1p120 : 0x1p1016;
 
 template <class V>
 WG_INLINE V normal_density(V t) {

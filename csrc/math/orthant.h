@@ -33,12 +33,40 @@ WG_INLINE void each_lower(const Team& team, Index side, F f) {
 // A gradient's sum times `Tally::gradient_scale`. Where that is 0, the sum may have overflowed.
 WG_INLINE double scaled_sum(double sum, double scale) { return scale == 0 ? 0 : sum * scale; }
 
+// Below this variance, an example is walked at a larger scale, where no gradient overflows.
+inline constexpr double kTinyVariance = 1e-12;
+
 // The caller owns the arrays: `count` = classes - 1 entries each, lower(count, 0) in `factor`.
 struct Margins {
   Index count;
   Index* rival;  // the class k of each margin
   double* mean;
-  double* factor;  // a zero on the diagonal marks a margin that the earlier ones determine
+  double* factor;   // a zero on the diagonal marks a margin that the earlier ones determine
+  double gain = 1;  // `mean` and `factor` are those of the outputs times this
+
+  // Brings the least variance up to 1, if it is tiny, but none above 2^100.
+  template <class T>
+  WG_INLINE void choose_gain(const T* Q) {
+    T least = 1, most = 0;
+    for (Index k = 0; k <= count; ++k) {
+      const T variance = Q[k * (count + 2)];
+      least = variance > 0 ? at_most(least, variance) : least, most = at_least(most, variance);
+    }
+    const double unit = at_least(at_least(double(least), 0x1p-100 * most), 0x1p-1022);
+    gain = unit < kTinyVariance ? 1 / sqrt(unit) : 1;
+  }
+
+  // Turns the gradient by the scaled covariance into that by Q.
+  template <class T, class Team>
+  WG_INLINE void undo_gain(T* grad_Q, const Team& team) const {
+    const Index size = square(count + 1);
+    team.wait();
+    T largest = 0;
+    for (Index i = 0; i < size; ++i) largest = at_least(largest, abs(grad_Q[i]));
+    const double scale = at_most(square(gain), kLargestSlope<T> / largest);
+    team.wait();
+    for (Index i = team.lane; i < size; i += Team::kLanes) grad_Q[i] = T(scale * grad_Q[i]);
+  }
 
   // False if the label is out of range, an entry is not finite, or a variance is negative.
   template <class T, class Team = OneLane>
@@ -68,10 +96,11 @@ struct Margins {
       rival[place] = i + (i >= y);
     }
     team.wait();
+    choose_gain(Q);
     for (Index i = team.lane; i < count; i += Team::kLanes)
-      mean[i] = double(M[y]) - double(M[rival[i]]);
+      mean[i] = gain * (double(M[y]) - double(M[rival[i]]));
     each_lower(team, count, [&](Index i, Index k) {
-      factor[lower(i, k)] = covariance(rival[i], rival[k]);
+      factor[lower(i, k)] = square(gain) * covariance(rival[i], rival[k]);
       valid = valid && abs(factor[lower(i, k)]) < INFINITY;
     });
     team.wait();
@@ -147,11 +176,12 @@ struct Margins {
         row += share;
       }
       grad_Q[rival[i] * q + y] = grad_Q[y * q + rival[i]] = T(-row);
-      grad_M[rival[i]] = T(-grad_mean[i]);
+      grad_M[rival[i]] = T(-gain * grad_mean[i]);
       total += row, mean_total += grad_mean[i];
     }
     total = team.sum(total), mean_total = team.sum(mean_total);
-    if (team.lane == 0) grad_Q[y * q + y] = T(total), grad_M[y] = T(mean_total);
+    if (team.lane == 0) grad_Q[y * q + y] = T(total), grad_M[y] = T(gain * mean_total);
+    if (gain > 1) undo_gain(grad_Q, team);
   }
 };
 

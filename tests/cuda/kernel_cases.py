@@ -223,6 +223,22 @@ def diagonal_error_probability_with_quiet_rivals(compare, draw, rows, classes, l
     return diagonal_error_probability(compare, draw, rows, classes, 16, lead, own_variance=100)
 
 
+@case((2, True), (5, True), (5, False))
+def log_correct_with_tiny_noise(compare, draw, classes, full):
+    """In float32 the slopes by Q are shortened, and so are the twin's."""
+    M, _, target = draw.classification(3, classes)
+    M[torch.arange(3), target] -= 8
+    D = torch.full_like(M, 2.0**-80)
+    pair = [t.requires_grad_() for t in (M, torch.diag_embed(D) if full else D)]
+    seed, steps = torch.tensor(5), steps_on(M.device, 32, classes - 2)
+    exact = reference.log_correct_probability(*pair, target, seed=seed)
+    name, lattice = (
+        ("error_probability", (seed, steps)) if full else ("diagonal_error_probability", ())
+    )
+    found = compare._call(name, *(t.detach() for t in pair), target, *lattice, 32, True, True)
+    return relative_error(found, [exact, *torch.autograd.grad(exact.sum(), pair)])
+
+
 @case((1,), (300,))
 def kl_inverse(compare, draw, size):
     risk, budget = draw.normal(size).sigmoid(), draw.normal(size).exp() / 10

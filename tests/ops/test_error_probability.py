@@ -277,7 +277,7 @@ def test_the_log_has_its_gradient_under_a_tiny_covariance(ops, device):
 
 @both
 @pytest.mark.parametrize(("classes", "full"), [(2, True), (4, True), (4, False), (5, True)])
-@pytest.mark.parametrize("variance", [1e-16, 1e-22, 1e-28])
+@pytest.mark.parametrize("variance", [1e-11, 1e-16, 1e-22, 1e-28])
 def test_the_gradient_by_a_tiny_covariance_is_right_or_shortened(
     ops, classes, full, variance, device, monkeypatch
 ):

@@ -3,6 +3,7 @@
 Each has one op for a full covariance Q, and one for the variances D of independent outputs.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,15 +15,19 @@ from widegauss.ops._backward import SlopeFunction, SlopeOps
 from widegauss.ops._library import Gradients
 from widegauss.ops.arguments import Seed
 from widegauss.ops.factored import LIBRARY_CLASSES, walk_with_library_factors
-from widegauss.ops.tiny_noise import with_ordinary_noise
 from widegauss.reference import diagonal, orthant
 from widegauss.reference.lattice import steps_on
+from widegauss.reference.tiny_noise import with_ordinary_noise
 
 DEFAULT_POINTS = 32  # with ten classes, a smaller error than that of 10,000 random draws
 
 
 def _fake(M: Tensor, *_: Any) -> Tensor:
     return M.new_empty(M.shape[0])
+
+
+def _is_for_a_library(M: Tensor) -> bool:
+    return M.shape[-1] >= LIBRARY_CLASSES.get(M.device.type, math.inf)
 
 
 def _full_ops(name: str, log_correct: bool) -> SlopeOps:
@@ -32,7 +37,7 @@ def _full_ops(name: str, log_correct: bool) -> SlopeOps:
         classes = M.shape[-1]
         steps = steps_on(M.device, points, max(classes - 2, 0))
         args = (M, Q, target, seed, steps, points, log_correct, slopes)
-        if classes >= LIBRARY_CLASSES[M.device.type]:
+        if _is_for_a_library(M):
             return walk_with_library_factors(kernels, *args)
         return kernels.error_probability.default(*args)
 
@@ -121,8 +126,8 @@ def _probability(
     log_correct: bool,
 ) -> Tensor:
     M, Q, labels = arguments.classification(M, Q, target, points)
-    if log_correct:
-        M, Q = with_ordinary_noise(M, Q)
+    if log_correct and use_kernels and Q.dim() == 3 and _is_for_a_library(M):
+        M, Q = with_ordinary_noise(M, Q)  # the kernel, which does so itself, never sees this Q
     if Q.dim() == 2 and M.shape[1] > 2:
         if use_kernels:
             flat = (_diagonal_log_correct if log_correct else _diagonal_error)(M, Q, labels, points)

@@ -12,6 +12,7 @@ from torch.special import erfcx, log_ndtr
 
 from widegauss._utils.precision import float64_device, to_float64
 from widegauss._utils.transforms import values_can_be_read
+from widegauss.reference.tiny_noise import with_ordinary_noise
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
@@ -177,6 +178,8 @@ def diagonal_error_probability(
     M: Tensor, D: Tensor, target: Tensor, points: int, log_correct: bool
 ) -> Tensor:
     """P(error) for each row, or log P(correct), in the dtype of M."""
+    if log_correct:
+        M, D = with_ordinary_noise(M, D)
     labels = target.to(float64_device(M.device))
     log_p = diagonal_log_correct(to_float64(M), to_float64(D), labels, points)
     return (log_p if log_correct else 0 - log_p.expm1()).to(M.dtype).to(M.device)

@@ -9,6 +9,7 @@ from widegauss._utils.precision import float64_device
 from widegauss.reference.diagonal import label_and_rivals, log_cdf, log_sum_exp
 from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
+from widegauss.reference.tiny_noise import with_ordinary_noise
 
 
 def class_order(M: Tensor, Q: Tensor, target: Tensor) -> Tensor:
@@ -112,6 +113,8 @@ def error_probability(
     M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int, log_correct: bool
 ) -> Tensor:
     """P(error) for each row, or log P(correct). A label out of range gives NaN."""
+    if log_correct:
+        M, Q = with_ordinary_noise(M, Q)
     host = float64_device(M.device)
     log_weight = _log_weights(M.to(host), Q.to(host), target.to(host), points, seed.to(host))
     result = _log_mean(log_weight) if log_correct else -log_weight.expm1().mean(1)
