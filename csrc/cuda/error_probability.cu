@@ -140,7 +140,7 @@ WG_DEVICE void run_factored(const Warp& team, const Problem<T>& p, Workspace<T> 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBinaryThreads)
+__global__ void __launch_bounds__(kBinaryThreads, 1)
     error_probability_binary_kernel(Grid grid, Problem<T> p) {
   const Index row = grid.block() * kBinaryThreads + threadIdx.x;
   if (row >= p.in.rows) return;
