@@ -98,6 +98,12 @@ def test_what_quadrature_cannot_follow_is_refused_or_nan(function, var):
     assert mapped[0].isnan() and abs(mapped[1] - function(torch.tensor(0.4))) < 1e-3
 
 
+def test_a_jump_too_far_out_to_matter_is_no_reason_to_refuse():
+    mu = torch.linspace(0.1, 0.2, 50, dtype=torch.float64)
+    mean, _ = wg.activation_moments(mu, 1e-4, activation=lambda y: 20.0 * (y < 0.1))
+    assert mean.tolist() == pytest.approx(20 * stats.norm.cdf(0.1, mu, 0.01), abs=1e-5)
+
+
 def test_what_is_not_elementwise_is_nan_where_it_cannot_raise():
     mapped = torch.vmap(lambda x: wg.activation_moments(x, 0.0, activation=nn.Softmax(-1))[0])
     assert mapped(torch.zeros(2, 3, 4)).isnan().all()

@@ -32,7 +32,7 @@ _NODES = np.array([-1, *_LEGENDRE.deriv().roots().real, 1])
 _LOBATTO: Rule = _NODES.clip(-0.9999, 0.9999).tolist(), (1 / 21 / _LEGENDRE(_NODES) ** 2).tolist()
 # The rules may differ by this share of the deviation in the mean, and of the variance.
 _TOLERANCE = 0.01
-_NEGLIGIBLE = 1e-9  # a variance, as a share of v
+_NEGLIGIBLE = 1e-9  # a variance, as a share of 1 + v
 
 
 def _leading(values: tuple[float, ...] | list[float], like: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _is_unresolved(
     outermost = deviations[0].square() + deviations[-1].square()
     variance_error = variance_error + outermost * math.exp(-0.5 * _REACH**2)
 
-    variance = by_gauss[1].sum(0) + _NEGLIGIBLE * sigma.square()
+    variance = by_gauss[1].sum(0) + _NEGLIGIBLE * (1 + sigma.square())
     std = variance.sqrt()
     # The values are rounded, and so are the nodes, by a share of mu.
     rounding = 8 * torch.finfo(mu.dtype).eps * (1 + mean.abs() + std * mu.abs() / sigma)
@@ -143,7 +143,7 @@ def moments(function: Callable[[Tensor], Tensor], mu: Tensor, v: Tensor) -> Mome
         raise ValueError(
             f"activation is {function!r}, which quadrature cannot follow over an input of mean "
             f"{mu[unresolved][0]:.3g} and deviation {sigma[unresolved][0]:.3g}: there it "
-            "oscillates, grows too fast, or has over four jumps or kinks. Lower the noise, or "
+            "oscillates, is too steep, or has over four jumps or kinks. Lower the noise, or "
             'scale the weights and name an activation such as "sin"'
         )
     flag = torch.where(mixes | unresolved, math.nan, 1.0)

@@ -116,7 +116,7 @@ def expected_cross_entropy(
         use_kernels: False runs the reference implementation.
 
     Returns:
-        [...], differentiable.
+        [...], differentiable. A row whose D is not a covariance is NaN.
     """
     check, M, variance, covariance = _outputs(M, D)
     _check_target(check, target)
