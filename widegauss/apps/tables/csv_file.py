@@ -105,6 +105,7 @@ class TableFile:
         width = longest = len(self.names)
         needed = max(place for place, name in enumerate(self.names, 1) if name)
         first_of_length: dict[int, str] = {}
+        first_quote = ""
         for row, place, cells in self._rows():
             longest = max(longest, len(cells))
             if not _is_data(cells):
@@ -116,18 +117,21 @@ class TableFile:
             empty += blank
             blank.clear()
             if "\n" in "".join(cells) and (held := _rows_inside(cells, self.separator, needed)):
-                doubts = Doubts(self.doubts.allowed) if held >= _SURELY_ROWS else self.doubts
-                doubts.raise_unless_allowed(
-                    "multiline-cells",
+                doubt = (
                     f"a quote in {place} of {self.path} opens a cell that takes in what look like "
-                    f"rows of the table, {held:,} in all: if it is a stray one, delete it",
+                    f"rows of the table, {held:,} in all: if it is a stray one, delete it"
                 )
+                if held >= _SURELY_ROWS:
+                    Doubts(self.doubts.allowed).raise_unless_allowed("multiline-cells", doubt)
+                first_quote = first_quote or doubt
             if any(map(str.strip, cells[width:])):
                 raise ValueError(
                     f"{place} of {self.path} has more cells than the header's {width}: a cell "
                     f"that holds {self.separator!r} needs quotes"
                 )
             first_of_length.setdefault(len(cells), place)
+        if first_quote:
+            self.doubts.raise_unless_allowed("multiline-cells", first_quote)
         for length, place in first_of_length.items():
             if length < needed or (length > width and len(first_of_length) > 1):
                 self.doubts.raise_unless_allowed(
