@@ -4,6 +4,7 @@ from tasks import blobs, small_cnn, trained
 from torch import nn
 
 import widegauss as wg
+from widegauss.audit.overlap import holds_copies
 from widegauss.data.examples import as_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
@@ -138,6 +139,7 @@ def test_an_independent_sample_is_not_taken_for_copies(features, count):
         )
         net = wg.stochastic(nn.Linear(features, 2), seen=(x[:64], y[:64]))
         assert len(net.provenance.unseen(as_examples(x[64:], y[64:]))) == count
+        assert not holds_copies(as_examples(x[64:], y[64:]), as_examples(x[:64], y[:64]))
 
 
 def test_converted_weights_cannot_leave_their_record_behind():

@@ -109,6 +109,14 @@ def test_a_held_out_part_that_holds_the_seen_rows_is_no_evidence():
         quick(saw(SEEN, held_out=(X, Y)), X, Y)
 
 
+@pytest.mark.parametrize(
+    "alter", [lambda x: x.half().float(), lambda x: x / 255, lambda x: x + 0.5]
+)
+def test_altered_copies_beside_the_seen_rows_are_refused(alter):
+    with pytest.raises(ValueError, match="copies of them"):
+        quick(saw(SEEN), *together((X, Y), (alter(SEEN[0]), SEEN[1])), fresh=True)
+
+
 @pytest.mark.parametrize("make", [discrete, recurring])
 def test_fresh_never_admits_rows_that_were_dropped_by_content(make):
     net, (x, y) = learned(*(old := make(2000, 0)))

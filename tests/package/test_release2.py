@@ -29,7 +29,7 @@ INTERNAL = {
     "certificates.redrawing": "count_attempt",
     "cli.runs.stages": "train_posterior certify_task",
     "data.cells": "decimal_mark",
-    "data.likeness": "SKETCH_SIZE sample_sketches holds_copies",
+    "data.likeness": "SKETCH_SIZE sample_sketches",
     "nn.conversion.tail": "Step",
     "nn.formats.format1": "build fill",
     "nn.formats.format2": "build",

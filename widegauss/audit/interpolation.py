@@ -119,7 +119,7 @@ def largest_share(cells: Cells) -> float:
     probed = int(np.clip(_PROBED_IN_ALL // max(1, len(classes)), _FEWEST_ROWS, _PROBED_ROWS))
     largest = 0.0
     for columns in _column_sets(cells):
-        shares = [_share_between(cells.values[np.ix_(rows, columns)], probed) for rows in classes]
+        shares = [_share_between(cells.values[rows][:, columns], probed) for rows in classes]
         # A formula can put a few columns on lines too, but it does so in every class.
         by_formula = min(shares, default=0.0) if len(columns) <= _MOVING_COLUMNS else 0.0
         largest = max([largest, *(share for share in shares if share > 4 * by_formula)])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from widegauss._utils.tails import log_binomial_tail, log_choose, log_hypergeometric_tail
 from widegauss.audit.cells import Sign
-from widegauss.data.examples import LABEL, ROUNDED, Examples
+from widegauss.data.examples import LABEL, ROUNDED, Examples, row_numbers
 from widegauss.data.unseen import (
     Counted,
     Evidence,
@@ -24,6 +24,8 @@ from widegauss.data.unseen import (
 
 LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest sample
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared distribution to hold
+_PROBED_ROWS, _FEWEST_PROBED = 64, 32  # of the seen rows, for altered copies
+_RATIO, _SHARE = 0.25, 0.75
 
 
 def _pairs_straddle(in_seen: Tensor, in_given: Tensor) -> bool:
@@ -75,6 +77,34 @@ def is_thinned(given: Tensor, part: Tensor) -> bool:
     _, (in_given, in_part) = numbered(given, part)
     repeats = int((in_part > 1).sum())
     return repeats > 0 and bool(in_given.max() == 1) and bool(in_given[in_part > 0].all())
+
+
+def _directions(x: Tensor) -> Tensor:
+    """What rescaling keeps of each row; with several columns, what a shift keeps too."""
+    rows = x.cpu().reshape(len(x), -1).double().nan_to_num(0.0)
+    if rows.shape[1] >= 4:
+        rows = rows - rows.mean(1, keepdim=True)
+    return torch.nn.functional.normalize(rows, eps=1e-300)
+
+
+def holds_copies(examples: Examples, seen: Examples) -> bool:
+    """Whether most of `seen` have a rounded, shifted or rescaled copy in `examples`.
+
+    In an independent sample, a row's nearest is seldom much closer than its second nearest: a
+    ratio under r has a chance of about r at most. Too few rows cannot tell.
+    """
+    known = _directions(seen.spread(_PROBED_ROWS)[0]).unique(dim=0)
+    if len(known) < _FEWEST_PROBED:
+        return False
+    distances = known.new_full((len(known), 2), torch.inf)
+    rows = torch.zeros_like(distances, dtype=torch.int64)
+    for first, x, _ in examples.batches():
+        found = torch.cdist(known, _directions(x)).clamp(min=1e-7)  # less is rounding
+        numbers = row_numbers(first, first + len(x)).expand_as(found)
+        distances, places = torch.cat([distances, found], 1).topk(2, largest=False)
+        rows = torch.cat([rows, numbers], 1).gather(1, places)
+    copies = rows[distances[:, 0] < _RATIO * distances[:, 1], 0]
+    return len(copies.unique()) >= _SHARE * len(known)
 
 
 def part_of_training(
@@ -148,11 +178,17 @@ def _holds_seen_rows() -> ValueError:
     )
 
 
-def _check_holds_none(counted: Examples, record: SeenRows) -> None:
+def _check_holds_none(counted: Examples, record: SeenRows, removed: Examples | None) -> None:
     column = compared_column(counted.row_keys, record)
     given, seen = counted.row_keys[:, column], record.seen[:, column]
     if holds_some(given, seen):
         raise _holds_seen_rows()
+    unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
+    if removed is not None and len(unequal) and holds_copies(counted.subset(unequal), removed):
+        raise ValueError(
+            "beside the rows that the prior saw, these examples hold rounded, shifted or rescaled "
+            "copies of them: pass the original sample"
+        )
 
 
 def refuse_overlap(counted: Counted, *, grouped: bool) -> None:
@@ -165,6 +201,6 @@ def refuse_overlap(counted: Counted, *, grouped: bool) -> None:
     for form in counted.forms:
         if counted.evidence == Evidence.DECLARED:
             _check_declared(form.row_keys, counted.record)
-        _check_holds_none(form, counted.record)
+        _check_holds_none(form, counted.record, counted.removed)
     if counted.evidence != Evidence.DECLARED and not grouped:
         check_split_is_random(counted.record.seen[:, LABEL], counted.examples.labels())

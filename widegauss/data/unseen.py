@@ -45,6 +45,7 @@ class Counted:
     evidence: Evidence
     record: SeenRows | None = None  # what they were compared with
     forms: tuple[Examples, ...] = ()  # them, in each form in which the record may hold rows
+    removed: Examples | None = None  # the seen rows, if they were found and taken out
 
 
 def numbered(*samples: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -149,4 +150,8 @@ def count_unseen(
     if evidence == Evidence.DECLARED and not fresh:
         for form in forms:
             _refuse_equal_rows(form.row_keys, record)
-    return Counted(examples.subset(kept), evidence, record, tuple(f.subset(kept) for f in forms))
+    numbers, removed = row_numbers(len(examples)), None
+    if evidence == Evidence.REMOVED:
+        removed = forms[0].subset(numbers[~torch.isin(numbers, kept)])
+    counted = tuple(form.subset(kept) for form in forms)
+    return Counted(examples.subset(kept), evidence, record, counted, removed)
