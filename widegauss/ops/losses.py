@@ -8,13 +8,11 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
-from widegauss.activations import Activation
+from widegauss.ops import cross_entropy
 from widegauss.ops.arguments import ArgumentChecker, Operand, units
-from widegauss.ops.moments import maximum
 from widegauss.ops.moments.layer import layer_moments_for
+from widegauss.ops.moments.maximum import ABSENT
 from widegauss.reference.linear import nan_if_negative
-
-_SOFTPLUS = Activation("softplus")
 
 
 def _outputs(M: Tensor, D: Operand) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | None]:
@@ -100,23 +98,25 @@ def expected_cross_entropy(
     *,
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
+    points: int = 256,
     use_kernels: bool = True,
 ) -> Tensor:
     """E[cross_entropy(F, target)] for each row, for Gaussian logits F.
 
-    It is exact for two classes, and with no variance. For more classes, log-sum-exp is taken pair
-    by pair, each result counting as a Gaussian with its exact mean and variance. That draws
-    nothing, and is not a bound; docs/ops.md gives its error against sampling.
+    It is exact for two classes, and with no variance. For more classes it is an average over
+    fixed, evenly spread points. That is smooth and repeatable, and is not a bound; docs/ops.md
+    gives its error against sampling.
 
     Args:
         M: the logits' means, [..., q].
         D: their variances, which broadcast to M, or their covariance [..., q, q].
         target: integer labels [...], or probabilities [..., q].
         label_smoothing, ignore_index: as in torch. An ignored row has the loss 0.
+        points: how many points. Time and memory grow as rows × points × q.
         use_kernels: False runs the reference implementation.
 
     Returns:
-        [...], differentiable.
+        [...], differentiable. A row whose D is not a covariance is NaN.
     """
     check, M, variance, covariance = _outputs(M, D)
     _check_target(check, target)
@@ -124,6 +124,7 @@ def expected_cross_entropy(
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
     if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing!r}, but must be from 0 to 1")
+    pairs = (checks.integer("points", points, 2, 2**24) + 1) // 2
     if not target.is_floating_point():
         probabilities, ignored = _one_hot(target, M, ignore_index)
     elif target.shape == M.shape:
@@ -135,15 +136,14 @@ def expected_cross_entropy(
         )
     probabilities = (1 - label_smoothing) * probabilities + label_smoothing / M.shape[-1]
 
-    # The loss is the same after a shift. With the largest mean at 0, a small loss keeps its digits.
-    logits = (M - M.detach().amax(-1, keepdim=True)).clamp(min=maximum.ABSENT)
-    logits = torch.where(variance.isnan(), math.nan, logits)
-    means, moments = logits.movedim(-1, 0), layer_moments_for(use_kernels)
+    # Counted from the likeliest class of the target, a small loss keeps its digits.
+    logits = torch.where(variance.isnan(), math.nan, M.clamp(min=ABSENT))
+    label, q = probabilities.argmax(-1, keepdim=True), M.shape[-1]
+    spread = variance.reshape(-1, q) if covariance is None else covariance.reshape(-1, q, q)
     with no_autocast(M):
-        if covariance is None:
-            total, _ = maximum.of_independent(moments, _SOFTPLUS, means, variance.movedim(-1, 0))
-        else:
-            symmetric = ((covariance + covariance.mT) / 2).movedim((-2, -1), (0, 1))
-            total, _ = maximum.of_correlated(moments, _SOFTPLUS, means, symmetric)
-    loss = (probabilities * (total[..., None] - logits)).sum(-1)
+        total = cross_entropy.of_label(
+            layer_moments_for(use_kernels), logits.reshape(-1, q), spread, label.reshape(-1), pairs
+        )
+    behind = logits.gather(-1, label) - logits
+    loss = (probabilities * (total.reshape(label.shape) + behind)).sum(-1)
     return loss if ignored is None else loss.masked_fill(ignored, 0.0)

@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 from torch.special import erfcx, log_ndtr
 
 from widegauss._utils.precision import float64_device, to_float64
+from widegauss._utils.transforms import values_can_be_read
+from widegauss.reference.tiny_noise import with_ordinary_noise
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
@@ -38,6 +40,12 @@ def log_cdf(z: Tensor) -> Tensor:
     low = z.clamp(max=-1)
     tail = (erfcx(-low / math.sqrt(2)) / 2).log() - low * low / 2
     return torch.where(z < -1, tail, log_ndtr(z.clamp(min=-1)))
+
+
+def log_sum_exp(terms: Tensor) -> Tensor:
+    """Over dimension 1. For huge terms, the shares in torch's own gradient sum to over 1."""
+    peak = terms.detach().amax(1, keepdim=True)
+    return peak[:, 0] + (terms - peak).logsumexp(1)
 
 
 def _shape_at(a: Tensor, b: Tensor, t: Tensor, density: int = 1) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,11 +134,13 @@ def _nodes(a: Tensor, b: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor, T
     margin = a / (1 + b * b).sqrt()
     rare = torch.special.ndtr(-margin).sum(1) < _RARE_ERROR
     steep = b.amax(1, keepdim=True) > _STEEP
-    count = _STEEP_EFFORT * max(points, _STEEP_POINTS)
-    *steep_nodes, edge = _steep_nodes(a, b, margin, rare, count)
-    gentle_nodes = (pad(x, (0, count - points)) for x in _gentle_nodes(a, b, margin, rare, points))
-    t, dt = (torch.where(steep, *pair) for pair in zip(steep_nodes, gentle_nodes, strict=True))
-    beyond = torch.where(steep[:, 0], log_ndtr(edge).exp(), 0.0)
+    (t, dt), beyond = _gentle_nodes(a, b, margin, rare, points), torch.zeros_like(a[:, 0])
+    if not (a.is_cpu and values_can_be_read(a)) or steep.any():  # a GPU is never waited for
+        count = _STEEP_EFFORT * max(points, _STEEP_POINTS)
+        steep_t, steep_dt, edge = _steep_nodes(a, b, margin, rare, count)
+        t = torch.where(steep, steep_t, pad(t, (0, count - points)))
+        dt = torch.where(steep, steep_dt, pad(dt, (0, count - points)))
+        beyond = torch.where(steep[:, 0], log_ndtr(edge).exp(), 0.0)
     return t, dt.log() - t * t / 2 - math.log(2 * math.pi) / 2, rare, beyond
 
 
@@ -156,7 +166,7 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
     t, log_mass, rare, beyond = _nodes(a.detach(), b.detach(), points)
     log_product = log_cdf(a[:, None] + b[:, None] * t[:, :, None]).sum(2)
     misses = torch.where(rare, beyond - (log_mass.exp() * log_product.expm1()).sum(1), 0.0)
-    log_total = (log_mass + log_product).logsumexp(1)
+    log_total = log_sum_exp(log_mass + log_product)
     log_total = log_total - log_total.detach().clamp(min=0)
     log_p = torch.where(hopeless, -math.inf, torch.where(rare, torch.log1p(-misses), log_total))
     # An invalid row is NaN, and so are its gradients.
@@ -168,6 +178,8 @@ def diagonal_error_probability(
     M: Tensor, D: Tensor, target: Tensor, points: int, log_correct: bool
 ) -> Tensor:
     """P(error) for each row, or log P(correct), in the dtype of M."""
+    if log_correct:
+        M, D = with_ordinary_noise(M, D)
     labels = target.to(float64_device(M.device))
     log_p = diagonal_log_correct(to_float64(M), to_float64(D), labels, points)
     return (log_p if log_correct else 0 - log_p.expm1()).to(M.dtype).to(M.device)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import float64_device
-from widegauss.reference.diagonal import label_and_rivals, log_cdf
+from widegauss.reference.diagonal import label_and_rivals, log_cdf, log_sum_exp
 from widegauss.reference.lattice import steps_on
 from widegauss.reference.sampling import WORD, philox
+from widegauss.reference.tiny_noise import with_ordinary_noise
 
 
 def class_order(M: Tensor, Q: Tensor, target: Tensor) -> Tensor:
@@ -104,7 +105,7 @@ def _log_mean(log_weight: Tensor) -> Tensor:
     error = -log_weight.expm1().mean(1)
     hopeless = log_weight.amax(1) == -math.inf
     finite = torch.where(hopeless[:, None], 0.0, log_weight)
-    far = torch.where(hopeless, -math.inf, finite.logsumexp(1) - math.log(log_weight.shape[1]))
+    far = torch.where(hopeless, -math.inf, log_sum_exp(finite) - math.log(log_weight.shape[1]))
     return torch.where(error < 0.5, torch.log1p(-error.clamp(max=0.5)), far)
 
 
@@ -112,6 +113,8 @@ def error_probability(
     M: Tensor, Q: Tensor, target: Tensor, seed: Tensor, points: int, log_correct: bool
 ) -> Tensor:
     """P(error) for each row, or log P(correct). A label out of range gives NaN."""
+    if log_correct:
+        M, Q = with_ordinary_noise(M, Q)
     host = float64_device(M.device)
     log_weight = _log_weights(M.to(host), Q.to(host), target.to(host), points, seed.to(host))
     result = _log_mean(log_weight) if log_correct else -log_weight.expm1().mean(1)

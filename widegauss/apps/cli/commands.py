@@ -28,6 +28,17 @@ class Decimal(StrEnum):
     COMMA = "comma"
 
 
+class DateOrder(StrEnum):
+    DAY_FIRST = "day-first"
+    MONTH_FIRST = "month-first"
+
+
+class Allowable(StrEnum):
+    UNEVEN_ROWS = "uneven-rows"
+    MULTILINE_CELLS = "multiline-cells"
+    NEW_CATEGORIES = "new-categories"
+
+
 _DATA_HELP = "A CSV file, a folder of IDX files, or an .npz with x and y."
 RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 DataOption = Annotated[Path | None, typer.Option(help=_DATA_HELP)]
@@ -35,7 +46,19 @@ NewDataOption = Annotated[Path, typer.Option(help=f"{_DATA_HELP} Of two splits, 
 DecimalOption = Annotated[
     Decimal | None, typer.Option(help="The decimal mark, for numbers such as 1,234 in a CSV file.")
 ]
+AllowOption = Annotated[
+    list[Allowable] | None,
+    typer.Option(help="What only looks like a mistake in this table. Repeat it for several."),
+]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace a file at --out.")]
+IndependentOption = Annotated[
+    bool,
+    typer.Option(
+        "--assume-independent",
+        help="Declare the rows independent, whatever they look like. The bound will say so.",
+    ),
+]
 
 
 @app.command()
@@ -60,6 +83,14 @@ def train(
         typer.Option(help="A column of categories, whatever it holds. Repeat it for several."),
     ] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
+    dates: Annotated[
+        DateOrder | None, typer.Option(help="For dates such as 01/02/2020 that do not show it.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(help="A class of the table's target, such as NA. Repeat it for every class."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder; by default a new one under runs/.")
     ] = None,
@@ -78,6 +109,7 @@ def train(
         str | None,
         typer.Option(help="The column that says which rows belong together, such as the patient."),
     ] = None,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Train a recipe, certify it, and print the certificate."""
     settings = read_recipe(recipe).with_flags(
@@ -86,8 +118,12 @@ def train(
         drop=drop or None,
         group=group,
         decimal=decimal,
+        dates=dates,
+        classes=classes or None,
+        allow=allow or None,
         single=single,
         by_class=by_class,
+        assume_independent=assume_independent or None,
         class_weight="balanced" if balanced else None,
     )
     try:
@@ -121,10 +157,15 @@ def predict(
     data: NewDataOption,
     out: Annotated[Path | None, typer.Option(help="A CSV file; by default it is printed.")] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
     device: DeviceOption = "cpu",
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Predict a class for each new row, with a run's single network."""
-    rows = runs.predict_run(run, data, out=out, device=usable_device(device), decimal=decimal)
+    place = usable_device(device)
+    rows = runs.predict_run(
+        run, data, out=out, device=place, decimal=decimal, allow=allow or (), overwrite=overwrite
+    )
     if out is not None:
         print(f"Saved {rows:,} predictions in {out}.")
 
@@ -134,30 +175,43 @@ def certify(
     run: RunArgument,
     data: NewDataOption,
     fresh: Annotated[
-        bool, typer.Option("--fresh", help="Declare the rows new, though some may equal old ones.")
+        bool, typer.Option("--fresh", help="Declare that the network never learned from the rows.")
     ] = False,
     by_class: Annotated[
         bool, typer.Option("--by-class", help="Bound each class's error too.")
     ] = False,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the certificate.")] = None,
     decimal: DecimalOption = None,
+    allow: AllowOption = None,
     device: DeviceOption = "cpu",
+    overwrite: OverwriteOption = False,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Print a hold-out bound for a run's single network, on new labelled rows."""
-    place = usable_device(device)
-    print(
-        runs.certify_run(
-            run, data, fresh=fresh, by_class=by_class, out=out, device=place, decimal=decimal
-        )
+    cert = runs.certify_run(
+        run,
+        data,
+        fresh=fresh,
+        by_class=by_class,
+        out=out,
+        device=usable_device(device),
+        decimal=decimal,
+        allow=allow or (),
+        overwrite=overwrite,
+        assume_independent=assume_independent,
     )
+    print(cert)
 
 
 @app.command()
 def export(
-    run: RunArgument, out: Annotated[Path, typer.Option(help="An .onnx or a .pt2 file.")]
+    run: RunArgument,
+    out: Annotated[Path, typer.Option(help="An .onnx or a .pt2 file.")],
+    overwrite: OverwriteOption = False,
+    assume_independent: IndependentOption = False,
 ) -> None:
     """Write a run's single network as a file that runs without widegauss."""
-    print(runs.export_run(run, out))
+    print(runs.export_run(run, out, overwrite=overwrite, assume_independent=assume_independent))
     print(f"Saved in {out}.")
 
 
@@ -171,7 +225,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _in_flags(message: object) -> str:
-    return str(message).replace("fresh=True", "--fresh")
+    text = str(message).replace("fresh=True", "--fresh")
+    return text.replace("assume_independent=True", "--assume-independent")
 
 
 def main() -> None:
