@@ -28,21 +28,14 @@ inline Input input_of(const StoredHidden& in) {
 template <Input Kind>
 using InputConstant = std::integral_constant<Input, Kind>;
 
-// Calls f with the kind of dense input, as a constant. False if the input is of neither kind.
-template <class T, class F>
-bool with_dense_input(const StoredHidden& in, F f) {
-  if constexpr (is_single<T>) {
-    const Input kind = input_of(in);
-    if (kind == Input::kDenseRelu) f(InputConstant<Input::kDenseRelu>{});
-    if (kind == Input::kDenseRelu16) f(InputConstant<Input::kDenseRelu16>{});
-    return kind != Input::kAny;
-  }
-  return false;
-}
-
+// Calls f with the kind of input, as a constant.
 template <class T, class F>
 void with_input(const StoredHidden& in, F f) {
-  if (!with_dense_input<T>(in, f)) f(InputConstant<Input::kAny>{});
+  if constexpr (is_single<T>) {
+    if (input_of(in) == Input::kDenseRelu) return f(InputConstant<Input::kDenseRelu>{});
+    if (input_of(in) == Input::kDenseRelu16) return f(InputConstant<Input::kDenseRelu16>{});
+  }
+  f(InputConstant<Input::kAny>{});
 }
 
 // Pairs of 16-bit numbers stay whole words until they are used.
@@ -112,14 +105,14 @@ class StridedReader {
   WG_DEVICE Pack<T, N> var(const StoredHidden& in) const { return widen(var_, in.format); }
 };
 
-// The same for dense input, with a pack from each of `Rows` neighbouring rows.
-template <int N, Input Kind, int Rows = 1>
+// The same for dense input.
+template <int N, Input Kind>
 class DenseReader {
   static constexpr bool kNarrow = Kind == Input::kDenseRelu16;
   using Element = std::conditional_t<kNarrow, std::uint16_t, float>;
   using Stored = std::conditional_t<kNarrow, Words<N>, Pack<float, N>>;
   const Element *means_, *vars_;
-  Stored mean_[Rows] = {}, var_[Rows] = {};
+  Stored mean_{}, var_{};
 
   static WG_DEVICE Index offset(const StoredHidden::Matrix& m, Index row, Index unit) {
     return row * m.row_stride + (m.column_stride == 0 ? 0 : unit);
@@ -132,7 +125,7 @@ class DenseReader {
   }
 
  public:
-  // The first `count` rows are read. The others' packs stay as they were, which at first is zero.
+  // `count` is N or 0. With 0, the packs stay as they were, which at first is zero.
   WG_DEVICE DenseReader(const StoredHidden& in, Index row, Index unit, int count)
       : means_(static_cast<const Element*>(in.mean.data) + offset(in.mean, row, unit)),
         vars_(static_cast<const Element*>(in.var.data) + offset(in.var, row, unit)) {
@@ -140,20 +133,15 @@ class DenseReader {
   }
   WG_DEVICE void move(const StoredHidden& in, int rows, int units, int count) {
     means_ += rows * in.mean.row_stride + units, vars_ += offset(in.var, rows, units);
-    WG_FOR(r, Rows) {
-      const bool wanted = r < count, one_var = in.var.column_stride == 0;
-      const Element *mean = means_ + r * in.mean.row_stride, *var = vars_ + r * in.var.row_stride;
-      if (wanted) mean_[r] = load_whole(reinterpret_cast<const Stored*>(mean));
-      if (wanted & one_var) var_[r][0] = *var;
-      if (wanted & !one_var) var_[r] = load_whole(reinterpret_cast<const Stored*>(var));
-    }
+    const bool wanted = count > 0, one_var = in.var.column_stride == 0;
+    if (wanted) mean_ = *reinterpret_cast<const Stored*>(means_);
+    if (wanted & one_var) var_[0] = *vars_;
+    if (wanted & !one_var) var_ = *reinterpret_cast<const Stored*>(vars_);
   }
 
-  WG_DEVICE Pack<float, N> mean(const StoredHidden& in, int r = 0) const {
-    return widen(mean_[r], in.format);
-  }
-  WG_DEVICE Pack<float, N> var(const StoredHidden& in, int r = 0) const {
-    Pack<float, N> v = widen(var_[r], in.format);
+  WG_DEVICE Pack<float, N> mean(const StoredHidden& in) const { return widen(mean_, in.format); }
+  WG_DEVICE Pack<float, N> var(const StoredHidden& in) const {
+    Pack<float, N> v = widen(var_, in.format);
     WG_FOR(u, N) v[u] = in.var.column_stride == 0 ? v[0] : v[u];
     return v;
   }
@@ -202,13 +190,22 @@ static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, T parameter) {
       kind, [=](auto phi) { return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter)); });
 }
 
-// For dense input, an infinite variance gives NaN, where otherwise it gives infinity.
-template <Input Kind = Input::kAny, class M, class T, int N>
+// For dense input, an infinite variance gives NaN, where otherwise it gives infinity. `OneCall`
+// makes the calls in a loop, which takes a few more instructions and fewer registers.
+template <Input Kind = Input::kAny, bool OneCall = false, class M, class T, int N>
 WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, M (&m)[N]) {
   bool inlined = is_single<T> && phi.kind == kRelu;
   WG_FOR(u, N) inlined &= v[u] != INFINITY;
   if (Kind != Input::kAny || inlined) {
     if constexpr (is_single<T>) WG_FOR(u, N) m[u] = kept<M>(branchless_relu(mu[u], v[u]));
+  } else if constexpr (OneCall) {
+    WG_FOR(u, N) m[u] = {};
+    WG_ROLLED
+    for (int done = 0; done < N; ++done) {
+      const M last = any_moments<M>(phi.kind, mu[0], v[0], T(phi.parameter));
+      WG_FOR(u, N - 1) m[u] = m[u + 1], mu[u] = mu[u + 1], v[u] = v[u + 1];
+      m[N - 1] = last;
+    }
   } else {
     WG_FOR(u, N) m[u] = any_moments<M>(phi.kind, mu[u], v[u], T(phi.parameter));
   }
@@ -226,7 +223,7 @@ WG_DEVICE void take_moments(const StoredHidden& in, AnyReader& reader, M (&m)[N]
                             int units, int count) {
   const auto mu = reader.mean(in), v = reader.var(in);
   if constexpr (Outputs <= 4) reader.move(in, rows, units, count);
-  moments<Kind>(in.activation, mu, v, m);
+  moments<Kind, (Outputs > 10 && kIsBlackwell)>(in.activation, mu, v, m);
   if constexpr (Outputs > 4) reader.move(in, rows, units, count);
 }
 

@@ -17,10 +17,11 @@ constexpr int kThreads = kTileUnits;
 
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
 template <int Outputs, Input Kind>
-constexpr int kResident = Kind == Input::kAny || Outputs > 10 ? 1
-                          : Outputs > 4                       ? 2
-                          : Outputs > 2                       ? 3
-                                                              : 4;
+constexpr int kResident = [] {
+  if (Kind == Input::kAny || Outputs > 10) return 1;
+  if (Outputs > 4) return kIsBlackwell && Kind == Input::kDenseRelu16 ? 1 : 2;
+  return Outputs > 2 ? 3 : 4;
+}();
 
 template <class T, int Outputs, Input Kind>
 __global__ void __launch_bounds__(kThreads, kResident<Outputs, Kind>)
@@ -37,18 +38,16 @@ __global__ void __launch_bounds__(kThreads, kResident<Outputs, Kind>)
 
   T M[Outputs] = {}, Q[Outputs * (Outputs + 1) / 2] = {};
   Reader<T, N, Kind> reader(p.in, row(), block.begin + lane * N, count_at(lane * N));
-  for (int first = 0; first < length; first += kTileUnits) {
-    tile.fill(p.weights, 0, block.begin + first, block.end);
+  for (int first = 0, j = lane * N; first < length; first += kTileUnits) {
+    tile.fill(p.weights, in_this_turn(0), block.begin + first, block.end);
     __syncthreads();  // the tile is full
-    const int stop = smaller(mine - first, kTileUnits);
     WG_ROLLED
-    for (int j = lane * N; j < stop; j += lanes * N) {
+    for (; j < smaller(mine, first + kTileUnits); j += lanes * N) {
       Spread<T> spreads[N];
-      take_moments<Outputs, Kind>(p.in, reader, spreads, 0, lanes * N,
-                                  count_at(first + j + lanes * N));
+      take_moments<Outputs, Kind>(p.in, reader, spreads, 0, lanes * N, count_at(j + lanes * N));
       WG_FOR(u, N) {
         const Spread<T> m = spreads[u];
-        const UnitWeights<T, Outputs> w = tile.unit(j / N, u);
+        const UnitWeights<T, Outputs> w = tile.unit(unsigned(j) % kTileUnits / N, u);
         WG_FOR(i, Outputs) {
           const T scaled = m.variance * w.mean[i];
           M[i] += m.mean * w.mean[i];
@@ -171,9 +170,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class T>
 void Kernels<T>::output_moments(const StoredHidden& in, const Weights<T>& weights, bool diagonal,
                                 Pair<T> out) const {
-  if constexpr (is_single<T>) {
-    if (output_moments_on_tensor_cores(queue, in, weights, diagonal, out)) return;
-  }
   const Index q = weights.outputs;
   const auto run = [&](auto kernel, int block_rows, Index blocks, const Slices& slices) {
     const OutputProblem<T> p(queue, in, weights, diagonal, block_rows, slices, out);

@@ -99,12 +99,4 @@ struct GradientProblem {
   }
 };
 
-// These do nothing, and return false, unless the input and the GPU suit them.
-bool output_moments_on_tensor_cores(const Queue& queue, const StoredHidden& in,
-                                    const Weights<float>& weights, bool diagonal, Pair<float> out);
-bool output_gradients_on_tensor_cores(const Queue& queue, const StoredHidden& in,
-                                      const Weights<float>& weights,
-                                      const OutputGradient<float>& grad_out,
-                                      StoredGradient grad_hidden, Pair<float> grad_weights);
-
 }  // namespace wg::cuda

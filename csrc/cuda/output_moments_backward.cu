@@ -28,7 +28,7 @@ constexpr int kUnits = Outputs * sizeof(T) <= 16 ? kPack<T> : kPack<T> / 2;
 // How many blocks must fit on a multiprocessor at once, which limits a thread's registers.
 template <int Outputs, Input Kind>
 constexpr int kResident = Kind == Input::kAny || Outputs > 10 ? 1
-                          : Outputs > 2                       ? 4
+                          : Outputs > 2                       ? 4 - kIsBlackwell
                                                               : 5;
 
 template <class T, int Outputs>
@@ -220,10 +220,6 @@ template <class T>
 void Kernels<T>::output_moments_backward(const StoredHidden& in, const Weights<T>& weights,
                                          const OutputGradient<T>& grad_out,
                                          StoredGradient grad_hidden, Pair<T> grad_weights) const {
-  if constexpr (is_single<T>) {
-    if (output_gradients_on_tensor_cores(queue, in, weights, grad_out, grad_hidden, grad_weights))
-      return;
-  }
   const auto run = [&](auto kernel, int block_units) {
     const Index blocks = ceil_div(in.units, block_units);
     // With at least as many rows as outputs, a slice's parts are no larger than what it reads.

@@ -4,7 +4,6 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_pipeline.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
@@ -17,11 +16,25 @@
 
 namespace wg::cuda {
 
+// From sm_100 on, the same source takes a few more registers.
+#if __CUDA_ARCH__ >= 1000
+inline constexpr bool kIsBlackwell = true;
+#else
+inline constexpr bool kIsBlackwell = false;
+#endif
+
 // The block's one object of this type, uninitialised.
 template <class Storage>
 WG_DEVICE Storage& shared() {
   __shared__ Storage storage;
   return storage;
+}
+
+// x, hidden from the compiler. What a loop computes from it is then not held in registers between
+// the loop's turns.
+WG_DEVICE int in_this_turn(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
 }
 
 // One store to global memory. Given an assignment beside element-wise stores in another branch,
@@ -35,67 +48,6 @@ WG_DEVICE void store_whole(P* to, const P& value) {
   Words words;
   memcpy(&words, &value, sizeof words);
   __stwb(reinterpret_cast<Words*>(to), words);
-}
-
-template <class P>
-WG_DEVICE P load_whole(const P* from) {
-#if WG_HINT
-  P value;
-  if constexpr (sizeof(P) == 16) {
-    uint4 w;
-    asm("ld.global.nc.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-        : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
-        : "l"(from));
-    memcpy(&value, &w, 16);
-  } else if constexpr (sizeof(P) == 8) {
-    uint2 w;
-    asm("ld.global.nc.L2::256B.v2.u32 {%0,%1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from));
-    memcpy(&value, &w, 8);
-  } else
-    value = *from;
-  return value;
-#else
-  return *from;
-#endif
-}
-
-// Starts a copy from global to shared memory that takes no register. `finish_copies` waits for
-// this thread's own.
-template <class P>
-WG_DEVICE void copy_later(P* to, const P* from) {
-  __pipeline_memcpy_async(to, from, sizeof(P));
-}
-WG_DEVICE void finish_copies() { __pipeline_commit(), __pipeline_wait_prior(0); }
-
-// c += a b on the tensor cores, for matrices of 16 x 8 and 8 x 8 that the warp's lanes share out
-// as PTX's mma.m16n8k8 lays down. It reads 11 bits of each factor, and rounds sums towards zero.
-WG_DEVICE void multiply_tf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
-        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
-#else
-  __trap();
-#endif
-}
-
-// The bits of x that such a product reads.
-WG_DEVICE float tf32_part(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
-
-// Whether the kernel was compiled with those products, and the current GPU runs them several
-// times as fast as float32. That holds for the A100, H100 and B200, and not for their smaller kin.
-template <class Kernel>
-bool has_fast_tf32(Kernel kernel) {
-  int device = 0, major = 0, minor = 0;
-  cudaFuncAttributes compiled{};
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
-  const bool is_large = major == 9 || major == 10 || (major == 8 && minor == 0);
-  return is_large && cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess &&
-         compiled.ptxVersion >= 80;
 }
 
 // These are good to one or two units in the last place, and only the root takes a

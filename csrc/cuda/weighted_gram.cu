@@ -1,7 +1,7 @@
 // G diag(r) G^T for each row of a batch, and G times the slopes.
 //
 // Forward: a warp owns one square tile of a row's result, over one slice of the units. Its lanes
-// take turns at the units, each with the whole tile in registers. Up to ten outputs are one tile
+// take turns at the units, with the sums in registers. Up to ten outputs are one tile
 // in float32, so G is read once.
 //
 // Backward: a thread owns one pack of units, down a slice of the rows. If the rows share G, each
@@ -16,51 +16,74 @@ namespace {
 constexpr int kThreads = 128, kWarps = kThreads / kWarp, kGroup = 10;
 
 template <class T>
-constexpr int kSide = is_single<T> ? 10 : 5;
+constexpr int kSide = is_single<T> ? 10 : 6;
+
+// One warp's share: the outputs from `top` on, of one row, over some units.
+template <class T>
+struct GramTask {
+  static constexpr int Side = kSide<T>;
+  const Responses<T>& in;
+  Index row, top, begin, end;
+  T* out;
+  int outputs = items_before(in.outputs, top, Side), lane = threadIdx.x % kWarp;
+
+  template <int N>
+  WG_DEVICE void read(Index first_output, int count, Index unit, T (&g)[N]) const {
+    const T* at = in.response + row * in.row_stride + first_output * in.output_stride + unit;
+    WG_FOR(i, N) g[i] = *at, at += i + 1 < count ? in.output_stride : 0;
+  }
+  WG_DEVICE void write(int i, Index column, T part) const {
+    if (i >= outputs || (in.diagonal && column != top + i)) return;
+    const T sum = sum_lanes(part, kWarp);
+    if (lane != 0) return;
+    if (in.diagonal)
+      out[column] = sum;
+    else
+      out[(top + i) * in.outputs + column] = out[column * in.outputs + top + i] = sum;
+  }
+
+  WG_DEVICE void on_the_diagonal(T* gated) const {
+    T sums[Side * (Side + 1) / 2] = {}, g[Side];
+    WG_ROLLED
+    for (Index unit = begin + lane; unit < end; unit += kWarp) {
+      const T r = in.variance(row, unit), slope = gated ? in.slope(row, unit) : T(0);
+      read(top, outputs, unit, g);
+      WG_FOR(i, Side) WG_FOR(k, i + 1) sums[lower(i, k)] += r * g[i] * g[k];
+      if (!gated) continue;
+      T* to = gated + (row * in.outputs + top) * in.units + unit;
+      WG_FOR(i, Side) {
+        if (i < outputs) *to = g[i] * slope, to += in.units;
+      }
+    }
+    WG_FOR(i, Side) WG_FOR(k, i + 1) write(i, top + k, sums[lower(i, k)]);
+  }
+
+  // Half a tile, which takes as many registers as a triangle.
+  WG_DEVICE void below_the_diagonal(Index left) const {
+    T sums[Side][Side / 2] = {}, g[Side], other[Side / 2];
+    WG_ROLLED
+    for (Index unit = begin + lane; unit < end; unit += kWarp) {
+      const T r = in.variance(row, unit);
+      read(top, outputs, unit, g), read(left, Side / 2, unit, other);
+      WG_FOR(i, Side) WG_FOR(k, Side / 2) sums[i][k] += g[i] * (r * other[k]);
+    }
+    WG_FOR(i, Side) WG_FOR(k, Side / 2) write(i, left + k, sums[i][k]);
+  }
+};
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     weighted_gram_kernel(Grid grid, Responses<T> in, Slices slices, Parts<T> gram, T* gated) {
-  constexpr int Side = kSide<T>;
-  const Index q = in.outputs, tiles = entries(ceil_div(q, Side), in.diagonal);
-  const Index task = grid.block() * kWarps + threadIdx.x / kWarp;
-  const Index slice = task / tiles % slices.count, row = task / tiles / slices.count;
+  const Index q = in.outputs, tiles = entries(ceil_div(q, kSide<T>), in.diagonal);
+  const Index warp = grid.block() * kWarps + threadIdx.x / kWarp;
+  const Index slice = warp / tiles % slices.count, row = warp / tiles / slices.count;
   if (row >= in.rows) return;
-  const Entry tile = entry_at(task % tiles, in.diagonal);
-  const Index top = tile.i * Side, left = tile.k * Side;
-  const int lane = threadIdx.x % kWarp, outputs = items_before(q, top, Side);
-  const bool central = top == left;
-  const T* G = in.response + row * in.row_stride;
-
-  T sums[Side][Side] = {};
-  for (Index unit = slices.begin(slice) + lane; unit < slices.end(slice); unit += kWarp) {
-    const T r = in.variance(row, unit);
-    T g[Side];
-    WG_FOR(i, Side) g[i] = i < outputs ? G[(top + i) * in.output_stride + unit] : T(0);
-    if (!central) {
-      WG_FOR(k, Side) {
-        const T weighted = r * G[(left + k) * in.output_stride + unit];
-        WG_FOR(i, Side) sums[i][k] += g[i] * weighted;
-      }
-      continue;
-    }
-    const T slope = gated ? in.slope(row, unit) : T(0);
-    WG_FOR(i, Side) {
-      WG_FOR(k, i + 1) sums[i][k] += r * g[i] * g[k];
-      if (gated && i < outputs) gated[(row * q + top + i) * in.units + unit] = g[i] * slope;
-    }
-  }
-
+  const Entry tile = entry_at(warp % tiles, in.diagonal);
   T* out = gram.of(slice) + row * q * (in.diagonal ? 1 : q);
-  WG_FOR(i, Side) WG_FOR(k, Side) {
-    if (i >= outputs || (central && k > i) || (in.diagonal && k != i)) continue;
-    const T sum = sum_lanes(sums[i][k], kWarp);
-    if (lane != 0) continue;
-    if (in.diagonal)
-      out[top + i] = sum;
-    else
-      out[(top + i) * q + left + k] = out[(left + k) * q + top + i] = sum;
-  }
+  const GramTask<T> task{in, row, tile.i * kSide<T>, slices.begin(slice), slices.end(slice), out};
+  if (tile.i == tile.k) return task.on_the_diagonal(gated);
+  WG_ROLLED
+  for (int half = 0; half < 2; ++half) task.below_the_diagonal((2 * tile.k + half) * kSide<T> / 2);
 }
 
 template <class T>

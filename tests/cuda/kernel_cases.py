@@ -113,19 +113,6 @@ def output_dense_broadcast(compare, draw, rows, needs):
     return compare.output_moments(tensors, RELU, diagonal=needs == 6, needs=needs)
 
 
-# From 128 rows on, five to ten outputs of such input go to the tensor cores.
-@case((128, 4, 5), (131, 148, 10), (277, 68, 7))
-def output_tensor_cores(compare, draw, rows, units, outputs):
-    return compare.output_moments(layer(draw, rows, units, outputs), RELU)
-
-
-@case((False, 9), (True, 6))
-def output_tensor_cores_broadcast(compare, draw, diagonal, needs):
-    layouts = ["dense", "column", "gaps", "number"]
-    tensors = list(map(laid_out, layer(draw, 129, 20, 9), layouts))
-    return compare.output_moments(tensors, RELU, diagonal, needs)
-
-
 @case((9, 261, 1), (3, 40, 10), (34, 45, 19), (17, 35, 263))
 def output_diagonal(compare, draw, rows, units, outputs):
     return compare.output_moments(layer(draw, rows, units, outputs), RELU, diagonal=True)
@@ -166,7 +153,7 @@ def output_16_bits(compare, draw, storage):
 @case(half=(torch.float16,), bfloat=(torch.bfloat16,))
 def output_dense_16_bits(compare, draw, storage):
     errors = []
-    for rows, q, layout in ((9, 2, "column"), (3, 4, ""), (3, 10, ""), (3, 16, ""), (130, 10, "")):
+    for rows, q, layout in ((9, 2, "column"), (3, 4, ""), (19, 10, ""), (3, 16, "")):
         tensors = layer(draw, rows, 36, q)
         tensors[:2] = tensors[0].to(storage), laid_out(tensors[1].to(storage), layout)
         errors.append(compare.output_moments(tensors, RELU))

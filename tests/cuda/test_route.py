@@ -107,14 +107,16 @@ def test_a_deep_network_trains_and_certifies_on_the_emulated_kernels(plain_progr
 @pytest.mark.parametrize("inputs_in", [torch.float32, torch.bfloat16], ids=str)
 def test_under_autocast_cublas_gives_float32(inputs_in, cpu_kernels, monkeypatch):
     monkeypatch.setattr(products, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     layer = list(Inputs(torch.float32).layer(96, 160, 160))
     layer[:2] = [t.to(inputs_in) for t in layer[:2]]
 
     def run(device):
         leaves = [t.detach().to(device).requires_grad_() for t in layer]
-        with torch.autocast(device.type, torch.bfloat16):
+        by = [t.to(device) for t in Inputs(torch.float32, seed=1).gaussians(96, 160)]
+        with torch.autocast(device.type):
             M, D = wg.output_moments(*leaves, covariance="diagonal")
-        return [t.cpu() for t in (M, D, *torch.autograd.grad([M, D], leaves[2:], [M, D]))]
+        return [t.cpu() for t in (M, D, *torch.autograd.grad([M, D], leaves[2:], by))]
 
     with PretendGpu(cpu_kernels):
         found = run(GPU)

@@ -36,7 +36,7 @@ struct Fiber {
   bool started;
   State state;
   std::uint64_t offered, received;
-  unsigned from_lane, products;
+  unsigned from_lane;
 };
 
 struct Allocation {
@@ -105,11 +105,6 @@ void fiber_main() {
   }
 }
 
-// The kernels' own copy of this may be instrumented.
-float leading_bits(float x) {
-  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, x) & 0xffffe000u);
-}
-
 unsigned in_order(unsigned i, unsigned count) { return reversed ? count - 1 - i : i; }
 
 // Runs one warp to its next barrier or its end, and returns which.
@@ -167,25 +162,6 @@ std::uint64_t exchange(unsigned mask, std::uint64_t bits, unsigned from_lane) {
   fibers[current].from_lane = from_lane;
   wait(State::kAtShuffle);
   return fibers[current].received;
-}
-
-// The lanes' shares are those of PTX's mma.m16n8k8. As on a GPU, the sums are rounded towards zero.
-void multiply_tf32(float* c, const float* a, float b0, float b1) {
-  // Two of each, as one lane may reach the next product before another has left the last.
-  static float lefts[2][16][8], rights[2][8][8];
-  const unsigned turn = fibers[current].products++ % 2;
-  const unsigned group = current % kWarp / 4, member = current % 4;
-  auto& left = lefts[turn];
-  auto& right = rights[turn];
-  for (int e = 0; e < 4; ++e) left[group + e % 2 * 8][member + e / 2 * 4] = leading_bits(a[e]);
-  right[group][member] = leading_bits(b0), right[group][member + 4] = leading_bits(b1);
-  exchange(0xffffffffu, 0, 0);
-  for (int e = 0; e < 4; ++e) {
-    double sum = c[e];
-    for (int k = 0; k < 8; ++k)
-      sum += double(left[group + e / 2 * 8][k]) * right[2 * member + e % 2][k];
-    c[e] = __builtin_fabs(float(sum)) > __builtin_fabs(sum) ? __builtin_nextafterf(sum, 0) : sum;
-  }
 }
 
 // Each block gets its own, of the exact size and full of NaN.

@@ -63,11 +63,8 @@ def output_moments(draw: Inputs) -> Calls:
         yield Call(*draw.layer(rows, 300, outputs))  # whole, aligned packs
     for outputs in (2, 4, 10, 16) if draw.dtype == torch.float32 else ():
         mean, var, *weights = draw.layer(5, 44, outputs)
-        yield Call(mean.bfloat16(), var.bfloat16(), *weights)
-    mean, var, *weights = layer = draw.layer(131, 148, 10)  # on tensor cores
-    yield Call(*layer)
-    if draw.dtype == torch.float32:
-        yield Call(mean.half(), var.half(), *weights)
+        half = torch.float16 if outputs == 4 else torch.bfloat16
+        yield Call(mean.to(half), var.to(half), *weights)
     mean, var, *weights = draw.layer(2, 21, 139)
     for covariance in ("full", "diagonal"):  # on the BLAS
         yield Call(mean, var, *weights, covariance=covariance)

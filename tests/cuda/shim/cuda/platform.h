@@ -25,7 +25,6 @@ dim3 thread_index();
 dim3 block_index();
 void barrier();
 std::uint64_t exchange(unsigned mask, std::uint64_t bits, unsigned from_lane);
-void multiply_tf32(float* c, const float* a, float b0, float b1);
 void* shared_memory(const void* key, std::size_t bytes);
 bool run_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* context);
 // Runs blocks, and threads between barriers, from the last to the first.
@@ -78,12 +77,16 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 namespace wg::cuda {
 
+inline constexpr bool kIsBlackwell = false;
+
 template <class Storage>
 Storage& shared() {
   static_assert(sizeof(Storage) <= 48 << 10);
   static char key;
   return *static_cast<Storage*>(shim::shared_memory(&key, sizeof(Storage)));
 }
+
+inline int in_this_turn(int x) { return x; }
 
 template <class P>
 void store_whole(P* to, const P& value) {
@@ -93,44 +96,6 @@ void store_whole(P* to, const P& value) {
 template <class To, class From>
 To same_bits(From from) {
   return __builtin_bit_cast(To, from);
-}
-
-template <class P>
-P load_whole(const P* from) {
-  return *from;
-}
-
-// What is being copied reads as NaN until the thread has waited for it.
-struct Copy {
-  void* to;
-  const void* from;
-  std::size_t bytes;
-};
-inline struct {
-  Copy started[16];
-  int count;
-} copies[1024];
-
-template <class P>
-void copy_later(P* to, const P* from) {
-  auto& mine = copies[threadIdx.x];
-  mine.started[mine.count++] = {std::memset(static_cast<void*>(to), 0xff, sizeof(P)), from,
-                                sizeof(P)};
-}
-inline void finish_copies() {
-  for (auto& mine = copies[threadIdx.x]; mine.count > 0;) {
-    const Copy& copy = mine.started[--mine.count];
-    std::memcpy(copy.to, copy.from, copy.bytes);
-  }
-}
-
-inline float tf32_part(float x) { return same_bits<float>(same_bits<unsigned>(x) & 0xffffe000u); }
-inline void multiply_tf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
-  shim::multiply_tf32(c, a, b0, b1);
-}
-template <class Kernel>
-bool has_fast_tf32(Kernel) {
-  return true;
 }
 
 // Far coarser than a GPU's, so that a result that skips the Newton step fails.
