@@ -5,7 +5,9 @@ import torch
 from op_cases import Random, assert_near, assert_same, leaves, scalar, values_and_gradients
 
 import widegauss as wg
+from widegauss._utils import precision
 from widegauss.ops import products
+from widegauss.ops.moments import windows
 
 ROWS, WIDTH = 96, 160
 
@@ -35,7 +37,8 @@ every_case = pytest.mark.parametrize("name", CASES)
 
 @pytest.fixture(autouse=True)
 def has_instructions(monkeypatch):
-    monkeypatch.setattr(products, "has_bfloat16", lambda _: True)
+    for module in (precision, products, windows):
+        monkeypatch.setattr(module, "has_bfloat16", lambda _: True)
 
 
 def case(name, device, dtype=torch.float32):
@@ -125,3 +128,22 @@ def test_a_full_covariance_is_never_rounded(device, monkeypatch):
     inputs = Random(device, torch.float32).output(ROWS, 200, 64)
     found = values_and_gradients(cast(wg.output_moments, device), inputs)
     assert_same(found, values_and_gradients(wg.output_moments, inputs))
+
+
+def test_a_large_convolution_follows_it(device):
+    random = Random(device, torch.float32)
+    inputs = [
+        f(*shape)
+        for shape in ((2, 24, 5, 5), (24, 24, 3, 3))
+        for f in (random.normal, random.positive)
+    ]
+
+    def function(*tensors):
+        return wg.conv_moments(*tensors, bias_mean=0.3, bias_std=2.0)
+
+    found = values_and_gradients(cast(function, device, torch.float16), inputs)
+    for ours, exact in zip(found, values_and_gradients(function, inputs), strict=True):
+        assert ours.dtype == torch.float32 and 2e-5 < gap(ours, exact) < 2e-2
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_near(values_and_gradients(cast(compiled, device), inputs), found)
+    torch.compiler.reset()

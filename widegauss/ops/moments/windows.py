@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from widegauss._utils import checks
-from widegauss._utils.precision import no_autocast
+from widegauss._utils.precision import has_bfloat16, no_autocast, under_autocast
 from widegauss.ops.arguments import ArgumentChecker, Operand
 from widegauss.ops.moments import maximum
 from widegauss.ops.moments.layer import layer_moments_for
@@ -48,6 +48,17 @@ def _check_fit(
                 f"mean has shape {tuple(mean.shape)}, which with padding {padding} is too small "
                 f"for a kernel of size {kernel} and dilation {dilation}"
             )
+
+
+def _takes_bfloat16(weight: Tensor) -> bool:
+    """Whether a convolution counts among the large products, which follow autocast."""
+    if not (under_autocast(weight) and weight.dtype == torch.float32 and weight.numel() >= 4096):
+        return False
+    if torch.compiler.is_compiling():
+        from widegauss._utils.traced import has_bfloat16_in_graph
+
+        return has_bfloat16_in_graph(weight.device)
+    return has_bfloat16(weight.device)
 
 
 def conv_moments(
@@ -108,9 +119,15 @@ def conv_moments(
     bias_mean = check.bias("bias_mean", bias_mean, outputs)
     bias_std = check.bias("bias_std", bias_std, outputs)
 
+    rounds = _takes_bfloat16(weight_mean)
+
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.expand(outputs).contiguous()
-        return _CONVOLUTIONS[dims](x, weight, bias, stride, padding, dilation, groups)
+        settings = (stride, padding, dilation, groups)
+        if not rounds:
+            return _CONVOLUTIONS[dims](x, weight, bias, *settings)
+        result = _CONVOLUTIONS[dims](x.bfloat16(), weight.bfloat16(), None, *settings).float()
+        return result if bias is None else result + bias.view(-1, *[1] * dims)
 
     with no_autocast(mean):
         centre = convolve(mean, weight_mean, bias_mean)
