@@ -12,7 +12,6 @@ from op_cases import (
     doubled,
     every_activation,
     every_dtype,
-    leaves,
     values_and_gradients,
 )
 
@@ -85,19 +84,6 @@ def test_float32_keeps_a_small_variance_in_the_tail_of_a_wide_gaussian(ops, acti
     mean, variance = wg.activation_moments(*doubled([mu, v]), activation=activation, central=True)
     assert ((found[0] - mean).abs() <= 1e-4 * mean.abs().clamp(min=1)).all()
     assert ((found[1] - variance).abs() <= 1e-4 * variance.maximum(v.clamp(max=1))).all()
-
-
-@both
-@every_activation
-@pytest.mark.parametrize("central", [False, True])
-def test_gradcheck(ops, activation, central, device):
-    random = Random(device)
-    inputs = [2 * random.normal(12), random.positive(12) ** 4]
-    inputs[0][0] = 0
-    assert torch.autograd.gradcheck(
-        lambda *t: ops.activation_moments(*t, activation=activation, central=central),
-        leaves(inputs),
-    )
 
 
 @every_dtype

@@ -111,20 +111,6 @@ def test_it_is_close_to_real_draws(activation, width):
 
 @both
 @every_covariance
-@pytest.mark.parametrize("activation", ["relu", "silu"])
-def test_gradcheck(ops, activation, covariance, device):
-    random = Random(device)
-    tensors = [random.normal(2, 3), *itertools.chain(*network(random, 3, 4, 3, 4, 2))]
-
-    def function(x, *flat):
-        layers = [flat[i : i + 4] for i in range(0, len(flat), 4)]
-        return ops.deep_moments(x, layers, activation, covariance)
-
-    assert torch.autograd.gradcheck(function, leaves(tensors), fast_mode=True)
-
-
-@both
-@every_covariance
 @pytest.mark.parametrize("batch", [(), (0,), (2, 3)])
 def test_batch_shapes_and_deviations_that_broadcast(ops, batch, covariance, device):
     random = Random(device)

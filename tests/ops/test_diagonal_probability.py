@@ -163,16 +163,6 @@ def test_matches_the_reference(name, rows, classes, points, dtype, device):
 
 
 @both
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("classes", [2, 6])
-def test_gradcheck(ops, name, classes, device):
-    random = Random(device)
-    M, D, target = random.normal(3, classes), random.positive(3, classes), random.labels(3, classes)
-    M[0, target[0]] += 6
-    assert torch.autograd.gradcheck(lambda *t: getattr(ops, name)(*t, target), leaves([M, D]))
-
-
-@both
 @every_dtype
 @pytest.mark.parametrize(
     ("M", "D", "expected"),

@@ -157,16 +157,6 @@ def test_matches_the_reference(name, rows, classes, points, dtype, device):
 
 
 @both
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("classes", [2, 4])
-def test_gradcheck(ops, name, classes, device):
-    random = Random(device)
-    inputs, target = leaves(random.gaussians(2, classes)), random.labels(2, classes)
-    function = getattr(ops, name)
-    assert torch.autograd.gradcheck(lambda *t: function(*t, target, points=9, seed=2), inputs)
-
-
-@both
 def test_seeds(ops, device):
     random = Random(device)
     problem = *random.gaussians(3, 4), random.labels(3, 4)

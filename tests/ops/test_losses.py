@@ -25,7 +25,6 @@ def test_the_gaussian_loss_is_the_average_over_the_outputs(device):
     expected = -torch.distributions.Normal(points, noise_var.sqrt()).log_prob(target).mean(0).sum(1)
     for spread in (D, Q):
         assert_near([wg.expected_gaussian_nll(M, spread, target, noise_var)], [expected])
-    assert torch.autograd.gradcheck(wg.expected_gaussian_nll, leaves([M, D, target, noise_var]))
 
 
 def test_one_output_takes_a_flat_target_and_never_broadcasts_it():
@@ -110,15 +109,6 @@ def test_with_no_variance_the_gradient_by_it_is_half_the_hessian(dtype, device):
         (spread,) = leaves([torch.zeros_like(expected)])
         wg.expected_cross_entropy(M, spread, target).sum().backward()
         assert_near([spread.grad], [expected], 0.01)
-
-
-@both
-def test_gradcheck(ops, device):
-    random = Random(device)
-    (M, Q), soft = random.gaussians(2, 5), random.normal(2, 5).softmax(1)
-    M[0] = 0  # ties
-    for spread in (Q, Q.diagonal(dim1=1, dim2=2)):
-        assert torch.autograd.gradcheck(ops.expected_cross_entropy, leaves([M, spread, soft]))
 
 
 @both

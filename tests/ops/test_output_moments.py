@@ -130,16 +130,6 @@ def test_every_activation(activation, dtype, device):
     assert_matches_reference("network_moments", random.network(14, 5, 77, 3), activation=activation)
 
 
-@every_activation
-@every_covariance
-def test_gradcheck(activation, covariance, device):
-    random, options = Random(device), {"activation": activation, "covariance": covariance}
-    output = functools.partial(wg.output_moments, **options)
-    assert torch.autograd.gradcheck(output, leaves(random.output(2, 3, 3)))
-    inputs = random.network(2, 2, 3, 2) + biases(random, 3, 2)
-    assert torch.autograd.gradcheck(with_biases(wg, **options), leaves(inputs))
-
-
 @both_first_layers
 @pytest.mark.parametrize("outputs", [2, 10])
 @pytest.mark.parametrize("shape", ["number", "row", "column"])

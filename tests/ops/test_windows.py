@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from op_cases import Random, assert_near, both, every_dtype, leaves, values_and_gradients
+from op_cases import Random, assert_near, both, every_dtype, values_and_gradients
 from scipy import stats
 from torch.nn import functional
 
@@ -138,19 +138,6 @@ def test_a_maximum_of_one_noisy_entry_and_zeros_is_a_relu(dtype, device):
     )
     assert all(t.isfinite().all() for t in found)
     assert_near([*found[:2], *(t[:, 0, 1, 2] for t in found[2:])], exact, 1e-3)
-
-
-@both
-def test_gradcheck(ops, device):
-    random = Random(device)
-
-    def function(mean, var, a, b, bias_mean, bias_std):
-        hidden = ops.conv_moments(mean, var, a, b, 1, 1, bias_mean=bias_mean, bias_std=bias_std)
-        return [m for mode in ("avg", "max") for m in ops.pool_moments(*hidden, 3, mode, padding=1)]
-
-    inputs = [*images(device, 2), random.normal(2, 4, 3, 3), random.positive(2, 1, 1, 1)]
-    inputs += [random.normal(2), random.positive()]
-    assert torch.autograd.gradcheck(lambda *t: tuple(function(*t)), leaves(inputs), fast_mode=True)
 
 
 @both

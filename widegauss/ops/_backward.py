@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import native
-from widegauss._utils.precision import no_autocast, under_autocast
-from widegauss._utils.transforms import in_forward_mode, is_batch_of_gradients, needs_dispatcher
+from widegauss._utils.precision import under_autocast
+from widegauss._utils.transforms import is_batch_of_gradients
 from widegauss.ops._library import (
     Function,
     Gradients,
@@ -97,13 +96,6 @@ class BackwardOp:
         grads = args[: self.results]
         if any(map(is_batch_of_gradients, grads)):
             return _autograd(self.forward.reference, self._inputs([*args, None]), grads, needs)
-        is_seen = torch.is_grad_enabled() or torch.compiler.is_compiling() or in_forward_mode()
-        if self.kernel is not None and not is_seen and not needs_dispatcher(args):
-            count, kernels = len(self.tensors), native.kernels(args[0].device)
-            if kernels is not None:  # as in `Op`, a plain eager call goes straight to the kernel
-                with no_autocast(args[0]):
-                    found = self.kernel(kernels, *args, needs=needs[:count])
-                return (*found, *[None] * (len(needs) - count))
         return call_backward(self.call, *args, needs=needs)
 
     def _needs(self, args: Sequence[Any]) -> Needs:

@@ -5,6 +5,7 @@ runs. So tracing compiles nothing, and an exported program loads in a new proces
 hold the ops' names and schemas, so those never change.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from widegauss import native
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import (
     FUNCTIONS,
+    in_forward_mode,
     inside_torch_func,
     needs_dispatcher,
     refuse_forward_mode,
@@ -126,17 +128,11 @@ def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any, kept: Sequence[Ten
     ctx.options = tuple(inputs[len(tensors) :])
 
 
-def _autograd_function(op: Op, **methods: Function) -> Any:
-    """A class that profiles and `grad_fn` show by the op's name."""
-    members: dict[str, Any] = {name: staticmethod(method) for name, method in methods.items()}
-    members["generate_vmap_rule"] = "setup_context" in methods
-    return type(op.name.title().replace("_", ""), (torch.autograd.Function,), members)
-
-
 def differentiable(op: Op, backward: Function, setup_context: Function = save_inputs) -> Function:
     """A function that calls `op`, with a gradient in each of torch's modes.
 
-    `backward` and `setup_context` are those of a `torch.autograd.Function`.
+    `backward` and `setup_context` are those of a `torch.autograd.Function`. torch.func needs such
+    a class, while a traced program holds the op itself, with the same gradient registered.
     """
     name, overload = op.name, op.overload
     torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=LIBRARY)
@@ -145,27 +141,20 @@ def differentiable(op: Op, backward: Function, setup_context: Function = save_in
         output = op(*args)
         return tuple(output) if isinstance(output, list) else output
 
-    def forward_and_setup(ctx: Any, *args: Any) -> Any:
-        output = forward(*args)
-        setup_context(ctx, args, output)
-        return output
-
-    # torch.func needs a separate `setup_context`, with which `apply` outlasts a small kernel.
-    function = _autograd_function(
-        op, forward=forward, setup_context=setup_context, backward=backward
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]  # read each call
+    methods = {"forward": forward, "setup_context": setup_context, "backward": backward}
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    function: Any = type(
+        name.title().replace("_", ""),  # as profiles and `grad_fn` show it
+        (torch.autograd.Function,),
+        {**members, "generate_vmap_rule": True},
     )
-    eager = _autograd_function(op, forward=forward_and_setup, backward=backward)
     FUNCTIONS[name] = function
 
     def call(*args: Any) -> Any:
-        # torch.func needs the Function. Without it, `grad` would raise and `jvp` give zeros.
         if not torch.compiler.is_compiling():
-            if inside_torch_func():
-                return function.apply(*args)
-            if torch.is_grad_enabled():
-                return eager.apply(*args)
-            refuse_forward_mode(name, args)
-            return op(*args)
+            is_watched = torch.is_grad_enabled() or inside_torch_func() or in_forward_mode()
+            return function.apply(*args) if is_watched else forward(*args)
         if inside_torch_func():
             from widegauss._utils.traced import apply_in_graph
 

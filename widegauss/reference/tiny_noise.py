@@ -36,7 +36,8 @@ class _Enlarged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_M: Tensor, grad_Q: Tensor) -> tuple[Tensor, Tensor, None]:
         _, Q, gain = ctx.saved_tensors
-        largest = grad_Q.detach().abs().amax(tuple(range(1, Q.dim())), keepdim=True)
+        with torch.no_grad():
+            largest = grad_Q.abs().amax(tuple(range(1, Q.dim())), keepdim=True)
         most = torch.finfo(Q.dtype).max / _HEADROOM / largest
         return grad_M * gain, grad_Q * _squared(gain, Q).minimum(most), None
 

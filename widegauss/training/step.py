@@ -23,7 +23,7 @@ _RISE = 0.15  # the share of the steps in which the rate rises
 
 
 def one_cycle(done: float) -> float:
-    """The share of the peak rate once `done` of the steps are: a linear rise, a cosine fall."""
+    """The share of the peak rate after the share `done` of the steps: a rise, then a cosine."""
     if done < _RISE:
         return 0.04 + 0.96 * done / _RISE
     return 0.5 + 0.5 * math.cos(math.pi * min(1, (done - _RISE) / (1 - _RISE)))
