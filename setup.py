@@ -6,10 +6,10 @@ setup(
     packages=[*find_packages(include=["widegauss", "widegauss.*"]), "widegauss.csrc"],
     package_dir={"widegauss": "widegauss", "widegauss.csrc": "csrc"},
     package_data={
-        "widegauss": ["py.typed"],
+        "widegauss": ["py.typed", "__init__.pyi"],
         "widegauss.csrc": ["**/*.h", "**/*.cpp", "**/*.cu", "**/*.cuh"],
-        "widegauss.apps.cli.recipes": ["*.toml"],
-        "widegauss.apps.cli.runs": ["*.html"],
+        "widegauss.cli.recipes": ["*.toml"],
+        "widegauss.cli.runs": ["*.html"],
     },
     include_package_data=False,
 )

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import widegauss as wg
 from bench import narrow
-from widegauss.apps.bench.machine import write_json
+from widegauss.bench.machine import write_json
 from widegauss.certificates.kinds import draw, grouped, held_out
 
 LEVEL = 0.2

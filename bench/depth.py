@@ -16,9 +16,9 @@ from torch import Tensor
 
 import widegauss as wg
 from bench.training import step_of_fit
-from widegauss.apps.bench.machine import peak_bytes, write_json
-from widegauss.apps.bench.timing import Work, interleaved
-from widegauss.data import load_data
+from widegauss.bench.machine import peak_bytes, write_json
+from widegauss.bench.timing import Work, interleaved
+from widegauss.data.readers.sources import load_data
 
 PIXELS, CLASSES, BATCH = 784, 10, 500
 WIDTHS, DEPTHS = (8, 16, 32, 64, 128, 256), (2, 3, 5)

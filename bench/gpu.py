@@ -16,9 +16,9 @@ from torch import Tensor
 import widegauss as wg
 from bench import rows
 from bench.rows import Row
-from widegauss.apps.bench import rivals
-from widegauss.apps.bench.problems import with_tf32
-from widegauss.apps.bench.timing import Work, interleaved
+from widegauss.bench import rivals
+from widegauss.bench.problems import with_tf32
+from widegauss.bench.timing import Work, interleaved
 from widegauss.ops import factored
 from widegauss.ops.moments import contraction
 from widegauss.ops.selftest import Inputs

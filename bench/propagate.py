@@ -20,8 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import widegauss as wg
 from bench import classifiers
 from bench.depth import mnist
-from widegauss.apps.bench.machine import peak_bytes, write_json
-from widegauss.apps.bench.timing import interleaved, seconds_per_call
+from widegauss.bench.machine import peak_bytes, write_json
+from widegauss.bench.timing import interleaved, seconds_per_call
 from widegauss.diagnostics import MomentError
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph

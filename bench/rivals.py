@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from widegauss.apps.bench.rivals import Moments
+from widegauss.bench.rivals import Moments
 
 
 def linear_moments(mean: Tensor, var: Tensor, weight_mean: Tensor, weight_std: Tensor) -> Moments:

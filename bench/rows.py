@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from widegauss.apps.bench.machine import write_json
+from widegauss.bench.machine import write_json
 
 
 @dataclass(frozen=True)

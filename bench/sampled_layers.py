@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import nn
 
 import widegauss as wg
-from widegauss.apps.cli.recipes import read_recipe
-from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
+from widegauss.cli.recipes import read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from widegauss.apps.bench import report, scaling
-from widegauss.apps.bench.problems import Problem
-from widegauss.apps.bench.scaling import Sweep
+from widegauss.bench import report, scaling
+from widegauss.bench.problems import Problem
+from widegauss.bench.scaling import Sweep
 
 
 def sweeps(device: str, quick: bool) -> list[Sweep]:

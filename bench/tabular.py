@@ -22,7 +22,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import widegauss as wg
-from widegauss.apps.bench.machine import write_json
+from widegauss.bench.machine import write_json
 from widegauss.data.split import random_split
 from widegauss.sklearn import CertifiedClassifier
 

@@ -18,10 +18,10 @@ import widegauss as wg
 from bench import rivals, rows
 from bench.rows import Row
 from widegauss._utils.precision import has_bfloat16
-from widegauss.apps.bench import machine
-from widegauss.apps.bench import rivals as network_rivals
-from widegauss.apps.bench.problems import BATCH, Problem, both_ways, require_equal
-from widegauss.apps.bench.timing import Timing, Work, interleaved
+from widegauss.bench import machine
+from widegauss.bench import rivals as network_rivals
+from widegauss.bench.problems import BATCH, Problem, both_ways, require_equal
+from widegauss.bench.timing import Timing, Work, interleaved
 from widegauss.ops import products
 from widegauss.training.step import chosen_covariance
 

@@ -23,11 +23,11 @@ import widegauss as wg
 from bench import rows
 from bench.rows import Row
 from widegauss._utils.precision import has_bfloat16
-from widegauss.apps.bench import machine
-from widegauss.apps.bench.timing import Work, interleaved
-from widegauss.apps.cli.recipes import read_recipe
-from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
+from widegauss.bench import machine
+from widegauss.bench.timing import Work, interleaved
 from widegauss.certificates.inequalities import pac_bayes_bound
+from widegauss.cli.recipes import read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
 from widegauss.sklearn import CertifiedClassifier
 from widegauss.training.step import TrainingStep
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from widegauss import saving
 from widegauss._utils import checks
 from widegauss._utils.files import StrPath
 from widegauss._utils.ranks import Ranks
-from widegauss.apps import saving
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
 from widegauss.nn.heads import GaussianHead, Head
 from widegauss.nn.scalers import Scaler

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import widegauss as wg
 from bench.paper.toy import clusters
-from widegauss.apps.bench.machine import write_json
+from widegauss.bench.machine import write_json
 
 DRAWS = 200_000
 

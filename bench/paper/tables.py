@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import widegauss as wg
-from widegauss.apps.bench.machine import write_json
-from widegauss.apps.cli.recipes import Recipe, read_recipe
-from widegauss.apps.cli.recipes.building import recipe_data, recipe_network
-from widegauss.data import Data
+from widegauss.bench.machine import write_json
+from widegauss.cli.recipes import Recipe, read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network
+from widegauss.data.readers.sources import Data
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 FIRST_RATES = RATES[3:7]

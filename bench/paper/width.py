@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import widegauss as wg
 from bench.paper.toy import clusters
-from widegauss.apps.bench.machine import write_json
+from widegauss.bench.machine import write_json
 
 EXAMPLES, DRAWS = 2000, 20_000
 PANELS = {

@@ -14,8 +14,8 @@ from torch import nn
 import widegauss as wg
 from widegauss import audit as audit_package
 from widegauss.audit import Findings, audit, cells
-from widegauss.data import load_data
 from widegauss.data.examples import Examples, as_examples
+from widegauss.data.readers.sources import load_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NOTHING = Findings(0, ())

@@ -10,8 +10,7 @@ from tasks import blobs, trained
 from torch import nn
 
 import widegauss as wg
-from widegauss import workflows
-from widegauss.apps import sklearn
+from widegauss import sklearn, workflows
 from widegauss.sklearn import CertifiedClassifier
 
 pytestmark = pytest.mark.filterwarnings(

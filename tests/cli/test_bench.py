@@ -10,8 +10,8 @@ from commandline import widegauss
 
 from bench import scaling as manual
 from widegauss.activations import ACTIVATIONS
-from widegauss.apps.bench import estimates, machine, rivals, scaling, timing
-from widegauss.apps.bench.problems import Problem, require_equal
+from widegauss.bench import estimates, machine, rivals, scaling, timing
+from widegauss.bench.problems import Problem, require_equal
 
 RATES = {"matmul_gflops": 100.0, "bandwidth_gb_per_s": 10.0}
 SMALL = ("--inputs", 5, "--batch", 4)
@@ -105,7 +105,7 @@ def test_on_a_gpu_the_rival_also_runs_with_tf32(hurried, monkeypatch):
 
 
 def test_a_quick_run_stops_starting_shapes(hurried, monkeypatch):
-    monkeypatch.setattr("widegauss.apps.cli.benchmark._QUICK_START", 0)
+    monkeypatch.setattr("widegauss.cli.benchmark._QUICK_START", 0)
     assert "the time of a quick run is spent" in bench("--quick")[0]
 
 

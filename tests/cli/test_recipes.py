@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import widegauss as wg
-from widegauss.apps.cli.recipes import built_in_recipes, read_recipe
-from widegauss.apps.cli.recipes.building import recipe_data, recipe_network, training_options
-from widegauss.data import Data
+from widegauss.cli.recipes import built_in_recipes, read_recipe
+from widegauss.cli.recipes.building import recipe_data, recipe_network, training_options
+from widegauss.data.readers.sources import Data
 
 GOOD = 'prior_bits = 3\n[model]\nwidth = 8\n[fit]\nobjective = "lambda"\nrisk = "surrogate"\n'
 

@@ -9,7 +9,7 @@ import torch
 from commandline import widegauss
 from dependent_tables import measured, visits
 
-from widegauss.apps.cli.runs import stages
+from widegauss.cli.runs import stages
 
 RECIPE = """prior_bits = 0
 data = { name = "table", target = "y" }

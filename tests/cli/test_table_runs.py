@@ -13,9 +13,9 @@ from loans import loans
 from scipy.stats import beta
 
 import widegauss as wg
-from widegauss.apps.cli.recipes import built_in_recipes
-from widegauss.apps.tables import csv_file as table
+from widegauss.cli.recipes import built_in_recipes
 from widegauss.data.split import random_split
+from widegauss.tables import csv_file as table
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.RedrawWarning")
 QUICK = built_in_recipes()["table"].read_text().replace("epochs = 30", "epochs = 2")

@@ -11,8 +11,8 @@ from sklearn.datasets import load_digits
 
 import widegauss as wg
 from widegauss import native
-from widegauss.apps.cli import runs
-from widegauss.apps.cli.recipes import read_recipe
+from widegauss.cli import runs
+from widegauss.cli.recipes import read_recipe
 from widegauss.ops import products
 from widegauss.ops.selftest import Inputs, relative_error
 from widegauss.reference import lattice

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import widegauss as wg
 from widegauss import native
-from widegauss.apps.cli import runs
-from widegauss.apps.cli.recipes import read_recipe
+from widegauss.cli import runs
+from widegauss.cli.recipes import read_recipe
 from widegauss.sklearn import CertifiedClassifier
 
 pytestmark = pytest.mark.filterwarnings(

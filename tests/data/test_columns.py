@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from widegauss.apps.tables.coding import Column
-from widegauss.apps.tables.columns import learn_columns
-from widegauss.apps.tables.schema import Schema, learn_classes
-from widegauss.apps.tables.unknown import UnknownTexts
+from widegauss.tables.coding import Column
+from widegauss.tables.columns import learn_columns
+from widegauss.tables.schema import Schema, learn_classes
+from widegauss.tables.unknown import UnknownTexts
 
 pytestmark = pytest.mark.filterwarnings("error")
 DAYS = 17_000 + 37 * np.arange(40)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torchvision
 
-from widegauss.apps.readers.idx import read_folder, read_idx
-from widegauss.data import load_data
+from widegauss.data.readers.idx import read_folder, read_idx
+from widegauss.data.readers.sources import load_data
 
 IMAGES, LABELS = np.arange(60, dtype=np.uint8).reshape(5, 3, 4), np.arange(5, dtype=np.uint8)
 

@@ -5,13 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from widegauss.apps.tables import csv_file as table
-from widegauss.apps.tables.cells import as_number, as_spreadsheet_text
-from widegauss.apps.tables.coding import Column
-from widegauss.apps.tables.columns import learn_columns
-from widegauss.apps.tables.csv_file import TableFile
-from widegauss.apps.tables.doubts import Doubts
-from widegauss.apps.tables.schema import Schema, learn_classes
+from widegauss.tables import csv_file as table
+from widegauss.tables.cells import as_number, as_spreadsheet_text
+from widegauss.tables.coding import Column
+from widegauss.tables.columns import learn_columns
+from widegauss.tables.csv_file import TableFile
+from widegauss.tables.doubts import Doubts
+from widegauss.tables.schema import Schema, learn_classes
 
 CLEAN = """\
 age,income,member,city,label

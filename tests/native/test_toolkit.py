@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from widegauss.apps.cli import kernels as commands
+from widegauss.cli import kernels as commands
 from widegauss.native import (
     BuildError,
     FallbackWarning,

@@ -10,7 +10,7 @@ from tasks import trained
 
 import widegauss as wg
 from widegauss._utils import files
-from widegauss.apps.cli.runs import verify_run
+from widegauss.cli.runs import verify_run
 from widegauss.features import Affine, FeatureMap
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -43,7 +43,7 @@ def test_runs_of_every_released_format_still_verify(run):
 
 
 def test_there_is_a_fixture_for_each_format():
-    from widegauss.apps.saving import FORMAT_VERSION
+    from widegauss.saving import FORMAT_VERSION
 
     assert all(
         list(FIXTURES.glob(f"format{n + 1}/*/model.safetensors")) for n in range(FORMAT_VERSION)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import widegauss as wg
-from widegauss.apps.tables.committee import train_committee
 from widegauss.nn import TableEncoder
+from widegauss.tables.committee import train_committee
 
 NAN = math.nan
 SCHEMA = {"columns": [{"name": "b", "categories": ["p", "q"]}, {"name": "a", "categories": None}]}

@@ -14,7 +14,7 @@ from release2_programs import orders
 from released_programs import FIXTURES, sample
 
 import widegauss as wg
-from widegauss.apps.cli import recipes, runs
+from widegauss.cli import recipes, runs
 from widegauss.sklearn import CertifiedClassifier
 
 RELEASE = FIXTURES / "release3"

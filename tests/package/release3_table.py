@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from released_programs import FIXTURES
 
-from widegauss.apps.cli import recipes, runs
+from widegauss.cli import recipes, runs
 
 RUN = FIXTURES / "release3" / "untidy"
 RECIPE = """prior_bits = 0

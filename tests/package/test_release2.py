@@ -14,7 +14,7 @@ from release2_programs import RELEASE, certificates, orders, plain_module, sums_
 from signatures import broken
 
 import widegauss as wg
-from widegauss.apps.cli import runs
+from widegauss.cli import runs
 from widegauss.data.examples import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the column '(colour|day)'")

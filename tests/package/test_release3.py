@@ -13,7 +13,7 @@ from released_programs import sample
 
 import widegauss as wg
 from widegauss._utils import files
-from widegauss.apps.cli import runs
+from widegauss.cli import runs
 from widegauss.data.examples import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

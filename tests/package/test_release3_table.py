@@ -4,7 +4,7 @@ import warnings
 
 from release3_table import RUN
 
-from widegauss.apps.cli import runs
+from widegauss.cli import runs
 
 
 def test_it_verifies():

@@ -17,9 +17,9 @@ from signatures import broken, keeps
 from torch import nn
 
 import widegauss as wg
-from widegauss._compat import format1, paths
+from widegauss._migrations import format1, paths
 from widegauss._utils import files
-from widegauss.apps.cli import recipes, runs
+from widegauss.cli import recipes, runs
 from widegauss.data.examples import as_examples
 
 RELEASE = FIXTURES / "release1"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import widegauss as wg
-from widegauss.apps.cli.recipes import read_recipe
+from widegauss.cli.recipes import read_recipe
 from widegauss.ops import products
 from widegauss.training import loop
 

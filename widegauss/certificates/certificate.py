@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from widegauss._compat import old_files, old_state
+from widegauss._migrations import old_files, old_state
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss.certificates import wording

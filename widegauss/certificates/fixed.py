@@ -22,7 +22,7 @@ from widegauss.nn import description
 from widegauss.nn.base import finite
 from widegauss.nn.body import run_body
 from widegauss.nn.network import Network
-from widegauss.nn.network_sampling import leads
+from widegauss.nn.sampling.network import leads
 from widegauss.nn.single import SingleNet
 
 _SLACK = 64  # machine epsilons of the summed size of the last layer's terms

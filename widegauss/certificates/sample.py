@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss import audit
-from widegauss._compat import old_files
+from widegauss._migrations import old_files
 from widegauss.certificates.record import Record, require
 from widegauss.data.examples import Examples
 from widegauss.data.split import first_rows

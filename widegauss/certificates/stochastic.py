@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from widegauss._compat import old_files
+from widegauss._migrations import old_files
 from widegauss._utils import checks
 from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import pac_bayes_bound

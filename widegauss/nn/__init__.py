@@ -1,14 +1,12 @@
 """Stochastic layers and networks."""
 
-from typing import TYPE_CHECKING
-
-from widegauss._utils.lazy import lazy_names
 from widegauss.nn.deep import DeepNet
 from widegauss.nn.gaussian import Gaussian
 from widegauss.nn.heads import DeepHead, GaussianHead, Head, LinearHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLinear
 from widegauss.nn.network import Network, kl
 from widegauss.nn.single import SingleNet
+from widegauss.nn.table import TableEncoder
 from widegauss.nn.wide import WideNet
 
 __all__ = [
@@ -25,14 +23,4 @@ __all__ = [
     "TableEncoder",
     "WideNet",
     "kl",
-    "stochastic",
 ]
-
-
-if TYPE_CHECKING:
-    from widegauss.apps.conversion.stochastic import stochastic
-    from widegauss.apps.tables.encoder import TableEncoder
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__, {"apps.conversion": "stochastic", "apps.tables.encoder": "TableEncoder"}
-    )

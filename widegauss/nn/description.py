@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.hashing import hash_tensors
 from widegauss.nn.body import has_hooks
-from widegauss.nn.fixed import tensor_attributes
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer, GaussianLinear
 from widegauss.nn.network import Network
 from widegauss.nn.scalers import Standardize
+from widegauss.nn.seals.fixed import tensor_attributes
 from widegauss.nn.wide import WideNet
 
 Description = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from widegauss._compat import old_state
+from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss._utils.hashing import seal
 from widegauss._utils.precision import widened

@@ -6,21 +6,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss._compat import old_state
+from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss._utils.precision import full_precision, no_autocast
 from widegauss._utils.ranks import Ranks
-from widegauss.nn import network_sampling as sampling
 from widegauss.nn.base import BaseNetwork, Features, finite
 from widegauss.nn.body import run_body
-from widegauss.nn.fixed import fixed_tensors, tensor_attributes
 from widegauss.nn.gaussian import gaussians, total_kl
 from widegauss.nn.heads import Head
 from widegauss.nn.noise import OneDraw
-from widegauss.nn.per_example import PerExample
-from widegauss.nn.prior import Prior
 from widegauss.nn.provenance import Provenance
+from widegauss.nn.sampling import network as sampling
+from widegauss.nn.sampling.head import differentiable_draw
+from widegauss.nn.sampling.per_example import PerExample
 from widegauss.nn.scalers import Standardize
+from widegauss.nn.seals.fixed import fixed_tensors, tensor_attributes
+from widegauss.nn.seals.prior import Prior
 from widegauss.ops.arguments import Seed, is_diagonal, seed_tensor
 from widegauss.ops.class_probabilities import class_probabilities
 from widegauss.ops.sampling import Draws, Stream
@@ -150,7 +151,7 @@ class Network(BaseNetwork):
                 return self._over_draws(body, x, covariance, draws, seed)
             x = run_body(body, x)
         if sampled:
-            return self.head.rsample(x, self.shards.sum)
+            return differentiable_draw(self.head, x, self.shards.sum)
         return self.head(x, self.shards.sum, scale_input=prepared, covariance=covariance)
 
     def _over_draws(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from widegauss._compat import old_state
+from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss.data.examples import EXACT, Examples
 from widegauss.data.unseen import SeenRows, count_unseen, earlier_copies, numbered

@@ -9,19 +9,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss._compat import sketches
+from widegauss._migrations import sketches
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision
 from widegauss.activations import Activation
 from widegauss.nn import description
 from widegauss.nn.base import BaseNetwork, finite
 from widegauss.nn.body import copy_hooks, run_body
-from widegauss.nn.fixed import tensor_attributes
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer
 from widegauss.nn.network import Network
 from widegauss.nn.provenance import Provenance, joined
 from widegauss.nn.scalers import check_features
+from widegauss.nn.seals.fixed import tensor_attributes
 
 
 class Apply(nn.Module):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from widegauss.activations import ActivationLike
 from widegauss.nn.base import Features
-from widegauss.nn.heads import DeepHead, GaussianHead, Head, PerLayer, per_layer
+from widegauss.nn.heads import DeepHead, GaussianHead, Head
+from widegauss.nn.heads.seeded import PerLayer, per_layer
 from widegauss.nn.network import Network
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from widegauss._compat import old_files
+from widegauss._migrations import old_files
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss._utils.hashing import hash_tensors

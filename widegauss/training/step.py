@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
-from widegauss.nn.head_sampling import one_vector_each
 from widegauss.nn.network import as_network
+from widegauss.nn.sampling.head import one_vector_each
 from widegauss.training.objectives import Objective
 from widegauss.training.optimiser import Optimiser
 from widegauss.training.risks import RISKS

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from widegauss import ops
-from widegauss._compat import old_files
+from widegauss._migrations import old_files
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.ranks import Ranks
@@ -24,9 +24,9 @@ from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.tensors import UNKNOWN
 from widegauss.nn.base import NotFiniteError
-from widegauss.nn.head_sampling import one_vector_each
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
+from widegauss.nn.sampling.head import noise_underflows, one_vector_each
 from widegauss.reference import linear
 
 SHEVTSOVA = 0.56
@@ -121,7 +121,7 @@ def example_bounds(net: Network, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         .sum(2)
         .clamp(max=1)
     )
-    unresolved = net.shards.sum(net.head.noise_underflows(x, x.dtype).double()) > 0
+    unresolved = net.shards.sum(noise_underflows(net.head.layers[0], x, x.dtype).double()) > 0
     return risks[0].masked_fill(unknown, 1.0), risks[1].masked_fill(unresolved | unknown, 1.0)
 
 

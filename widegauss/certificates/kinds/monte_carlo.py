@@ -21,7 +21,7 @@ from widegauss.data.examples import Examples, row_numbers
 from widegauss.data.tensors import UNKNOWN, is_finite
 from widegauss.nn.base import NotFiniteError
 from widegauss.nn.network import Network
-from widegauss.nn.network_sampling import leads, normals_per_draw
+from widegauss.nn.sampling.network import leads, normals_per_draw
 from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.kl_inverse import kl_interval
 from widegauss.ops.sampling import Draws

@@ -1,1 +1,0 @@
-"""All that the package knows of earlier releases: their files, pickles and import paths."""

@@ -1,1 +1,0 @@
-"""Applications of the core. Each is imported on first use."""

@@ -1,1 +1,0 @@
-"""The `widegauss` command: its recipes, its run folders and its report."""

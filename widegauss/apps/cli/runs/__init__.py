@@ -1,6 +1,0 @@
-"""Running a recipe into a folder, checking such a folder, and using its single network."""
-
-from widegauss.apps.cli.runs.run import Run, train_run, verify_run
-from widegauss.apps.cli.runs.shipping import certify_run, export_run, predict_run
-
-__all__ = ["Run", "certify_run", "export_run", "predict_run", "train_run", "verify_run"]

@@ -1,1 +1,0 @@
-"""The feature maps that `widegauss.features` exports."""

@@ -1,0 +1,1 @@
+"""From an ordinary module to a stochastic network that is the same function."""

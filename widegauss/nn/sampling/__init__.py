@@ -1,0 +1,1 @@
+"""Draws of the real network, which certificates count the errors of."""
