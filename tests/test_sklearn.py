@@ -1,8 +1,11 @@
+import io
+import pickle
 from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from loans import loans
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
@@ -158,3 +161,21 @@ def test_other_settings_on_one_hold_out_are_warned_of_but_a_refit_is_not():
     model.fit(*rows).fit(*rows).set_params(width=16, prior_choices=2).fit(*rows)
     with pytest.warns(wg.RedrawWarning, match="does not pay for 1 of them"):
         model.set_params(width=8).fit(*rows)
+
+
+class OnlyTheEstimator(pickle.Unpickler):
+    def find_class(self, module, name):
+        if module.startswith("widegauss"):
+            assert (module, name) == ("widegauss.sklearn", "CertifiedClassifier")
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("activation", ["relu", torch.atan, torch.nn.PReLU()])
+@pytest.mark.parametrize("rule", ["vote", "single"])
+def test_a_pickle_names_no_other_class_of_ours_and_loses_nothing(rule, activation):
+    X, y = load_breast_cancer(return_X_y=True)
+    model = CertifiedClassifier(**QUICK, rule=rule, activation=activation).fit(X, y)
+    again = OnlyTheEstimator(io.BytesIO(pickle.dumps(model))).load()
+    assert again.certificate_ == model.certificate_
+    assert wg.verify(again.certificate_, again.net_, again.encode(X), y)
+    np.testing.assert_array_equal(again.predict_proba(X[:20]), model.predict_proba(X[:20]))

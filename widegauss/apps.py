@@ -1,8 +1,8 @@
-"""The modules that pickles of release 0.2 name. Only unpickling imports this."""
+"""The modules that pickles of format 3 name. Only unpickling imports this."""
 
 import sys
 
-from widegauss import conversion, features, sklearn
+from widegauss import conversion, features, sklearn, tables
 from widegauss.conversion import check, layers, stochastic, tail
 from widegauss.nn import table
 
@@ -18,7 +18,7 @@ sys.modules.update(
         "widegauss.apps.features.images": features,
         "widegauss.apps.features.step": features,
         "widegauss.apps.sklearn": sklearn,
-        "widegauss.apps.tables": table,
+        "widegauss.apps.tables": tables,
         "widegauss.apps.tables.encoder": table,
     }
 )

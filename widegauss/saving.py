@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from widegauss._migrations import old_files, sketches
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
-from widegauss.activations import Activation
+from widegauss.activations import Activation, ActivationLike
 from widegauss.certificates.certificate import Certificate
 from widegauss.features.feature_map import FeatureMap
 from widegauss.nn import description
@@ -40,10 +40,13 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
-def _save_single(net: SingleNet, path: StrPath) -> None:
+def _contents(net: Network | SingleNet) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the header of its file."""
+    if isinstance(net, Network):
+        return description.tensors(net), net.describe()
     header = {
         "kind": "single",
-        "source": description.describe(net.source),
+        "source": net.source.describe(),
         "input_shape": net.input_shape,
         "input_dtype": str(net.input_dtype).removeprefix("torch."),
         "certificate": json.loads(json.dumps(asdict(net.certified()))),
@@ -54,7 +57,7 @@ def _save_single(net: SingleNet, path: StrPath) -> None:
         **_prefixed("probes/", {} if net.probes is None else vars(net.probes)),
         "rows": net.provenance.get_extra_state(),
     }
-    files.write_tensors(path, "model", FORMAT_VERSION, tensors, header)
+    return tensors, header
 
 
 def save(net: nn.Module, path: StrPath) -> None:
@@ -65,19 +68,18 @@ def save(net: nn.Module, path: StrPath) -> None:
         path: the file.
     """
     if isinstance(net := unwrapped(net), SingleNet):
-        return _save_single(net, path)
+        return files.write_tensors(path, "model", FORMAT_VERSION, *_contents(net))
     network = as_network(net)
     try:
         if (whole := network.whole()) is not None:
-            tensors, header = description.tensors(whole), description.describe(whole)
-            files.write_tensors(path, "model", FORMAT_VERSION, tensors, header)
+            files.write_tensors(path, "model", FORMAT_VERSION, *_contents(whole))
     finally:
         network.shards.gather(None)  # the others wait for the file
 
 
-def _built(described: Mapping[str, Any]) -> Network:
+def _built(described: Mapping[str, Any], activation: ActivationLike) -> Network:
     """A network of that shape, whose tensors are yet to be loaded."""
-    activation, specs = Activation.from_spec(described["activation"]), described["features"]
+    specs = described["features"]
     features = None if specs is None else FeatureMap.from_specs(specs)
     net: Network
     if described["kind"] == "wide":
@@ -92,17 +94,29 @@ def _built(described: Mapping[str, Any]) -> Network:
     return net
 
 
+def _new_network(
+    version: int,
+    tensors: Mapping[str, Tensor],
+    header: dict[str, Any],
+    activation: ActivationLike | None = None,
+) -> Network:
+    if activation is None:
+        activation = Activation.from_spec(header["activation"])
+    with torch.device("meta"):  # a header that claims too much allocates nothing
+        net = _built(header, activation)
+    old_files.fill(net, tensors, version, assign=True)
+    return net
+
+
 def _network(
     version: int, tensors: Mapping[str, Tensor], header: dict[str, Any], into: nn.Module | None
 ) -> Network:
     if into is None:
-        with torch.device("meta"):  # a header that claims too much allocates nothing
-            net = _built(header)
-    else:
-        net = into.source if isinstance(into, SingleNet) else as_network(into)
-        if json.loads(json.dumps(old_files.prepare_to_load(net, version))) != header:
-            raise ValueError("`into` has other layers or settings")
-    old_files.fill(net, tensors, version, assign=into is None)
+        return _new_network(version, tensors, header)
+    net = into.source if isinstance(into, SingleNet) else as_network(into)
+    if json.loads(json.dumps(old_files.prepare_to_load(net, version))) != header:
+        raise ValueError("`into` has other layers or settings")
+    old_files.fill(net, tensors, version, assign=False)
     return net
 
 
@@ -132,7 +146,7 @@ def load(path: StrPath, *, into: nn.Module | None = None) -> Any:
         A `Network` or a `SingleNet`, on the CPU.
     """
     path = Path(path, MODEL_FILE) if Path(path).is_dir() else path
-    tensors, header, version = files.read_versioned(path, "model", FORMAT_VERSION)
+    tensors, header, version = files.read_tensors(path, "model", FORMAT_VERSION)
     is_single = header.get("kind") == "single"
     described = header.get("source", {}) if is_single else header
     if into is None and described.get("kind") == "deep" and described.get("body") is None:
@@ -154,3 +168,30 @@ def load(path: StrPath, *, into: nn.Module | None = None) -> Any:
     elif into is not None:
         single.check_probes()
     return single
+
+
+def to_state(net: Network | SingleNet) -> dict[str, Any]:
+    """What `save` writes of a `WideNet` or its single network, for a pickle to hold.
+
+    It names none of our classes. A user's own activation, which no file can hold, comes along.
+    """
+    tensors, header = _contents(net)
+    source = net.source if isinstance(net, SingleNet) else net
+    return {
+        "format_version": FORMAT_VERSION,
+        "header": json.dumps(header),
+        "tensors": tensors,
+        "activation": source.head.activation.function,
+    }
+
+
+def from_state(state: Mapping[str, Any]) -> Network | SingleNet:
+    """The inverse of `to_state`."""
+    files.check_version("the pickled network", version := state["format_version"], FORMAT_VERSION)
+    tensors, header = state["tensors"], json.loads(state["header"])
+    if header["kind"] != "single":
+        return _new_network(version, tensors, header, state["activation"])
+    source = _new_network(
+        version, _under("source/", tensors), header["source"], state["activation"]
+    )
+    return _single(version, source, tensors, header)

@@ -138,7 +138,7 @@ def test_an_independent_sample_is_not_taken_for_copies(features, count):
             torch.zeros(64 + count).long(),
         )
         net = wg.stochastic(nn.Linear(features, 2), seen=(x[:64], y[:64]))
-        assert len(net.provenance.unseen(as_examples(x[64:], y[64:]))) == count
+        assert len(net.prior.count(as_examples(x[64:], y[64:]), fresh=True).examples) == count
         assert not holds_copies(as_examples(x[64:], y[64:]), as_examples(x[:64], y[:64]))
 
 

@@ -8,7 +8,6 @@ from tasks import trained
 
 import widegauss as wg
 from widegauss.certificates.inequalities import monte_carlo_upper, pac_bayes_bound
-from widegauss.nn.description import weights_hash
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +75,7 @@ def test_a_prior_moved_to_the_posterior_fails_with_every_hash_redone(honest):
     net = copy.deepcopy(net)
     net.head.hidden.weight.prior_mean.copy_(net.head.hidden.weight.mean.detach())
     net.prior.seal_gaussians()
-    forged = consistent(cert, weights_hash=weights_hash(net), kl=net.kl(torch.float64).item())
+    forged = consistent(cert, weights_hash=net.weights_hash(), kl=net.kl(torch.float64).item())
     with pytest.raises(wg.VerificationError, match="not the one that its seed"):
         wg.verify(forged, net, x, y)
 

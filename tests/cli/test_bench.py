@@ -9,7 +9,7 @@ import torch
 from commandline import widegauss
 
 from bench import scaling as manual
-from widegauss.activations import ACTIVATIONS
+from widegauss import ACTIVATIONS
 from widegauss.bench import estimates, machine, rivals, scaling, timing
 from widegauss.bench.problems import Problem, require_equal
 

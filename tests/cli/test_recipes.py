@@ -38,12 +38,18 @@ def test_one_epoch_of_the_papers_network_on_mnist(mnist_folder):
     assert cert.examples == 60_000 and wg.evaluate(net, *data.test, passes=1) < cert.bound < 0.3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_from_any_editor(tmp_path, encoding, newline):
     (tmp_path / "r.toml").write_text(GOOD, encoding, newline=newline)
     recipe = read_recipe(tmp_path / "r.toml")
     assert (recipe.prior_choices, recipe.fit["risk"], recipe.text) == (8, "surrogate", GOOD)
+
+
+def test_a_file_in_another_encoding_is_refused(tmp_path):
+    (tmp_path / "r.toml").write_text(GOOD, "utf-16")
+    with pytest.raises(ValueError, match="not TOML in UTF-8"):
+        read_recipe(tmp_path / "r.toml")
 
 
 @pytest.mark.parametrize(

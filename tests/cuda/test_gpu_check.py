@@ -8,7 +8,7 @@ from bench import gpu_check
 # A stock image for GPUs has torch and the scientific packages, but not these two.
 BARE = """
 import sys
-sys.modules.update(pydantic=None, webencodings=None)
+sys.modules.update(pydantic=None)
 from bench import gpu, gpu_check, scaling, training
 from widegauss.cli import commands, kernels
 kernels.build()
@@ -17,7 +17,7 @@ commands.verify("run")
 """
 
 
-def test_its_steps_need_no_pydantic_or_webencodings(tmp_path):
+def test_its_steps_need_no_pydantic(tmp_path):
     assert "ok: " in python("-c", BARE, cwd=tmp_path)
 
 

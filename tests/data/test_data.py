@@ -6,7 +6,6 @@ import pytest
 import torch
 import torchvision
 
-from widegauss.data.readers.idx import read_folder, read_idx
 from widegauss.data.readers.sources import load_data
 
 IMAGES, LABELS = np.arange(60, dtype=np.uint8).reshape(5, 3, 4), np.arange(5, dtype=np.uint8)
@@ -34,12 +33,6 @@ def test_idx_layouts(tmp_path, inside, mark, suffix):
     for x, y in (data.train, data.test):
         assert x.tolist() == IMAGES.tolist() and y.tolist() == LABELS.tolist()
     assert data.binary([1, 4]).test[1].tolist() == [0, 1, 0, 0, 1]
-
-
-def test_idx_files_in_memory(tmp_path):
-    write(tmp_path)
-    assert [array.tolist() for array in read_folder(tmp_path)] == [IMAGES.tolist(), LABELS.tolist()]
-    assert read_idx(tmp_path / "train-labels-idx1-ubyte").tolist() == LABELS.tolist()
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_damaged_and_foreign_files(saved, spoil, cause):
 
 
 def test_a_header_that_claims_a_vast_width_allocates_nothing(saved):
-    tensors, header = files.read_tensors(saved, "model", 4)
+    tensors, header, _ = files.read_tensors(saved, "model", 4)
     files.write_tensors(saved, "model", 4, tensors, {**header, "width": 10**13})
     with pytest.raises(ValueError, match="do not fit"):
         wg.load(saved)

@@ -2,12 +2,9 @@
 
 import re
 import shlex
-import sys
 
-import pytest
 import torch
-
-from widegauss import cli
+from commandline import succeeds
 
 
 def runnable(page):
@@ -26,8 +23,5 @@ def run_page(page, folder, monkeypatch):
         elif language == "toml":
             (folder / code.split()[1]).write_text(code)
         for command in re.findall(r"^\$ (.*)", code, re.MULTILINE):
-            monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
-            with pytest.raises(SystemExit) as stop:
-                cli.main()
-            assert stop.value.code == 0, command
+            succeeds(*shlex.split(command, comments=True)[1:])
     return len(runnable(page))

@@ -24,4 +24,5 @@ def test_the_convolutional_network_learns_and_predicts_its_own_error():
     real, predicted = figures(output, "Test error")[:2]
     assert real < 0.12 and abs(predicted - real) < 0.02
     as_trained, convolutions_alone = figures(output, "over real variance")[::3]
-    assert 0.8 < as_trained < 1.1 and 0.3 < convolutions_alone < 1.1
+    assert as_trained == pytest.approx(0.96, abs=0.06)
+    assert convolutions_alone == pytest.approx(0.86, abs=0.08)

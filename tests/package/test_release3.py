@@ -7,17 +7,17 @@ import shutil
 
 import pytest
 import torch
-from release2_programs import orders
+from commandline import succeeds, widegauss
+from release2_programs import certificates, orders, sums_and_gradients
 from release3_programs import RELEASE, interrupted, untrained
 from released_programs import sample
 
 import widegauss as wg
 from widegauss._utils import files
-from widegauss.cli import runs
-from widegauss.data.examples import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+RESULTS = json.loads((RELEASE / "results.json").read_text())
 CERTIFICATE = wg.Certificate.load(RELEASE / "model.json")
 X, Y = sample()
 
@@ -96,8 +96,8 @@ def test_a_pickled_estimator_predicts_and_verifies_and_again_without_sketches(ru
         shares = model.predict_proba(orders(10, seed=1)[0])
         assert shares.tolist() == [pytest.approx(row) for row in EXPECTED[rule]]
         table, labels = orders()
-        examples = Examples.of_table(model.encode(table), labels == "paid")
-        assert wg.verify(model.certificate_, model.net_, examples)
+        examples = model.encode(table), (labels == "paid").astype(int)
+        assert wg.verify(model.certificate_, model.net_, *examples)
         assert model.get_params()["assume_independent"] is False
 
 
@@ -117,17 +117,31 @@ def test_checkpoints_of_a_learned_prior_resume_but_not_from_another_prior(tmp_pa
 @pytest.mark.parametrize("name", ["orders", "copies"])
 def test_a_table_run_verifies_and_again_once_its_models_are_saved_anew(name, tmp_path):
     run, data = shutil.copytree(RELEASE / name, tmp_path / "run"), RELEASE / f"{name}.csv"
-    before = runs.verify_run(run, data=data, progress=False)
+    before = succeeds("verify", run, "--data", data)
     for path in run.glob("*.safetensors"):
         wg.save(wg.load(path), path)
-    assert runs.verify_run(run, data=data, progress=False) == before
-    assert runs.predict_run(run, data, out=tmp_path / "p.csv") == 2 * before[0].examples
+    assert succeeds("verify", run, "--data", data) == before
+    succeeds("predict", run, "--data", data, "--out", tmp_path / "p.csv")
+    assert (tmp_path / "p.csv").read_text().count("\n") == data.read_text().count("\n")
 
 
 def test_a_bound_that_the_release_doubted_is_exported_only_on_the_users_word(tmp_path):
     out = tmp_path / "model.pt2"
-    with pytest.raises(ValueError, match=r"120 rows repeat others.*assume_independent=True"):
-        runs.export_run(RELEASE / "copies", out)
-    runs.export_run(RELEASE / "copies", out, assume_independent=True)
+    error, _ = widegauss("export", RELEASE / "copies", "--out", out)
+    assert "120 rows repeat others" in error and "--assume-independent" in error
+    succeeds("export", RELEASE / "copies", "--out", out, "--assume-independent")
     torch.export.load(out, extra_files=(metadata := {"assume_independent": ""}))
     assert metadata["assume_independent"] == "true"
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_an_exported_program_gives_its_values_and_gradients(backend, monkeypatch):
+    monkeypatch.setenv("WIDEGAUSS_BACKEND", backend)
+    program = torch.export.load(RELEASE / "ops.pt2").module()
+    assert sums_and_gradients(program) == pytest.approx(RESULTS["ops"], rel=1e-9)
+
+
+def test_certificates_come_out_the_same():
+    for name, cert in certificates().items():
+        for key, value in RESULTS["certificates"][name].items():
+            assert getattr(cert, key) == pytest.approx(value), (name, key)

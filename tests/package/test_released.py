@@ -1,9 +1,8 @@
-"""What the release at commit 627db72 made, and what was written against it, still works.
+"""What the release at commit 627db72 made still works.
 
 That release made everything in tests/fixtures/release1, with the code in released_programs.py.
 """
 
-import importlib
 import json
 import pickle
 import shutil
@@ -11,20 +10,17 @@ import shutil
 import pytest
 import released_programs as released
 import torch
-from manual import run_page
+from commandline import succeeds
 from released_programs import FIXTURES, MODULES
-from signatures import broken, keeps
 from torch import nn
 
 import widegauss as wg
-from widegauss._migrations import format1, paths
+from widegauss._migrations import format1
 from widegauss._utils import files
-from widegauss.cli import recipes, runs
 from widegauss.data.examples import as_examples
 
 RELEASE = FIXTURES / "release1"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
-NAMES = json.loads((RELEASE / "names.json").read_text())
 MODELS = ["learned-prior", "berry-esseen", *MODULES]
 X, Y = released.sample()
 
@@ -58,7 +54,7 @@ def test_a_model_verifies_and_draws_as_it_did_and_again_after_saving(name, tmp_p
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_frozen_serialiser_gives_the_released_file(name):
-    tensors, header = files.read_tensors(RELEASE / f"{name}.safetensors", "model", 1)
+    tensors, header, _ = files.read_tensors(RELEASE / f"{name}.safetensors", "model", 1)
     net = load(name)
     net.head.output.weight.register_buffer("a_later_field", torch.ones(1))
     record = tensors["provenance._extra_state"]
@@ -87,7 +83,7 @@ def test_a_state_dict_and_the_keys_of_rows():
     net = wg.WideNet(6, 8, 3, prior_std=0.2, bias=True)
     net.load_state_dict(torch.load(RELEASE / "learned-prior.state"))
     assert_is_the_released("learned-prior", net)
-    held_out = net.provenance.unseen(as_examples(X, Y))
+    held_out = net.prior.count(as_examples(X, Y)).examples
     assert held_out.keys()[:4].tolist() == EXPECTED["held_out"]
 
 
@@ -131,42 +127,7 @@ def test_a_checkpoint_resumes(tmp_path):
 def test_a_half_done_run_resumes(tmp_path):
     partial = shutil.copytree(RELEASE / "scaled.partial", tmp_path / "run.partial")
     done = files.read_tensors(partial / "posterior.checkpoint", "checkpoint", 1)[1]["history"]
-    recipe, data = recipes.read_recipe(partial / "recipe.toml"), FIXTURES / "format1" / "data.npz"
-    runs.train_run(recipe, data=data, out=tmp_path / "run", resume=True, progress=False)
+    recipe, data = partial / "recipe.toml", FIXTURES / "format1" / "data.npz"
+    succeeds("train", recipe, "--data", data, "--out", tmp_path / "run", "--resume")
     history = json.loads((tmp_path / "run" / "history.json").read_text())["history"]
     assert 0 < len(done) < len(history) == 8 and history[: len(done)] == done
-
-
-# A leaky_relu with no slope was relu, which was wrong.
-CORRECTED = {
-    "widegauss:Activation": [
-        ["name", "POSITIONAL_OR_KEYWORD", None],
-        ["parameter", "POSITIONAL_OR_KEYWORD", None],
-    ]
-}
-
-
-def test_every_public_name_takes_its_released_arguments():
-    assert broken(NAMES | CORRECTED) == []
-
-
-def test_that_check_notices_a_change():
-    old = released.arguments(lambda x, *, epochs=20: 0)
-    assert keeps(old, released.arguments(lambda x, *, epochs=20, more=1: 0))
-    for new in (lambda y, *, epochs=20: 0, lambda x, *, epochs=5: 0, lambda x, z, *, epochs=20: 0):
-        assert not keeps(old, released.arguments(new))
-
-
-def test_moved_modules_import_under_their_old_paths():
-    for old, homes in paths.HOMES.items():
-        for home in homes:
-            holder = importlib.import_module(f"widegauss.{home}")
-            for name in [name for name in vars(holder) if not name.startswith("_")]:
-                assert hasattr(importlib.import_module(old), name), (old, name)
-    with pytest.raises(ImportError):
-        from widegauss.bounds import no_such_name  # noqa: F401
-
-
-@pytest.mark.parametrize("page", sorted((RELEASE / "manual").iterdir()), ids=lambda page: page.stem)
-def test_the_programs_of_the_released_manual_run(page, tmp_path, monkeypatch):
-    assert run_page(page, tmp_path, monkeypatch) > 0

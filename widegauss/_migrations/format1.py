@@ -5,16 +5,15 @@ it gives; tests/fixtures pins it.
 """
 
 import copy
+from typing import Any
 
 from torch import Tensor, nn
 
 from widegauss._utils.hashing import hash_tensors, seal
 from widegauss.nn.description import Description, describe_leaf
 from widegauss.nn.gaussian import Gaussian, gaussians
-from widegauss.nn.network import Network
 from widegauss.nn.provenance import Provenance
 from widegauss.nn.scalers import Standardize
-from widegauss.nn.wide import WideNet
 
 _GAUSSIAN_FIELDS = ("mean", "log_std_ratio", "prior_mean", "prior_std", "prior_seal")
 _WIDE_SETTINGS = (
@@ -28,7 +27,7 @@ _LAYER_KINDS = (
 )  # fmt: skip
 
 
-def can_hold(net: Network) -> bool:
+def can_hold(net: Any) -> bool:
     known_scaler = net.scaler is None or type(net.scaler) is Standardize
     return known_scaler and len(net.head.layers) <= 2 and net.head.activation.kind is not None
 
@@ -47,13 +46,13 @@ def _layer(layer: nn.Module | None) -> Description | None:
     return {"kind": "sequential", "layers": children}
 
 
-def describe(net: Network) -> Description:
+def describe(net: Any) -> Description:
     activation = net.head.activation
     shared = {
         "activation": {"name": activation.name, "parameter": activation.parameter},
         "features": None if net.features is None else net.features.specs(),
     }
-    if isinstance(net, WideNet):
+    if hasattr(net, "settings"):  # a WideNet
         settings = net.settings()
         return {"kind": "wide", **{name: settings[name] for name in _WIDE_SETTINGS}, **shared}
     return {
@@ -85,7 +84,7 @@ def _record(provenance: Provenance, sketches: Tensor | None) -> Tensor:
     return provenance.packed([provenance.seen[:, :2], provenance.held_out[:, :2], last])
 
 
-def tensors(net: Network, sketches: Tensor | None = None) -> dict[str, Tensor]:
+def tensors(net: Any, sketches: Tensor | None = None) -> dict[str, Tensor]:
     found = {
         **_tensors_of("body", net.body),
         **_tensors_of("head.hidden", net.head.hidden),
@@ -98,16 +97,16 @@ def tensors(net: Network, sketches: Tensor | None = None) -> dict[str, Tensor]:
     return found
 
 
-def hash_with_sketches(net: Network, sketches: Tensor | None) -> str:
+def hash_with_sketches(net: Any, sketches: Tensor | None) -> str:
     return hash_tensors(tensors(net, sketches), describe(net))
 
 
-def weights_hash(net: Network) -> str | None:
+def weights_hash(net: Any) -> str | None:
     """None for a network that this format cannot hold."""
     return net.provenance.known_as(hash_with_sketches(net, None)) if can_hold(net) else None
 
 
-def untie(net: Network) -> None:
+def untie(net: Any) -> None:
     """Layers that shared a weight each had a Gaussian of their own in this format."""
     met: set[nn.Module] = set()
     for layer in list(net.modules()):
@@ -115,4 +114,4 @@ def untie(net: Network) -> None:
             if isinstance(tensor, Gaussian) and tensor in met:
                 setattr(layer, name, copy.deepcopy(tensor))
             met.add(tensor)
-    net.provenance.carriers = list(gaussians(net))
+    net.provenance.gaussians = list(gaussians(net))

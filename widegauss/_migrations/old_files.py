@@ -39,9 +39,7 @@ def with_evidence(cert: Any, evidence: Evidence, class_counts: tuple[int, ...]) 
 
 def has_hash(net: Network, weights_hash: str) -> bool:
     """Whether this is the hash of `net` in any format."""
-    return weights_hash == description.weights_hash(net) or weights_hash == format1.weights_hash(
-        net
-    )
+    return weights_hash == net.weights_hash() or weights_hash == format1.weights_hash(net)
 
 
 def went_through_float32_exp(cert: Any, net: Network) -> bool:
@@ -53,7 +51,7 @@ def went_through_float32_exp(cert: Any, net: Network) -> bool:
 def prepare_to_load(net: Network, version: int) -> Description:
     """Fits a user's network to take a file's tensors, and describes it as that format does."""
     if version > 1:
-        return description.describe(net)
+        return net.describe()
     format1.untie(net)
     return format1.describe(net)
 

@@ -50,11 +50,13 @@ def of_provenance(state: State) -> State:
     if "former_hashes" not in state:  # its tables may be views of a record that holds sketches
         state = {k: v.clone() if isinstance(v, Tensor) else v for k, v in state.items()}
         state["former_hashes"] = {}
+    if "carriers" in state:
+        state["gaussians"] = state.pop("carriers")
     if "prior_choices" not in state:
         return state
     state = state | {name: _with_exact_keys(state[name]) for name in ("seen", "held_out")}
     choices = state.pop("prior_choices")
-    added = {"carriers": [], "trained": state["seen"][:0], "head_was_learned": True}
+    added = {"gaussians": [], "trained": state["seen"][:0], "head_was_learned": True}
     return {**state, **added, "_choices": choices}
 
 
@@ -105,25 +107,15 @@ def before_loading_network(net: Any, state_dict: State, prefix: str) -> None:
 def after_loading_network(net: Any) -> None:
     """Format 1's seal of the fixed tensors left out their rows, and tensors that are attributes."""
     if vars(net).pop(_OLD_SEAL) and net.fixed_seal.cpu().equal(seal(net.prior.fixed_tensors())):
-        net.fixed_seal = net.prior._fixed_seal(net.provenance.stamp())
-    _drop_sketches(net)
-
-
-def _drop_sketches(net: Any) -> None:
-    from widegauss._migrations import (
-        sketches,  # it hashes networks, whose classes import this module
-    )
-
-    sketches.drop_from_network(net)
+        net.fixed_seal = net.prior._fixed_seal(net.provenance.fingerprint())
 
 
 def upgrade_network(net: Any) -> None:
-    if not net.provenance.carriers:
+    if not net.provenance.gaussians:
         net._link_provenance()
         vars(net)[_OLD_SEAL] = True
         after_loading_network(net)
-        net.prior.settle()
-    _drop_sketches(net)
+        net.prior.restore_marks()
 
 
 def of_certificate(state: State) -> State:
@@ -134,9 +126,13 @@ def of_conversion(state: State) -> State:
     return {"converter" if name == "twins" else name: value for name, value in state.items()}
 
 
-class EstimatorDefaults:
-    """What an estimator has that was pickled before these were arguments."""
-
-    rule, by_class, assume_independent = "vote", False, False
-    allow_new_categories = False
-    class_weight: Any = None
+def of_estimator(state: State) -> State:
+    """With the default of each argument that was added after it was pickled."""
+    added = {
+        "rule": "vote",
+        "by_class": False,
+        "class_weight": None,
+        "assume_independent": False,
+        "allow_new_categories": False,
+    }
+    return added | state

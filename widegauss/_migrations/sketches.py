@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from widegauss._migrations import format1
-from widegauss.nn import description
 
 
 def _take(provenance: Any) -> Tensor | None:
@@ -25,22 +24,23 @@ def _record_with(provenance: Any, sketches: Tensor) -> Tensor:
     return torch.cat([provenance.as_tensor()[:2], provenance.packed(tables)])
 
 
+def _keep_former_hash(net: Any, sketches: Tensor) -> None:
+    record = net.provenance
+    now = net.hash_with_record(record.as_tensor())
+    record.former_hashes[now] = net.hash_with_record(_record_with(record, sketches))
+
+
 def drop_from_network(net: Any) -> None:
     record = net.provenance
     if (sketches := _take(record)) is None:
         return
     with suppress(TypeError):  # a network with no description has no hash, and no certificate
-        now = description.hash_with_record(net, record.as_tensor())
-        record.former_hashes[now] = description.hash_with_record(
-            net, _record_with(record, sketches)
-        )
+        _keep_former_hash(net, sketches)
     if format1.can_hold(net):
         now = format1.hash_with_sketches(net, None)
         record.former_hashes[now] = format1.hash_with_sketches(net, sketches)
 
 
 def drop_from_single(net: Any) -> None:
-    record = net.provenance
-    if (sketches := _take(record)) is not None:
-        now = net.hash_with_record(record.as_tensor())
-        record.former_hashes[now] = net.hash_with_record(_record_with(record, sketches))
+    if (sketches := _take(net.provenance)) is not None:
+        _keep_former_hash(net, sketches)

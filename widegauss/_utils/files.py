@@ -74,12 +74,6 @@ def write_tensors(
 
 def read_tensors(
     path: StrPath, kind: str, version: int
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    return read_versioned(path, kind, version)[:2]
-
-
-def read_versioned(
-    path: StrPath, kind: str, version: int
 ) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     """The tensors, the header, and the file's format version, which is at most `version`."""
     if not Path(path).is_file():

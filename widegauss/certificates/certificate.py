@@ -72,26 +72,33 @@ class Certificate(Record):
 
     def save(self, path: StrPath) -> None:
         """Writes it to the JSON file `path`, atomically."""
+        files.write_atomically(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Certificate":
+        """Reads the file. Only `verify` says whether its contents are true."""
+        return cls.from_json(Path(path).read_bytes(), path)
+
+    def to_json(self) -> bytes:
+        """The contents of its file."""
         record = {
             "format": "widegauss.certificate",
             "format_version": FORMAT_VERSION,
             **asdict(self),
         }
-        files.write_atomically(
-            path, (json.dumps(record, indent=2, allow_nan=False) + "\n").encode()
-        )
+        return (json.dumps(record, indent=2, allow_nan=False) + "\n").encode()
 
     @classmethod
-    def load(cls, path: StrPath) -> "Certificate":
-        """Reads the file. Only `verify` says whether its contents are true."""
+    def from_json(cls, content: bytes, origin: StrPath) -> "Certificate":
+        """The inverse of `to_json`, for any released format. An error names `origin`."""
         try:
-            record = json.loads(Path(path).read_bytes())
+            record = json.loads(content)
         except ValueError as error:
-            raise ValueError(f"{path} is cut off, or is not a certificate: {error}") from None
+            raise ValueError(f"{origin} is cut off, or is not a certificate: {error}") from None
         if not isinstance(record, dict) or record.get("format") != "widegauss.certificate":
-            raise ValueError(f"{path} is not a widegauss certificate")
-        files.check_version(path, record.get("format_version"), FORMAT_VERSION)
-        return cls.from_dict(record, record["format_version"], f"the certificate {path}")
+            raise ValueError(f"{origin} is not a widegauss certificate")
+        files.check_version(origin, record.get("format_version"), FORMAT_VERSION)
+        return cls.from_dict(record, record["format_version"], f"the certificate {origin}")
 
     @classmethod
     def from_dict(

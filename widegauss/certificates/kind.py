@@ -16,7 +16,6 @@ from widegauss.certificates.redrawing import given_seed, in_first_order, paid_se
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split
-from widegauss.nn import description
 
 
 def percent(share: float, *, up: bool = True) -> str:
@@ -83,7 +82,7 @@ class Request:
     def network_hash(self) -> str:
         """Of a stochastic network. Processes that share one all get the first one's."""
         gathered = self.model.whole()
-        own = "" if gathered is None else description.weights_hash(gathered)
+        own = "" if gathered is None else gathered.weights_hash()
         return str(self.model.shards.gather(own)[0])
 
     @property

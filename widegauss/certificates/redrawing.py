@@ -15,7 +15,6 @@ from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.ranks import Ranks
 from widegauss.data.examples import ROUNDED, Examples
 from widegauss.data.unseen import labelled_keys
-from widegauss.nn import description
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 
@@ -72,7 +71,7 @@ def in_first_order(subject: Hashable, rows: Examples, net: Network, ranks: Ranks
 def prior_identity(net: Network) -> str:
     """The same for every posterior that is trained from one prior."""
     seals = {str(number): tensor.prior_seal for number, tensor in enumerate(gaussians(net))}
-    return hash_tensors({**seals, "fixed": net.fixed_seal}, description.describe(net))
+    return hash_tensors({**seals, "fixed": net.fixed_seal}, net.describe())
 
 
 def count_tried(samples: Iterable[Examples], prior: Hashable, fixed: Hashable | None = None) -> int:

@@ -1,4 +1,13 @@
-"""Stochastic layers and networks."""
+"""Stochastic layers and networks.
+
+Layers: `gaussian` (one tensor of weights), `layers`, `noise` (which draw a layer uses), `heads`.
+Fitted maps of the input: `scalers`, `table`.
+Networks: `base`, `network`, `wide`, `deep`, `single`, and `body`, which calls a user's module.
+Draws of the real network: `sampling`.
+What a prior saw, and that it has not moved since: `provenance`, `seals`.
+What a model file holds of each layer: `description`.
+Only old pickles import `head` and `conversion`.
+"""
 
 from widegauss.nn.deep import DeepNet
 from widegauss.nn.gaussian import Gaussian

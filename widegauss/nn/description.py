@@ -1,4 +1,4 @@
-"""A network as plain data and tensors, which files hold and certificates hash. Nothing is pickled.
+"""Layers as plain data and named tensors, which files hold and certificates hash.
 
 Recipes describe layers in the same way. A kind's name and settings never change.
 """
@@ -10,15 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss._utils.hashing import hash_tensors
 from widegauss.nn.body import has_hooks
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer, GaussianLinear
-from widegauss.nn.network import Network
-from widegauss.nn.scalers import Standardize
 from widegauss.nn.seals.fixed import tensor_attributes
-from widegauss.nn.wide import WideNet
 
 Description = dict[str, Any]
+_ATTRIBUTE = "attribute/"  # before the name of a tensor that is no parameter or buffer
 _NORM = "num_features eps momentum affine track_running_stats"
 _POOL = "kernel_size stride padding ceil_mode"
 # Each kind's class, and the attributes that are also its constructor's arguments.
@@ -114,46 +111,16 @@ def build_layer(description: Mapping[str, Any]) -> Any:
     return _within_memory(kind, lambda: cls(**settings))
 
 
-_ATTRIBUTE = "attribute/"
-
-
-def describe(net: Network) -> Description:
-    shared = {
-        "activation": net.head.activation.spec(),
-        "features": None if net.features is None else net.features.specs(),
-    }
-    if net.scaler is not None and type(net.scaler) is not Standardize:  # which its tensors describe
-        shared["scaler"] = {"kind": net.scaler.kind, "spec": net.scaler.spec()}
-    if isinstance(net, WideNet):
-        return {"kind": "wide", **net.settings(), **shared}
-    if len(net.head.layers) > 2:
-        raise TypeError("a head with several hidden layers must be saved in its WideNet")
-    return {
-        "kind": "deep",
-        "body": describe_layer(nn.Sequential() if net.body is None else net.body),
-        "hidden": describe_layer(net.head.hidden),
-        "output": describe_layer(net.head.output),
-        **shared,
-    }
-
-
 def tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its state dictionary, and the tensors that it holds as plain attributes."""
     attributes = {_ATTRIBUTE + name: t for name, t in tensor_attributes(module).items()}
     state = {name: t for name, t in module.state_dict().items() if isinstance(t, Tensor)}
     return state | attributes
 
 
-def hash_with_record(net: Network, record: Tensor) -> str:
-    return hash_tensors(tensors(net) | {"provenance._extra_state": record}, describe(net))
-
-
-def weights_hash(net: Network) -> str:
-    """SHA-256 of the posterior, the prior, what they saw, and the network's description."""
-    return net.provenance.known_as(hash_with_record(net, net.provenance.as_tensor()))
-
-
 @torch.no_grad()
 def fill(module: nn.Module, saved: Mapping[str, Tensor], *, assign: bool) -> None:
+    """Loads what `tensors` gave."""
     state = dict(saved)
     for name, attribute in tensor_attributes(module).items():
         attribute.copy_(state.pop(_ATTRIBUTE + name).reshape(attribute.shape))

@@ -77,14 +77,16 @@ class Gaussian(nn.Module):
         old_state.before_loading_gaussian(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def seal_for(self, stamp: Tensor | None) -> Tensor:
-        """The seal of this prior, had it seen the rows that `stamp` stands for."""
+    def seal_for(self, fingerprint: Tensor | None) -> Tensor:
+        """The seal that this prior would have, had it seen the rows with this fingerprint."""
         prior = {"mean": self.prior_mean, "std": self.prior_std}
-        return seal(prior if stamp is None else {**prior, "seen": stamp}).to(self.mean.device)
+        if fingerprint is not None:
+            prior["seen"] = fingerprint
+        return seal(prior).to(self.mean.device)
 
-    def prior_is_intact(self, stamp: Tensor | None = None) -> bool:
-        """Whether it is as sealed, having seen either no rows or those that `stamp` stands for."""
-        if stamp is not None and torch.equal(self.prior_seal, self.seal_for(stamp)):
+    def prior_is_intact(self, fingerprint: Tensor | None = None) -> bool:
+        """Whether it is unchanged, and saw either no rows or those with this fingerprint."""
+        if fingerprint is not None and torch.equal(self.prior_seal, self.seal_for(fingerprint)):
             return True
         return torch.equal(self.prior_seal, self.seal_for(None))
 

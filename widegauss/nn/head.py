@@ -1,4 +1,4 @@
-"""Where pickles of the first release look for their head."""
+"""The module that pickles of format 1 name for a head. Only unpickling imports this."""
 
 from widegauss.nn.heads import GaussianHead
 

@@ -6,10 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss._migrations import old_state
+from widegauss._migrations import old_state, sketches
 from widegauss._utils import checks
+from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision, no_autocast
 from widegauss._utils.ranks import Ranks
+from widegauss.nn import description
 from widegauss.nn.base import BaseNetwork, Features, finite
 from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians, total_kl
@@ -54,12 +56,13 @@ class Network(BaseNetwork):
         self.train()
 
     def _link_provenance(self) -> None:
-        self.provenance.carriers = list(gaussians(self))
+        self.provenance.gaussians = list(gaussians(self))
         self.register_load_state_dict_post_hook(_after_loading)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         old_state.upgrade_network(self)
+        sketches.drop_from_network(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.scaler is None and (shift := state_dict.get(f"{prefix}scaler.shift")) is not None:
@@ -70,6 +73,35 @@ class Network(BaseNetwork):
     @property
     def prior(self) -> Prior:
         return Prior(self)
+
+    def describe(self) -> description.Description:
+        """Plain data from which `load` builds it again."""
+        described = self._describe_layers() | {
+            "activation": self.head.activation.spec(),
+            "features": None if self.features is None else self.features.specs(),
+        }
+        # A `Standardize` is described by its tensors.
+        if self.scaler is not None and type(self.scaler) is not Standardize:
+            described["scaler"] = {"kind": self.scaler.kind, "spec": self.scaler.spec()}
+        return described
+
+    def _describe_layers(self) -> description.Description:
+        if len(self.head.layers) > 2:
+            raise TypeError("a head with several hidden layers must be saved in its WideNet")
+        return {
+            "kind": "deep",
+            "body": description.describe_layer(nn.Sequential() if self.body is None else self.body),
+            "hidden": description.describe_layer(self.head.hidden),
+            "output": description.describe_layer(self.head.output),
+        }
+
+    def weights_hash(self) -> str:
+        """SHA-256 of the posterior, the prior, the rows that they saw, and the description."""
+        return self.provenance.known_as(self.hash_with_record(self.provenance.as_tensor()))
+
+    def hash_with_record(self, record: Tensor) -> str:
+        tensors = description.tensors(self) | {"provenance._extra_state": record}
+        return hash_tensors(tensors, self.describe())
 
     def check_prior(self) -> None:
         """Raises if the prior, or a tensor with no distribution, has moved since it was set."""
@@ -316,7 +348,8 @@ def _seeded_draw(body: nn.Module, bits: Tensor, number: int) -> OneDraw:
 def _after_loading(net: Network, _keys: Any) -> None:
     if not any(tensor.is_meta for tensor in (*net.parameters(), *net.buffers())):
         old_state.after_loading_network(net)
-        net.prior.settle()
+        sketches.drop_from_network(net)
+        net.prior.restore_marks()
 
 
 def kl(module: nn.Module) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss.data.examples import EXACT, Examples
-from widegauss.data.unseen import SeenRows, count_unseen, earlier_copies, numbered
+from widegauss.data.unseen import SeenRows, earlier_copies, numbered
 from widegauss.nn.gaussian import Gaussian
 
 _KEY_SIZE = 3
@@ -45,9 +45,9 @@ class Provenance(nn.Module):
     maps its hash as it was loaded to that one, by which its certificates know it.
     """
 
-    def __init__(self, carriers: Sequence[Gaussian] = ()) -> None:
+    def __init__(self, gaussians: Sequence[Gaussian] = ()) -> None:
         super().__init__()
-        self.carriers = list(carriers)  # each keeps a copy of `prior_choices`
+        self.gaussians = list(gaussians)  # each keeps a copy of `prior_choices`
         self._choices = 1
         self.former_hashes: dict[str, str] = {}
         self.forget_rows()
@@ -71,25 +71,21 @@ class Provenance(nn.Module):
     def prior_choices(self) -> int:
         """The size of the family that the prior, or any tensor of it, was picked from."""
         # A tensor's copy is rounded up, and so counts only if it is more than that explains.
-        carried = max((tensor.choices for tensor in self.carriers), default=1)
+        carried = max((tensor.choices for tensor in self.gaussians), default=1)
         return carried if carried > self._choices + (self._choices >> 60) else self._choices
 
     @prior_choices.setter
     def prior_choices(self, count: int) -> None:
         self._choices = checks.integer("prior_choices", count)
-        for tensor in self.carriers:
+        for tensor in self.gaussians:
             tensor.choices = self._choices
 
-    def stamp(self) -> Tensor | None:
-        """Stands for the seen rows, in any order. A tensor that saw them has it in its seal."""
+    def fingerprint(self) -> Tensor | None:
+        """A hash of the seen rows, in any order. A tensor that saw them has it in its seal."""
         return self.seen[:, :EXACT].sum(0) if len(self.seen) else None
 
     def rows(self) -> SeenRows:
         return SeenRows(self.seen, self.held_out)
-
-    def unseen(self, examples: Examples) -> Examples:
-        """The examples that a certificate may count, were there no feature map."""
-        return count_unseen(examples, self.rows()).examples
 
     def packed(self, tables: Sequence[Tensor]) -> Tensor:
         """The tables' lengths, their rows, then `prior_choices` in base 256."""

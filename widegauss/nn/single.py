@@ -155,7 +155,7 @@ class SingleNet(BaseNetwork):
         tensors = description.tensors(self) | {"/rows": record}
         features = None if self.features is None else self.features.specs()
         scaler = None if self.scaler is None else self.scaler.spec()
-        return hash_tensors(tensors, [description.describe(self.source), features, scaler])
+        return hash_tensors(tensors, [self.source.describe(), features, scaler])
 
     def certified(self) -> Any:
         """Its certificate, if this is still the function that the certificate is about."""

@@ -75,6 +75,9 @@ class WideNet(Network):
             "features": self.features,
         }
 
+    def _describe_layers(self) -> dict[str, Any]:
+        return {"kind": "wide", **self.settings()}
+
     def weights(self) -> tuple[Tensor, ...]:
         """mean0, std0, mean1, std1, ..., as in `network_moments`. A fixed std is one number."""
         return tuple(moment for layer in self.head.layers for moment in layer.weight.moments())

@@ -1,6 +1,5 @@
 """A scikit-learn classifier that comes with a certificate."""
 
-import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -14,8 +13,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor
 
+from widegauss import saving
 from widegauss._migrations import old_state
 from widegauss._utils import checks
+from widegauss.certificates import Certificate
 from widegauss.certificates.certify import check_confidence
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers
@@ -69,7 +70,7 @@ def _match_by_name(names: list[str], fitted: list[str]) -> bool:
     return not are_places or set(names) == set(fitted)
 
 
-class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEstimator):
+class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """A WideNet whose encoding and prior are learned on `prior_share` of the rows, and whose error
     is certified on the rest.
 
@@ -127,6 +128,21 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
         self.assume_independent = assume_independent
         self.allow_new_categories = allow_new_categories
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The network and the certificate go in the formats of their files."""
+        state = dict(super().__getstate__())
+        if "net_" in state:
+            state["net_"] = saving.to_state(self.net_)
+            state["certificate_"] = self.certificate_.to_json()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_state.of_estimator(state)
+        if isinstance(state.get("net_"), dict):  # older pickles hold the objects themselves
+            state["net_"] = saving.from_state(state["net_"])
+            state["certificate_"] = Certificate.from_json(state["certificate_"], "certificate_")
+        super().__setstate__(state)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -137,7 +153,8 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
 
         Whole groups then go to the prior, and the bound is for a random row of a new group.
         """
-        fitted = copy.copy(self)  # so that a failure changes nothing
+        fitted = object.__new__(type(self))  # a copy, so that a failure changes nothing
+        fitted.__dict__ = dict(vars(self))
         fitted._fit(X, y, sample_weight, groups)
         self.__dict__ = fitted.__dict__
         return self
@@ -246,9 +263,8 @@ class CertifiedClassifier(old_state.EstimatorDefaults, ClassifierMixin, BaseEsti
     def encode(self, X: Any) -> np.ndarray:
         """The float64 rows that `net_` takes: numbers, days, codes for text, NaN where empty."""
         check_is_fitted(self)
-        if not isinstance(
-            self.net_.scaler, TableEncoder
-        ):  # such a network takes numbers as they are
+        if not isinstance(self.net_.scaler, TableEncoder):
+            # The first release's estimators take numbers as they are.
             return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
         schema = Schema.from_spec(self.net_.scaler.schema)
         frame, unknown = self._frame(X, reset=False), UnknownTexts(schema)

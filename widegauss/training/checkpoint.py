@@ -14,7 +14,6 @@ from widegauss._migrations import old_files
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss._utils.hashing import hash_tensors
-from widegauss.nn import description
 from widegauss.training.batches import Batches
 from widegauss.training.step import TrainingStep
 
@@ -73,7 +72,7 @@ class Checkpoint:
         self.task = {
             "data, labels, their order or their weights": _data(self.batches, self.repeatable),
             "augmentation": hashlib.sha256(_identity(self.batches.augment).encode()).hexdigest(),
-            "starting weights": description.weights_hash(self.step.network),
+            "starting weights": self.step.network.weights_hash(),
             "settings": self.settings,
             "covariance": self.step.covariance,
         }
@@ -92,7 +91,7 @@ class Checkpoint:
         """Loads the file, if there is one, and returns its history."""
         if not Path(self.path).exists():
             return []
-        tensors, header, version = files.read_versioned(self.path, "checkpoint", FORMAT_VERSION)
+        tensors, header, version = files.read_tensors(self.path, "checkpoint", FORMAT_VERSION)
         net = self.step.network
         task = old_files.checkpoint_task(self.task, header, tensors, version, net, self.batches)
         if changed := [key for key, value in task.items() if header["task"].get(key) != value]:

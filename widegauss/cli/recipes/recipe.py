@@ -1,7 +1,6 @@
 """Reads a recipe, and checks all of it before anything is trained."""
 
 import dataclasses
-import io
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,13 +57,10 @@ def built_in_recipes() -> dict[str, Path]:
 
 def _checked_text(path: Path) -> tuple[str, Table]:
     """A user's recipe, and the keys that it sets."""
-    import webencodings
-
     from widegauss.cli.recipes.schema import checked_keys
 
     try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-        text = io.StringIO(text, newline=None).read()
+        text = path.read_text("utf-8-sig")
         raw = tomllib.loads(text)
     except ValueError as error:
         raise ValueError(f"the recipe {path} is not TOML in UTF-8: {error}") from None
@@ -85,7 +81,7 @@ def read_recipe(source: StrPath) -> Recipe:
             f"{', '.join(known)}.{checks.nearest(source, known)}"
         )
     if path.read_bytes() in map(Path.read_bytes, known.values()):
-        # The tests check these, so they and their run folders need no pydantic or webencodings.
+        # The tests check these, so they and their run folders need no pydantic.
         text = path.read_text("utf-8")
         tables = tomllib.loads(text)
     else:

@@ -24,7 +24,6 @@ from widegauss.cli.runs.shipping import load_single
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.readers.sources import Data
 from widegauss.nn import Network, TableEncoder, WideNet
-from widegauss.nn.description import describe, weights_hash
 from widegauss.tables.doubts import ALLOWABLE, Doubts
 from widegauss.tables.prior import table_network
 from widegauss.tables.schema import Schema
@@ -120,7 +119,7 @@ def _prior_of(recipe: Recipe, net: Network, examples: Examples) -> Network:
 
 
 def _settings(net: Network) -> dict[str, Any]:
-    return {key: value for key, value in describe(net).items() if key != "scaler"}
+    return {key: value for key, value in net.describe().items() if key != "scaler"}
 
 
 def verify_run(
@@ -138,7 +137,7 @@ def verify_run(
     held = verify(cert, certified, examples, progress=progress, groups=groups)
     if cert.class_names not in ((), own_names(certified)):
         raise VerificationError("the class names were changed: they are not the model's")
-    if certified is not net and weights_hash(net) != weights_hash(certified.source):
+    if certified is not net and net.weights_hash() != certified.source.weights_hash():
         raise VerificationError(f"{saving.MODEL_FILE} was changed: it is not the single network's")
     if isinstance(net, WideNet) and _settings(net) != _settings(_prior_of(recipe, net, examples)):
         raise VerificationError("the prior or the recipe was changed: their settings differ")

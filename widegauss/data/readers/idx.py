@@ -103,14 +103,3 @@ def _open_labels(path: Path) -> StoredArray:
     if labels.shape[1:] == (8,) and "idx2-int" in path.name:  # QMNIST: the class, then its origin
         return StoredArray.of(rows[:, 0] for rows in labels.chunks())
     return labels
-
-
-def read_idx(path: Path) -> np.ndarray:
-    """A whole IDX file, in memory."""
-    return open_idx(path)[:]
-
-
-def read_folder(folder: Path, subfolder: str | None = None) -> list[np.ndarray]:
-    """The training images and labels, then the test ones if there are any, in memory."""
-    splits = open_folder(folder, subfolder).values()
-    return [array[:] for split in splits for array in split if array is not None]

@@ -1,1 +1,1 @@
-"""Checks that a prior, a frozen tensor or a certified function has not changed."""
+"""Checks that a network's prior and its frozen tensors have not changed."""

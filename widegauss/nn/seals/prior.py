@@ -14,8 +14,8 @@ from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.scalers import Scaler
 from widegauss.nn.seals.fixed import fixed_tensors, own_attributes, tensor_attributes
 
-# The attribute by which a frozen layer, lifted into another network, still names its rows.
-_STAMP = "_widegauss_stamp"
+# A frozen layer keeps its rows' fingerprint in this attribute, even inside another network.
+_MARK = "_widegauss_stamp"
 _PARTED = (
     "taken out of the network that records which rows it saw, so it may depend on the data: pass "
     "that whole network, and use learn_prior or stochastic(..., seen=...) to move a prior"
@@ -25,8 +25,8 @@ _PARTED = (
 class Prior:
     """A view of `net`: its Gaussian tensors' priors, its fixed tensors, and its `provenance`.
 
-    A seal is a hash of tensors and, if they learned from rows, of those rows' stamp. So a tensor
-    that is changed, or copied to a network with another record, no longer matches its seal.
+    A seal is a hash of tensors and, if they learned from rows, of those rows' fingerprint. So a
+    tensor that is changed, or copied to a network with another record, no longer matches its seal.
     """
 
     def __init__(self, net: BaseNetwork) -> None:
@@ -50,14 +50,14 @@ class Prior:
         found.pop("fixed_seal", None)
         return found
 
-    def _fixed_seal(self, stamp: Tensor | None) -> Tensor:
+    def _fixed_seal(self, fingerprint: Tensor | None) -> Tensor:
         tensors = self.fixed_tensors() | tensor_attributes(self.net)
-        if tensors and stamp is not None:
-            tensors["/seen"] = stamp
+        if tensors and fingerprint is not None:
+            tensors["/seen"] = fingerprint
         return seal(tensors).to(self.net.device)
 
-    def _fixed_are_sealed(self, stamp: Tensor | None) -> bool:
-        return torch.equal(self.net.get_buffer("fixed_seal"), self._fixed_seal(stamp))
+    def _fixed_are_sealed(self, fingerprint: Tensor | None) -> bool:
+        return torch.equal(self.net.get_buffer("fixed_seal"), self._fixed_seal(fingerprint))
 
     def _frozen_layers(self) -> Iterator[nn.Module]:
         for layer in () if self.net.body is None else self.net.body.modules():
@@ -73,20 +73,20 @@ class Prior:
 
     def check(self) -> None:
         """Raises if a prior or a fixed tensor has moved, or is parted from its record."""
-        stamp = self.record.stamp()
-        if not all(tensor.prior_is_intact(stamp) for tensor in gaussians(self.net)):
+        fingerprint = self.record.fingerprint()
+        if not all(tensor.prior_is_intact(fingerprint) for tensor in gaussians(self.net)):
             raise ValueError(
                 "the prior was changed after it was set (by hand, or by a cast to 16 bits), or "
                 f"was {_PARTED}"
             )
-        if not self._fixed_are_sealed(None) and not self._fixed_are_sealed(stamp):
+        if not self._fixed_are_sealed(None) and not self._fixed_are_sealed(fingerprint):
             raise ValueError(
                 "a deterministic parameter, buffer or tensor attribute (of a BatchNorm, a "
                 "LayerNorm or a frozen layer) has moved since the prior was set, which makes the "
                 f"KL infinite; or it was {_PARTED}"
             )
-        own = None if stamp is None else stamp.tolist()
-        if any(getattr(layer, _STAMP, own) != own for layer in self._frozen_layers()):
+        own = None if fingerprint is None else fingerprint.tolist()
+        if any(getattr(layer, _MARK, own) != own for layer in self._frozen_layers()):
             raise ValueError(f"a frozen layer was {_PARTED}")
 
     def count(self, examples: Examples, *, fresh: bool = False) -> Counted:
@@ -97,14 +97,14 @@ class Prior:
         """Records that the weights of a new network saw these rows."""
         self.record.record(seen, held_out)
         self.record.head_was_learned = by_head
-        stamp = self.record.stamp()
-        assert stamp is not None
+        fingerprint = self.record.fingerprint()
+        assert fingerprint is not None
         for tensor in gaussians(self.net):
             if tensor.prior_is_intact():  # one that saw other rows keeps its seal, and is refused
-                tensor.prior_seal = tensor.seal_for(stamp)
-        self.net.fixed_seal = self._fixed_seal(stamp)
+                tensor.prior_seal = tensor.seal_for(fingerprint)
+        self.net.fixed_seal = self._fixed_seal(fingerprint)
         for layer in self._frozen_layers():
-            vars(layer).setdefault(_STAMP, stamp.tolist())
+            vars(layer).setdefault(_MARK, fingerprint.tolist())
 
     @contextmanager
     def learning(self, seen: Examples, held_out: Examples, scaler: Scaler | None) -> Iterator[None]:
@@ -114,7 +114,7 @@ class Prior:
             self.record.record(seen, held_out)
             if scaler is not None:
                 self.net.scaler = scaler.to(self.net.device, self.net.dtype)
-                self.net.fixed_seal = self._fixed_seal(self.record.stamp())
+                self.net.fixed_seal = self._fixed_seal(self.record.fingerprint())
             yield
         except BaseException:
             self.record.forget_rows()
@@ -139,12 +139,12 @@ class Prior:
     def seal_gaussians(self) -> None:
         """For priors that were just learned, or cut or joined from ones that passed `check`."""
         for tensor in gaussians(self.net):
-            tensor.prior_seal = tensor.seal_for(self.record.stamp())
+            tensor.prior_seal = tensor.seal_for(self.record.fingerprint())
 
-    def settle(self) -> None:
-        """After loading: copies the record's count and stamp to the tensors and frozen layers."""
+    def restore_marks(self) -> None:
+        """Gives loaded tensors the count of priors, and frozen layers the rows' fingerprint."""
         self.record.prior_choices = self.choices
-        stamp = self.record.stamp()
-        if stamp is not None and self._fixed_are_sealed(stamp):
+        fingerprint = self.record.fingerprint()
+        if fingerprint is not None and self._fixed_are_sealed(fingerprint):
             for layer in self._frozen_layers():
-                vars(layer)[_STAMP] = stamp.tolist()
+                vars(layer)[_MARK] = fingerprint.tolist()

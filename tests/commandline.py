@@ -17,3 +17,10 @@ def widegauss(*args):
     ):
         cli.main()
     return stop.value.code, output.getvalue()
+
+
+def succeeds(*args):
+    """The output of a command that must succeed."""
+    status, output = widegauss(*args)
+    assert status == 0, status
+    return output
