@@ -117,7 +117,12 @@ def _with_independent_units(net: Network) -> None:
 def central_limit_bound(net: Network, x: Any) -> CentralLimit:
     """Bounds how far the outputs are from Gaussian, by the paper's central limit theorem.
 
-    B = sqrt(q) H / Theta^(3/2), with E|phi|^3 in H replaced by an upper bound.
+    With m and s the output layer's means and deviations at unit scale, and an upper bound in place
+    of E|phi_j|^3:
+
+        B = sqrt(q) H / Theta^(3/2)
+        H = sum_ij (2 |s_ij|^3 + 8 |m_ij|^3) E|phi_j|^3 / n
+        Theta = sum_j E[phi_j^2] min_i s_ij^2 / n
 
     Args:
         net: a network with one hidden layer.

@@ -39,8 +39,10 @@ def api_entries():
 
 def test_the_api_page_names_everything_public():
     named = {name for name, _ in api_entries()}
+    named |= {name.partition(".")[0] for name in named}
     public = {*wg.__all__, *(f"nn.{name}" for name in set(wg.nn.__all__) - set(wg.__all__))}
     assert public - named == set()
+    assert set(wg.features.__all__) - {name.removeprefix("features.") for name in named} == set()
 
 
 def test_the_api_page_lists_each_functions_real_arguments():

@@ -3,6 +3,7 @@
 import torch
 
 from widegauss import native
+from widegauss.ops import kl_inverse, sampling  # noqa: F401  # importing registers their ops
 from widegauss.ops.kl import gaussian_kl
 from widegauss.ops.losses import expected_cross_entropy, expected_gaussian_nll
 from widegauss.ops.moments import (
