@@ -25,8 +25,11 @@ def test_a_checkpoint_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("rule", ["single", "vote"])
-def test_a_pickled_estimator_predicts_as_it_did_and_verifies(rule):
+@pytest.mark.parametrize("again", [False, True])
+def test_a_pickled_estimator_predicts_as_it_did_and_verifies(rule, again):
     model = pickle.loads((RELEASE / f"estimator-{rule}.pickle").read_bytes())
+    if again:
+        model = pickle.loads(pickle.dumps(model))
     shares = model.predict_proba(orders(30, seed=1)[0])
     assert shares.tolist() == [pytest.approx(row) for row in EXPECTED[rule]["shares"]]
     X, y = orders()

@@ -110,8 +110,11 @@ def test_weights_that_the_release_untied_load_into_the_tied_conversion(tmp_path)
     assert format1.weights_hash(loaded) == format1.weights_hash(untied)
 
 
-def test_the_pickled_estimator_votes_as_it_did():
+@pytest.mark.parametrize("again", [False, True])
+def test_the_pickled_estimator_votes_as_it_did(again):
     model = pickle.loads((RELEASE / "estimator.pickle").read_bytes())
+    if again:
+        model = pickle.loads(pickle.dumps(model))
     shares = model.predict_proba(X[:40].double().numpy())
     assert shares.tolist() == [pytest.approx(row) for row in EXPECTED["estimator"]["shares"]]
     assert model.certificate_.bound == EXPECTED["estimator"]["bound"]

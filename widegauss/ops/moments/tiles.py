@@ -156,7 +156,8 @@ def forward(kernels: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     net, options = NetworkTensors(*tensors), (kind, parameter, diagonal)
     kept = empty(kernels, net.x, kept_entries(net.x, net.mean0, net.std0, keep))
     if _is_small(net, diagonal):
-        return *kernels.network_moments.default(*_for_fused_kernel(net), *options), kept.zero_()
+        M, Q = kernels.network_moments.default(*_for_fused_kernel(net), *options)
+        return M, Q, kept.zero_()
     parts = (
         contract(kernels, mu, v, _columns(net.mean1, units), _columns(net.std1, units), *options)
         for units, mu, v in FirstLayer(kernels, net, kept).tiles(filling=True)
