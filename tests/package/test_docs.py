@@ -39,8 +39,10 @@ def api_entries():
 
 def test_the_api_page_names_everything_public():
     named = {name for name, _ in api_entries()}
+    named |= {name.partition(".")[0] for name in named}
     public = {*wg.__all__, *(f"nn.{name}" for name in set(wg.nn.__all__) - set(wg.__all__))}
     assert public - named == set()
+    assert set(wg.features.__all__) - {name.removeprefix("features.") for name in named} == set()
 
 
 def test_the_api_page_lists_each_functions_real_arguments():
@@ -83,7 +85,7 @@ wg.output_moments(ones, 1.0, ones, 1.0)[1].sum().backward()
 assert set(wg.__all__) <= set(dir(wg))
 print(*{name.split(".")[1] for name in sys.modules if name.startswith("widegauss.")})
 """
-    core = {"_compat", "_utils", "activations", "native", "ops", "reference", "version"}
+    core = {"_utils", "activations", "native", "ops", "reference", "version"}
     assert set(python("-c", code).split()) == core
 
 
