@@ -12,9 +12,9 @@ from torch import Tensor
 
 from widegauss import reference
 from widegauss.activations import Activation
+from widegauss.formulas import activation, deep, sampling
+from widegauss.formulas.lattice import lattice_steps
 from widegauss.ops.selftest import Inputs, relative_error
-from widegauss.reference import deep
-from widegauss.reference.lattice import lattice_steps
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Comparison:
             "layer_moments",
             hidden,
             (phi.kind, phi.parameter),
-            lambda *t: reference.activation.layer_moments(*t, phi),
+            lambda *t: activation.layer_moments(*t, phi),
             needs,
         )
 
@@ -127,7 +127,7 @@ class Comparison:
         draws = (torch.tensor(2**40 + 5), [1, 2**32 - rows, 7, 8], rows, count, units)
         return relative_error(
             self._call("standard_normal", *draws, dtype),
-            [reference.standard_normal(*draws, torch.float64)],
+            [sampling.standard_normal(*draws, torch.float64)],
         )
 
     def conditional_moments(self, layer: Sequence[Tensor], phi: Activation, count: int) -> float:
@@ -135,5 +135,5 @@ class Comparison:
         mean, var, weight_mean, weight_std = (t.double() for t in layer)
         return relative_error(
             self._call("conditional_moments", *layer, *draws, phi.kind, phi.parameter),
-            reference.conditional_moments(mean, var, weight_mean, weight_std, *draws, phi),
+            sampling.conditional_moments(mean, var, weight_mean, weight_std, *draws, phi),
         )

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from toolchain import missing
 
+from widegauss.formulas.adam import KlRole
 from widegauss.native import build
-from widegauss.reference.adam import KlRole
 
 SHIM = Path(__file__).parent / "shim"
 SANITIZERS = {

@@ -8,12 +8,12 @@ import torch
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
+from widegauss.formulas.adam import adam as reference_adam
+from widegauss.formulas.divergence import invkl_objective
+from widegauss.formulas.divergence import kl_inverse as upper_bound
+from widegauss.formulas.lattice import steps_on
+from widegauss.formulas.orthant import margins
 from widegauss.ops.selftest import relative_error
-from widegauss.reference.adam import adam as reference_adam
-from widegauss.reference.divergence import invkl_objective
-from widegauss.reference.divergence import kl_inverse as upper_bound
-from widegauss.reference.lattice import steps_on
-from widegauss.reference.orthant import margins
 
 RELU = resolve("relu")
 PHIS = [LeakyReLU(0.2) if name == "leaky_relu" else resolve(name) for name in ACTIVATIONS]

@@ -13,9 +13,9 @@ import widegauss as wg
 from widegauss import native
 from widegauss.cli import runs
 from widegauss.cli.recipes import read_recipe
+from widegauss.formulas import lattice
 from widegauss.ops import products
 from widegauss.ops.selftest import Inputs, relative_error
-from widegauss.reference import lattice
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::widegauss.RedrawWarning", "ignore::widegauss.TrainingWarning"

@@ -14,9 +14,11 @@ import torch
 
 import widegauss as wg
 from widegauss.activations import ACTIVATIONS, resolve
+from widegauss.formulas import deep
+from widegauss.formulas import sampling as plain_sampling
+from widegauss.formulas.activation import layer_moments
 from widegauss.native import build, cpu_plan
 from widegauss.native.build import LIBRARY, Plan
-from widegauss.reference import deep
 
 pytestmark = pytest.mark.toolchain
 ROOT = Path(__file__).resolve().parents[2]
@@ -107,9 +109,9 @@ def driver_results(activation, q):
     rows, units, inputs, seed = 29, 301, 5, torch.tensor(7)
     shapes = [(rows, units)] * 2 + [(q, units)] * 2 + [(rows, inputs)] + [(units, inputs)] * 2
     normals = [
-        wg.reference.standard_normal(seed, [1 + i, 0, 0, 0], shape[0], 1, shape[1], torch.float64)[
-            :, 0
-        ]
+        plain_sampling.standard_normal(
+            seed, [1 + i, 0, 0, 0], shape[0], 1, shape[1], torch.float64
+        )[:, 0]
         for i, shape in enumerate(shapes)
     ]
     mean, var, mean1, std1, x, mean0, std0 = (
@@ -128,14 +130,14 @@ def driver_results(activation, q):
         *ops.network_moments(
             x, mean0, std0, mean1, std1, activation=activation, covariance="diagonal"
         ),
-        *ops.conditional_moments(*layer, seed, [0, 0, 0, 0], 6, resolve(activation)),
+        *plain_sampling.conditional_moments(*layer, seed, [0, 0, 0, 0], 6, resolve(activation)),
         *torch.autograd.grad(log_correct.sum(), [M, Q]),
         log_correct,
         ops.gaussian_kl(mean1, std1, mean[:q], var[:q]),
         *torch.autograd.grad(log_diagonal.sum(), independent),
         log_diagonal,
         ops.total_gaussian_kl([mean1], [mean[:q]], [std1], [var[0, 0]]),
-        *ops.activations.layer_moments(mean, var, resolve(activation)),
+        *layer_moments(mean, var, resolve(activation)),
         deep.weighted_gram(var, mean1, diagonal=False),
     ]
 

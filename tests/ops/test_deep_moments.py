@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import widegauss as wg
 from widegauss.activations import resolve
+from widegauss.formulas import activation as twins
 from widegauss.ops.moments.layer import layer_moments
-from widegauss.reference import activation as twins
 
 every_covariance = pytest.mark.parametrize("covariance", ["full", "diagonal"])
 

@@ -9,8 +9,9 @@ from scipy import stats
 
 import widegauss as wg
 from widegauss.activations import resolve
+from widegauss.formulas import sampling as plain_sampling
+from widegauss.formulas.sampling import philox
 from widegauss.ops.sampling import conditional_moments, standard_normal
-from widegauss.reference.sampling import philox
 
 # Counter, key and result: the known answers of Random123 for philox4x32-10.
 KNOWN = [
@@ -55,7 +56,7 @@ def test_the_kernel_turns_the_known_answer_into_normals(dtype, device):
 @pytest.mark.parametrize("where", [[1, 0, 0, 0], [2**32 - 1, 2**32 - 3, 2**32 - 531, 2**32 - 8]])
 def test_normals_match_the_reference(where, dtype, device):
     seed = seed_of(0xFEDCBA9876543210, device)
-    expected = wg.reference.standard_normal(seed, where, 3, 7, 531, torch.float64)
+    expected = plain_sampling.standard_normal(seed, where, 3, 7, 531, torch.float64)
     assert_near([standard_normal(seed, where, 3, 7, 531, dtype)], [expected])
 
 
@@ -91,7 +92,7 @@ def test_a_draw_does_not_depend_on_the_batch(dtype, device):
     "where", [[1, 0, 0, 2], [1, -1, 0, 0], [1, 2**32 - 1, 0, 0], [2**32, 0, 0, 0]]
 )
 def test_a_counter_may_not_wrap_round(where, device):
-    for draw in (standard_normal, wg.reference.standard_normal):
+    for draw in (standard_normal, plain_sampling.standard_normal):
         with pytest.raises(ValueError, match=r"2\^32|multiple of 4"):
             draw(seed_of(0, device), where, 2, 4, 2, torch.float32)
 
@@ -100,7 +101,7 @@ def test_a_counter_may_not_wrap_round(where, device):
 @every_activation
 def test_conditional_moments_match_the_reference(activation, dtype, device):
     tensors, where = Random(device, dtype).output(5, 531, 10), [2, 7, 3, 4]
-    expected = wg.reference.conditional_moments(
+    expected = plain_sampling.conditional_moments(
         *doubled(tensors), seed_of(11, device), where, 6, resolve(activation)
     )
     assert_near(conditional(tensors, where, 6, activation), expected)
@@ -114,7 +115,7 @@ def test_conditional_moments_at_awkward_sizes(sizes, shared, device):
     mean, var, weight, std = Random(device).output(*sizes[:3])
     if shared:
         var, std = var[:, :1].expand_as(var), std[:1].expand_as(std)
-    expected = wg.reference.conditional_moments(
+    expected = plain_sampling.conditional_moments(
         mean, var, weight, std, seed_of(11, device), [2, 0, 0, 0], sizes[3], resolve("relu")
     )
     assert_near(conditional([mean, var, weight, std], count=sizes[3]), expected)

@@ -10,9 +10,9 @@ from op_cases import Random, assert_near, every_dtype, native_calls, values_and_
 
 import widegauss as wg
 from widegauss import native
+from widegauss.formulas import deep
 from widegauss.ops import descent, products
 from widegauss.ops.dense import dense
-from widegauss.reference import deep
 
 CPU = torch.device("cpu")
 

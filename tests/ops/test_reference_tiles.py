@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 import widegauss as wg
 from widegauss import reference
 from widegauss.activations import resolve
+from widegauss.formulas import sampling as plain_sampling
+from widegauss.formulas import tiles
 from widegauss.ops.selftest import Inputs
-from widegauss.reference import tiles
 
 
 def tiles_of(monkeypatch, units):
@@ -78,9 +79,9 @@ def test_forward_mode_works_in_tiles(monkeypatch):
 
 def test_tiles_draw_what_the_whole_draws(monkeypatch):
     args = (*Inputs(torch.float64).layer(3, 11, 2), torch.tensor(7), [2, 5, 9, 4], 6)
-    whole = reference.conditional_moments(*args, resolve("relu"))
+    whole = plain_sampling.conditional_moments(*args, resolve("relu"))
     tiles_of(monkeypatch, 5)
-    torch.testing.assert_close(reference.conditional_moments(*args, resolve("relu")), whole)
+    torch.testing.assert_close(plain_sampling.conditional_moments(*args, resolve("relu")), whole)
 
 
 class PeakBytes(TorchDispatchMode):

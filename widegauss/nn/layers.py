@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from widegauss._utils import checks
+from widegauss.formulas import linear
 from widegauss.nn.gaussian import Gaussian, prior_means
 from widegauss.nn.noise import current_source, fresh_weights
-from widegauss.reference import linear
 
 
 class GaussianLayer(nn.Module):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from widegauss.formulas import adam as reference
 from widegauss.ops._library import Op
-from widegauss.reference import adam as reference
 
 
 def _kernel(kernels: Any, kl_weight: Tensor, values: list[Tensor], *rest: Any) -> Tensor:

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from widegauss._utils.precision import to_float64
 from widegauss.activations import Activation
+from widegauss.formulas.diagonal import label_and_rivals
+from widegauss.formulas.orthant import margins_of_last, permuted
 from widegauss.ops.even_normals import mirrored_normals
 from widegauss.ops.moments.layer import LayerMoments
 from widegauss.ops.moments.maximum import not_negative
-from widegauss.reference.diagonal import label_and_rivals
-from widegauss.reference.orthant import margins_of_last, permuted
 
 _SOFTPLUS = Activation("softplus")
 # Each variance grows by this share, so that a singular Q has a factor with finite derivatives.

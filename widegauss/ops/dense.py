@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.transforms import in_forward_mode, inside_torch_func
+from widegauss.formulas import linear as reference
 from widegauss.ops._backward import define
 from widegauss.ops._library import Gradients, Needs
 from widegauss.ops.arguments import rows_of
 from widegauss.ops.products import product
-from widegauss.reference import linear as reference
 
 
 def _kernel(kernels: Any, x: Tensor, weight: Tensor, squared: bool) -> Tensor:
@@ -54,5 +54,5 @@ def linear(x: Tensor, weight: Tensor, squared: bool) -> Tensor:
 
 
 def preactivations(x: Tensor, *moments: Any) -> tuple[Tensor, Tensor]:
-    """mu and v of a layer with these weights and biases: see `reference.linear`."""
+    """mu and v of a layer with these weights and biases: see `formulas.linear`."""
     return reference.preactivations(x, *moments, product=linear)

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from widegauss.formulas import deep as reference
 from widegauss.ops._backward import define
 from widegauss.ops._library import Function, Gradients, Needs
 from widegauss.ops.products import empty, product
-from widegauss.reference import deep as reference
 
 _TILE = 2560  # rows of a product, which is enough for its full speed
 
@@ -134,6 +134,6 @@ _descend_from_the_top = _define_descent("descend_from_the_top", ["variance", "sl
 def descend(
     variance: Tensor, slope: Tensor, response: Tensor, weight: Tensor, diagonal: bool
 ) -> Any:
-    """One layer's part of Q, and the response of the layer below: see `reference.deep`."""
+    """One layer's part of Q, and the response of the layer below: see `formulas.deep`."""
     op = _descend_from_the_top if response.dim() == 2 else _descend
     return op(variance, slope, response, weight, diagonal)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.reference.orthant import class_order, margins_of_last, negligible_share, permuted
+from widegauss.formulas.orthant import class_order, margins_of_last, negligible_share, permuted
 
 # From this many classes on. The CPU's figure is measured; on a GPU, one lane would factorise.
 LIBRARY_CLASSES = {"cpu": 400, "cuda": 128}

@@ -11,10 +11,10 @@ from widegauss._utils.transforms import (
     is_batch_of_gradients,
     refuse_forward_mode,
 )
+from widegauss.formulas import divergence as reference
 from widegauss.ops._backward import define
 from widegauss.ops._library import LIBRARY, Op
 from widegauss.ops.arguments import ArgumentChecker, Operand, expanded
-from widegauss.reference import divergence as reference
 
 _gaussian_kl = define(
     "gaussian_kl(Tensor mean, Tensor std, Tensor prior_mean, Tensor prior_std) -> Tensor",

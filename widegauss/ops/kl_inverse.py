@@ -9,9 +9,9 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss._utils.precision import float64_device, to_float64, widened
+from widegauss.formulas import divergence as reference
 from widegauss.ops._backward import define_with_slopes
 from widegauss.ops.arguments import Operand
-from widegauss.reference import divergence as reference
 
 _kl_inverse = define_with_slopes(
     "kl_inverse(Tensor risk, Tensor budget, bool single) -> Tensor",

@@ -8,11 +8,11 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
+from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops import cross_entropy
 from widegauss.ops.arguments import ArgumentChecker, Operand, units
 from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.moments.maximum import ABSENT
-from widegauss.reference.linear import nan_if_negative
 
 
 def _outputs(M: Tensor, D: Operand) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | None]:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from widegauss.formulas import diagonal, orthant
+from widegauss.formulas.lattice import steps_on
+from widegauss.formulas.tiny_noise import with_ordinary_noise
 from widegauss.ops import arguments
 from widegauss.ops._backward import define_with_slopes
 from widegauss.ops._library import Function
 from widegauss.ops.arguments import Seed
 from widegauss.ops.factored import LIBRARY_CLASSES, walk_with_library_factors
-from widegauss.reference import diagonal, orthant
-from widegauss.reference.lattice import steps_on
-from widegauss.reference.tiny_noise import with_ordinary_noise
 
 DEFAULT_POINTS = 32  # with ten classes, a smaller error than that of 10,000 random draws
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss import reference
 from widegauss.activations import Activation
+from widegauss.formulas import sampling as reference
 from widegauss.ops._library import Op
 
 GENERATOR_VERSION = 1

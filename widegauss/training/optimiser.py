@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import widened
+from widegauss.formulas.adam import KlRole
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.adam import adam
-from widegauss.reference.adam import KlRole
 from widegauss.training.objectives import Objective
 
 _OBJECTIVE_RATE = 0.01

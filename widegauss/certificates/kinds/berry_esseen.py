@@ -23,11 +23,11 @@ from widegauss.certificates.record import Record, close, require
 from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.tensors import UNKNOWN
+from widegauss.formulas import linear
 from widegauss.nn.base import NotFiniteError
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
 from widegauss.nn.sampling.head import noise_underflows, one_vector_each
-from widegauss.reference import linear
 
 SHEVTSOVA = 0.56
 ROUNDING_ALLOWANCE = 1e-9

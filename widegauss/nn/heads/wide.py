@@ -8,11 +8,11 @@ from widegauss import ops
 from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss.activations import ActivationLike
+from widegauss.formulas.linear import add_bias
 from widegauss.nn.heads.base import Head, Total
 from widegauss.nn.heads.linear import LinearHead
 from widegauss.nn.heads.seeded import PerLayer, seeded_layers
 from widegauss.nn.layers import GaussianLinear
-from widegauss.reference.linear import add_bias
 
 
 class GaussianHead(Head):

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import widened
+from widegauss.formulas import linear
 from widegauss.nn.heads.base import Head, Total, unshared
 from widegauss.nn.layers import GaussianLinear
 from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.dense import preactivations
 from widegauss.ops.sampling import Draws, Stream, conditional_moments, standard_normal
-from widegauss.reference import linear
 
 Sampler = Callable[[Draws], tuple[Tensor, Tensor]]
 _LOWER_STREAMS = 2**24  # and up, for a head's lower layers: above those of any body

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import Activation, ActivationLike, resolve
+from widegauss.formulas import activation as reference
 from widegauss.ops._backward import define
 from widegauss.ops.arguments import ArgumentChecker, Operand, expanded, has_kernel, rows_of
-from widegauss.reference import activation as reference
 
 
 def _reference(

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from widegauss._utils.precision import no_autocast
 from widegauss.activations import Activation, ActivationLike, resolve
+from widegauss.formulas import deep, linear
 from widegauss.ops import arguments
 from widegauss.ops.arguments import ArgumentChecker, Operand, batched, rows_of
 from widegauss.ops.dense import dense
 from widegauss.ops.descent import descend, weighted_gram
 from widegauss.ops.moments.layer import LayerMoments, layer_moments, layer_moments_for
 from widegauss.ops.moments.network import network_moments
-from widegauss.reference import deep, linear
 
 Layers = Sequence[Sequence[Operand | None]]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from widegauss.activations import Activation
+from widegauss.formulas import activation as reference
 from widegauss.ops._backward import define
 from widegauss.ops.arguments import expanded, has_kernel
-from widegauss.reference import activation as reference
 
 LayerMoments = Callable[[Tensor, Tensor, Activation], tuple[Tensor, Tensor, Tensor]]
 

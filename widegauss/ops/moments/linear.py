@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import resolve
+from widegauss.formulas import linear as reference
 from widegauss.ops import arguments
 from widegauss.ops._backward import define
 from widegauss.ops.arguments import Operand, as_matrix, batched, expanded, rows_of
@@ -17,7 +18,6 @@ from widegauss.ops.moments.contraction import (
     uses_products,
 )
 from widegauss.ops.moments.output import output_moments_op
-from widegauss.reference import linear as reference
 
 _IDENTITY = resolve("identity").kind
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.activations import Activation, ActivationLike, resolve
+from widegauss.formulas import output as reference
+from widegauss.formulas.linear import add_bias, preactivations
 from widegauss.ops import arguments
 from widegauss.ops._backward import define
 from widegauss.ops._library import Function
@@ -24,8 +26,6 @@ from widegauss.ops.moments import tiles
 from widegauss.ops.moments.contraction import fake_moments, uses_products
 from widegauss.ops.moments.output import output_moments_op
 from widegauss.ops.moments.tiles import NetworkTensors
-from widegauss.reference import output as reference
-from widegauss.reference.linear import add_bias, preactivations
 
 # Up to this many inputs, the CPU kernel makes the first layer itself, and keeps nothing.
 FUSED_INPUTS = 64

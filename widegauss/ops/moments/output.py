@@ -6,6 +6,8 @@ from torch import Tensor
 
 from widegauss._utils.precision import under_autocast
 from widegauss.activations import Activation, ActivationLike, resolve
+from widegauss.formulas import output as reference
+from widegauss.formulas.linear import add_bias
 from widegauss.ops import arguments
 from widegauss.ops._backward import define
 from widegauss.ops.arguments import Operand, batched, expanded, has_kernel, rows_of
@@ -15,8 +17,6 @@ from widegauss.ops.moments.contraction import (
     fake_moments,
     has_many_outputs,
 )
-from widegauss.reference import output as reference
-from widegauss.reference.linear import add_bias
 
 
 def _reference(

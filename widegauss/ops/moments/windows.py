@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from widegauss._utils import checks
 from widegauss._utils.precision import has_bfloat16, no_autocast, under_autocast
+from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops.arguments import ArgumentChecker, Operand
 from widegauss.ops.moments import maximum
 from widegauss.ops.moments.layer import layer_moments_for
-from widegauss.reference.linear import nan_if_negative
 
 Sizes = int | tuple[int, ...] | list[int]
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}

@@ -6,22 +6,23 @@ aligned addresses and others not.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.ops import descent, kl, losses, moments, plain, probability, sampling
+from widegauss.formulas import deep, divergence
+from widegauss.formulas import sampling as plain_sampling
+from widegauss.formulas.adam import adam as plain_adam
+from widegauss.ops import descent, kl, losses, moments, probability, sampling
 from widegauss.ops import kl_inverse as inverse
 from widegauss.ops.adam import adam as fused_adam
 from widegauss.ops.factored import LIBRARY_CLASSES
 from widegauss.ops.moments.layer import layer_moments as fused_layer
 from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.selftest.measure import Call, Function, Inputs
-from widegauss.reference import deep, divergence
-from widegauss.reference import sampling as plain_sampling
-from widegauss.reference.adam import adam as plain_adam
 
 Calls = Iterator[Call]
 Cases = Callable[[Inputs], Calls]
@@ -37,15 +38,17 @@ class Check:
 CHECKS: dict[str, Check] = {}
 
 
-def checks(op: Function, reference: Function) -> Callable[[Cases], Cases]:
+def checks(op: Function, reference: Function | None = None) -> Callable[[Cases], Cases]:
+    """By default the reference is the op itself, with `use_kernels=False`."""
+
     def register(cases: Cases) -> Cases:
-        CHECKS[cases.__name__] = Check(op, reference, cases)
+        CHECKS[cases.__name__] = Check(op, reference or partial(op, use_kernels=False), cases)
         return cases
 
     return register
 
 
-@checks(moments.activation_moments, plain.activation_moments)
+@checks(moments.activation_moments)
 def activation_moments(draw: Inputs) -> Calls:
     mean, var = draw.gaussians(9, 151)
     for name in ACTIVATIONS:
@@ -55,7 +58,7 @@ def activation_moments(draw: Inputs) -> Calls:
     yield Call(mean, torch.where(mean > 1, 0.0, var), constant=[1])
 
 
-@checks(moments.output_moments, plain.output_moments)
+@checks(moments.output_moments)
 def output_moments(draw: Inputs) -> Calls:
     # Each size of the kernels for few outputs, and of their blocks of rows; then many outputs.
     for rows, outputs in ((5, 2), (37, 2), (13, 4), (37, 10), (13, 16), (37, 19)):
@@ -87,7 +90,7 @@ def output_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(2**14 + 45, 3, 2))
 
 
-@checks(moments.network_moments, plain.network_moments)
+@checks(moments.network_moments)
 def network_moments(draw: Inputs) -> Calls:
     for rows, inputs in ((9, 5), (9, 70), (201, 70)):
         x, (mean0, std0) = draw.normal(rows, inputs), draw.gaussians(301, inputs)
@@ -95,7 +98,7 @@ def network_moments(draw: Inputs) -> Calls:
         yield Call(x, mean0, std0[0, 0], *draw.gaussians(3, 301), constant=[0])
 
 
-@checks(moments.linear_moments, plain.linear_moments)
+@checks(moments.linear_moments)
 def linear_moments(draw: Inputs) -> Calls:
     yield Call(*draw.layer(9, 301, 3))
     yield Call(*draw.layer(23, 401, 147))  # large enough for the CPU's packed product
@@ -114,7 +117,7 @@ def _of_layers(function: Function) -> Function:
     )
 
 
-@checks(_of_layers(moments.deep_moments), _of_layers(plain.deep_moments))
+@checks(_of_layers(moments.deep_moments))
 def deep_moments(draw: Inputs) -> Calls:
     weights = (*draw.gaussians(21, 5), *draw.gaussians(13, 21), *draw.gaussians(3, 13))
     for covariance in ("full", "diagonal"):
@@ -127,23 +130,23 @@ def weighted_gram(draw: Inputs) -> Calls:
         yield Call(draw.gaussians(2, 301)[1], draw.normal(2, 13, 301), diagonal)
 
 
-@checks(moments.conv_moments, plain.conv_moments)
+@checks(moments.conv_moments, moments.conv_moments)  # which has no kernel
 def conv_moments(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(2, 3, 7, 5), *draw.gaussians(4, 3, 3, 3), padding=1)
 
 
-@checks(moments.pool_moments, plain.pool_moments)
+@checks(moments.pool_moments)
 def pool_moments(draw: Inputs) -> Calls:
     for mode in ("avg", "max"):
         yield Call(*draw.gaussians(2, 3, 7, 5), 3, mode, stride=2, padding=1)
 
 
-@checks(losses.expected_gaussian_nll, plain.expected_gaussian_nll)
+@checks(losses.expected_gaussian_nll, losses.expected_gaussian_nll)  # which has no kernel
 def expected_gaussian_nll(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(9, 3), *draw.gaussians(9, 3))
 
 
-@checks(losses.expected_cross_entropy, plain.expected_cross_entropy)
+@checks(losses.expected_cross_entropy)
 def expected_cross_entropy(draw: Inputs) -> Calls:
     M, Q, target = draw.classification(9, 5)
     yield Call(M, Q, target)
@@ -156,7 +159,7 @@ def _with_a_lead(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor, 
     return M.scatter(1, target[:, None], lead[:, None]), Q, target
 
 
-@checks(probability.error_probability, plain.error_probability)
+@checks(probability.error_probability)
 def error_probability(draw: Inputs) -> Calls:
     # A thread for each row, then a warp with its workspace in shared memory and in global memory.
     for rows, classes in ((131, 2), (9, 5), (2, 21)):
@@ -167,12 +170,12 @@ def error_probability(draw: Inputs) -> Calls:
         yield Call(*_with_a_lead(*draw.gaussians(rows, classes), target), points=16)
 
 
-@checks(probability.log_correct_probability, plain.log_correct_probability)
+@checks(probability.log_correct_probability)
 def log_correct_probability(draw: Inputs) -> Calls:
     yield from error_probability(draw)
 
 
-@checks(kl.gaussian_kl, plain.gaussian_kl)
+@checks(kl.gaussian_kl)
 def gaussian_kl(draw: Inputs) -> Calls:
     (mean, std), (prior_mean, prior_std) = draw.gaussians(9, 301), draw.gaussians(9, 301)
     yield Call(mean, std, prior_mean, prior_std)
@@ -183,10 +186,10 @@ def gaussian_kl(draw: Inputs) -> Calls:
 
 def _of_two_tensors(total: Function) -> Function:
     """Each tensor is its mean, ratio, prior mean and prior deviation."""
-    return lambda *tensors: total(*zip(tensors[:4], tensors[4:], strict=True))
+    return lambda *tensors, **options: total(*zip(tensors[:4], tensors[4:], strict=True), **options)
 
 
-@checks(_of_two_tensors(kl.total_gaussian_kl), _of_two_tensors(plain.total_gaussian_kl))
+@checks(_of_two_tensors(kl.total_gaussian_kl))
 def total_gaussian_kl(draw: Inputs) -> Calls:
     fixed = (draw.normal(9, 301), None, draw.normal(9, 301), draw.gaussians()[1])
     learned = (draw.normal(1301), draw.normal(1301), draw.normal(1301), draw.gaussians()[1])
@@ -212,7 +215,7 @@ def adam(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(), state, squares, constant=range(4))
 
 
-@checks(inverse.kl_inverse, plain.kl_inverse)
+@checks(inverse.kl_inverse)
 def kl_inverse(draw: Inputs) -> Calls:
     yield Call(draw.normal(151).sigmoid(), draw.normal(151).exp() / 10)
 

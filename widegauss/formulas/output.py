@@ -8,8 +8,8 @@ from torch import Tensor
 
 from widegauss._utils.precision import no_autocast
 from widegauss.activations import Activation
-from widegauss.reference import linear, tiles
-from widegauss.reference.activation import activation_moments
+from widegauss.formulas import linear, tiles
+from widegauss.formulas.activation import activation_moments
 
 
 def _covariance(variance: Tensor, weight: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import float64_device
-from widegauss.reference.diagonal import label_and_rivals, log_cdf, log_sum_exp
-from widegauss.reference.lattice import steps_on
-from widegauss.reference.sampling import WORD, philox
-from widegauss.reference.tiny_noise import with_ordinary_noise
+from widegauss.formulas.diagonal import label_and_rivals, log_cdf, log_sum_exp
+from widegauss.formulas.lattice import steps_on
+from widegauss.formulas.sampling import WORD, philox
+from widegauss.formulas.tiny_noise import with_ordinary_noise
 
 
 def class_order(M: Tensor, Q: Tensor, target: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.special import erfcx, log_ndtr
 
 from widegauss._utils.precision import float64_device, to_float64
 from widegauss._utils.transforms import values_can_be_read
-from widegauss.reference.tiny_noise import with_ordinary_noise
+from widegauss.formulas.tiny_noise import with_ordinary_noise
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01

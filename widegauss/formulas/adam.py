@@ -6,7 +6,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from widegauss.reference.divergence import kl_of_log_ratio, kl_of_means, sum_in_float64
+from widegauss.formulas.divergence import kl_of_log_ratio, kl_of_means, sum_in_float64
 
 _AVERAGE_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
 Tensors = Sequence[Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import Activation
-from widegauss.reference import tiles
+from widegauss.formulas import tiles
 
 WORD = 2**32 - 1
 

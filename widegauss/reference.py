@@ -1,4 +1,4 @@
-"""The public names of `widegauss.reference`: the ops' checks, around their plain-torch formulas."""
+"""The reference implementation: the ops with `use_kernels=False`, in plain torch."""
 
 from functools import partial
 
