@@ -23,7 +23,10 @@ def needs_dispatcher(args: Sequence[Any]) -> bool:
     """Whether a transform, a mode, a tracer or a tensor subclass must see this call of an op."""
     if _dispatch_modes() or inside_torch_func() or _is_tracing():
         return True
-    return not _PLAIN_TYPES.issuperset(map(type, args)) or args[0].is_meta
+    types = set(map(type, args))
+    if list in types:
+        types = {type(each) for arg in args for each in (arg if type(arg) is list else [arg])}
+    return not types <= _PLAIN_TYPES or args[0].is_meta
 
 
 def values_can_be_read(like: Tensor) -> bool:

@@ -5,7 +5,6 @@ runs. So tracing compiles nothing, and an exported program loads in a new proces
 hold the ops' names and schemas, so those never change.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,11 +127,21 @@ def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any, kept: Sequence[Ten
     ctx.options = tuple(inputs[len(tensors) :])
 
 
+def _autograd_function(
+    name: str, forward: Function, backward: Function, setup_context: Function | None = None
+) -> Any:
+    """A class that profiles and `grad_fn` show by the op's name."""
+    members: dict[str, Any] = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    if setup_context is not None:
+        members |= {"setup_context": staticmethod(setup_context), "generate_vmap_rule": True}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+
+
 def differentiable(op: Op, backward: Function, setup_context: Function = save_inputs) -> Function:
     """A function that calls `op`, with a gradient in each of torch's modes.
 
-    `backward` and `setup_context` are those of a `torch.autograd.Function`. torch.func needs such
-    a class, while a traced program holds the op itself, with the same gradient registered.
+    `backward` and `setup_context` are those of a `torch.autograd.Function`. A traced program
+    holds the op itself, for which the same gradient is registered.
     """
     name, overload = op.name, op.overload
     torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=LIBRARY)
@@ -141,20 +150,22 @@ def differentiable(op: Op, backward: Function, setup_context: Function = save_in
         output = op(*args)
         return tuple(output) if isinstance(output, list) else output
 
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]  # read each call
-    methods = {"forward": forward, "setup_context": setup_context, "backward": backward}
-    members = {key: staticmethod(method) for key, method in methods.items()}
-    function: Any = type(
-        name.title().replace("_", ""),  # as profiles and `grad_fn` show it
-        (torch.autograd.Function,),
-        {**members, "generate_vmap_rule": True},
-    )
-    FUNCTIONS[name] = function
+    def forward_and_setup(ctx: Any, *args: Any) -> Any:
+        output = forward(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    # torch.func needs a separate `setup_context`, with which `apply` outlasts a small kernel.
+    function = _autograd_function(name, forward_and_setup, backward)
+    FUNCTIONS[name] = transformed = _autograd_function(name, forward, backward, setup_context)
 
     def call(*args: Any) -> Any:
         if not torch.compiler.is_compiling():
-            is_watched = torch.is_grad_enabled() or inside_torch_func() or in_forward_mode()
-            return function.apply(*args) if is_watched else forward(*args)
+            if inside_torch_func():
+                return transformed.apply(*args)
+            if torch.is_grad_enabled() or in_forward_mode():
+                return function.apply(*args)
+            return forward(*args)
         if inside_torch_func():
             from widegauss._utils.traced import apply_in_graph
 

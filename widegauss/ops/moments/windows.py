@@ -123,7 +123,7 @@ def conv_moments(
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.expand(outputs).contiguous()
-        settings = (stride, padding, dilation, groups)
+        settings: tuple[Any, ...] = (stride, padding, dilation, groups)
         if not rounds:
             return _CONVOLUTIONS[dims](x, weight, bias, *settings)
         result = _CONVOLUTIONS[dims](x.bfloat16(), weight.bfloat16(), None, *settings).float()
