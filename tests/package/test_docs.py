@@ -85,7 +85,7 @@ wg.output_moments(ones, 1.0, ones, 1.0)[1].sum().backward()
 assert set(wg.__all__) <= set(dir(wg))
 print(*{name.split(".")[1] for name in sys.modules if name.startswith("widegauss.")})
 """
-    core = {"_utils", "activations", "native", "ops", "reference", "version"}
+    core = {"_utils", "activations", "formulas", "native", "ops", "version"}
     assert set(python("-c", code).split()) == core
 
 

@@ -1,5 +1,7 @@
 """Moments through a convolution and through pooling, whose inputs count as independent."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
