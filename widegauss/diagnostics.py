@@ -15,7 +15,7 @@ from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
 from widegauss.propagation import propagate
-from widegauss.propagation.draws import draw_outputs
+from widegauss.propagation.draws import checked_seed, draw_outputs
 from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
 
 
@@ -85,7 +85,7 @@ def moment_error(
     draws: int = 1000,
     seed: int | None = None,
 ) -> MomentError:
-    """Compares `propagate` with runs of the real noisy model.
+    """Compares the default `propagate` with further, independent runs of the real noisy model.
 
     Args:
         model, x, weight_std, input_std, dropout, outputs: as in `propagate`.
@@ -97,12 +97,13 @@ def moment_error(
         the truth.
     """
     checks.size("draws", draws, "draws", least=4)
-    if seed is not None:
-        checks.integer("seed", seed, 0, 2**64 - 1)
+    seed = checked_seed(seed)
     arguments = (model, x, weight_std, input_std, dropout, outputs)
     M, Q = propagate(*arguments)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
-    return MomentError.of(M, Q, draw_outputs(Problem.checked(*arguments), draws, seed))
+    with torch.inference_mode(False), torch.enable_grad():  # the model may take gradients
+        real = draw_outputs(Problem.checked(*arguments), draws, seed)
+    return MomentError.of(M, Q, real)
 
 
 def _with_independent_units(net: Network) -> None:

@@ -1,41 +1,37 @@
 """Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from widegauss.propagation.graph import Graph
-from widegauss.propagation.operands import Noisy, Operand, Parameter, Weight, means
+from widegauss.propagation.graph import Graph, NoClosedForm
+from widegauss.propagation.operands import Noisy, Operand, Weight, means
+from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.records import Record, Records, storage_of
 from widegauss.propagation.rules import DECOMPOSITIONS, RULES, dropout, functions
 from widegauss.propagation.rules.registry import Function
-from widegauss.propagation.trees import leaves, mapped
 
 
 class Forward(TorchFunctionMode):
     """Inside it, each tensor holds its mean, and has its variance in `records`.
 
-    With `dropout=False`, active dropout is refused. With None, it is skipped. `weights` are the
-    model's tensors, noisy or not.
+    `weights` are tensors that the model does not overwrite. A value that leaves autograd is held
+    as it is, as in any linearisation, and `may_jump` records that one did.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        parameters: Iterable[Parameter],
-        dropout: bool | None,
-        weights: Iterable[Tensor] = (),
+        self, graph: Graph, parameters: Iterable[Parameter], weights: Iterable[Tensor] = ()
     ) -> None:
         super().__init__()
-        self.graph, self.records, self.dropout = graph, Records(graph), dropout
+        self.graph, self.records = graph, Records(graph)
         self.save = partial(_saved, set(map(storage_of, weights)))
         self.parameters: list[Parameter] = []
-        self.met_dropout = False
+        self.may_jump = False
         for parameter in parameters:
             self._add(parameter)
 
@@ -44,7 +40,13 @@ class Forward(TorchFunctionMode):
         self.records.put(parameter.stand_in, Record(parameter=parameter))
         return parameter.stand_in
 
-    def tensor_of(self, result: Noisy | Operand) -> Tensor:
+    def noisy_input(self, mean: Tensor, variance: Tensor, changes: Tensor | None = None) -> Tensor:
+        """The tensor that stands for an input in the model. `changes` are as in `Parameter`."""
+        mean = self.graph.tap(mean, variance, (), changes)
+        self.records.put_variance(mean, variance)
+        return mean
+
+    def _tensor_of(self, result: Noisy | Operand) -> Tensor:
         """The tensor that stands for a rule's result in the model."""
         if isinstance(result, Operand):  # a rearranged one; a view has its record already
             if self.records.get(result.tensor) is None:
@@ -54,6 +56,9 @@ class Forward(TorchFunctionMode):
                     self.records.put_variance(result.tensor, result.variance)
             return result.tensor
         mean = result.mean
+        if not mean.is_floating_point():  # a sum that was asked for as integers, say
+            self.may_jump = True
+            return mean
         if self.records.get(mean) is not None:  # a view of an operand, which keeps its variance
             mean = mean.clone()
         if result.new_variance is not None or result.uses:
@@ -63,21 +68,7 @@ class Forward(TorchFunctionMode):
 
     def finish(self, output: Tensor) -> Tensor:
         """M, from the tensor that the model returned."""
-        if self._left_autograd(output):
-            self._refuse(output)
         return self.records.operand(output).mean
-
-    def _left_autograd(self, tensor: Tensor) -> bool:
-        return tensor.grad_fn is None and self.records.get(tensor) is not None
-
-    def _refuse(self, tensor: Tensor, name: str | None = None) -> NoReturn:
-        record = self.records.get(tensor)
-        assert record is not None
-        what = "a noisy value" if record.parameter is None else record.parameter.name
-        raise ValueError(
-            f"{what} leaves autograd through {name or record.left_by}, so its noise would be lost: "
-            "use differentiable operations there, or put no noise before that point"
-        )
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -87,40 +78,48 @@ class Forward(TorchFunctionMode):
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in DECOMPOSITIONS:
-            with self:
-                return DECOMPOSITIONS[func](func, *args, **kwargs)
+        name = functions.name_of(func)
         if func in dropout.FUNCTIONS:
             return self._dropout(func, *args, **kwargs)
-        name = functions.name_of(func)
-        tensors = leaves(functions.values_read(name, args, kwargs))
+        if func in DECOMPOSITIONS and (call := functions.fit(DECOMPOSITIONS[func], args, kwargs)):
+            with self:
+                return DECOMPOSITIONS[func](func, *call[0], **call[1])
+        tensors = _tensors(functions.values_read(name, args, kwargs))
         reached = [tensor for tensor in tensors if self.records.get(tensor) is not None]
         if not reached:
             return func(*args, **kwargs)
-        if name in functions.TO_PYTHON:
-            self._refuse(reached[0], name)
-        in_place = functions.is_in_place(name, kwargs)
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            raise NoClosedForm("the model takes a gradient in its forward pass")
+        self.may_jump |= name in functions.JUMPS or kwargs.get("rounding_mode") is not None
+        in_place = bool(args) and functions.is_in_place(name, kwargs)
         if in_place:
-            self._refuse_writing_to_a_parameter(name, args[0])
-        noisy = [tensor for tensor in reached if tensor.grad_fn is not None]
-        # A mask or an index that noisy values chose is held as it is, as in any linearisation.
-        lost = [t for t in reached if t.grad_fn is None and (t.is_floating_point() or not noisy)]
-        if lost or not torch.is_grad_enabled():
-            return self._outside_autograd(func, args, kwargs, reached, lost)
+            self._check_writing(name, args[0])
+        if kwargs.get("sparse") is True:  # an embedding's gradient, which must be dense here
+            kwargs = {**kwargs, "sparse": False}
+        if not torch.is_grad_enabled() or all(tensor.grad_fn is None for tensor in reached):
+            return self._outside_autograd(func, args, kwargs, reached)
         if in_place:
             return self._in_place(func, name, args, kwargs)
-        return self._apply(func, name, args, kwargs)
+        return self._apply(func, args, kwargs)
 
     def _operands(self, tree: Any) -> Any:
-        return mapped(lambda t: self.records.operand(t) if t.is_floating_point() else t, tree)
+        def operand(tensor: Tensor) -> Any:
+            return self.records.operand(tensor) if tensor.is_floating_point() else tensor
+
+        return tree_map_only(Tensor, operand, tree)
 
     def _by_rule(self, func: Function | None, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result, or None if no rule takes these arguments."""
         if func is None or func not in RULES:
             return None
-        if leaves(args, complex) or any(tensor.is_complex() for tensor in leaves((args, kwargs))):
+        if (call := functions.fit(RULES[func], args, kwargs)) is None:
             return None
-        result = RULES[func](func, *self._operands(args), **self._operands(kwargs))
+        if func is torch.nn.functional.linear:  # whose input may be sparse
+            call = tree_map_only(Tensor, Tensor.to_dense, call)
+        if not all(map(functions.is_ordinary, tree_leaves(call))):
+            return None
+        args, kwargs = self._operands(call)
+        result = RULES[func](func, *args, **kwargs)
         if result is NotImplemented:
             return None
         if not isinstance(result, Noisy | Operand):
@@ -128,73 +127,58 @@ class Forward(TorchFunctionMode):
                 f"the rule for {functions.name_of(func)} returned a {type(result).__name__}, but "
                 "must return a Noisy, or NotImplemented"
             )
-        return self.tensor_of(result)
+        return self._tensor_of(result)
 
-    def _apply(self, func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _apply(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if (by_rule := self._by_rule(func, args, kwargs)) is not None:
             return by_rule
-        result = func(*args, **kwargs)
-        given = leaves((args, kwargs))
+        result = _under_autograd(func, args, kwargs)
+        given = _tensors((args, kwargs))
         records = [record for record in map(self.records.get, given) if record is not None]
         if any(record.parameter for record in records) and _new_tensors(result, given):
             args, kwargs = means(self._operands((args, kwargs)))  # this taps the weights
             result = func(*args, **kwargs)
-        if name in functions.STEPS:
-            result = result.detach()
-        self._mark(result, given, name)
+        self.may_jump |= any(tensor.grad_fn is None for tensor in _tensors(result))
+        self._mark(result, given)
         return result
 
-    def _mark(self, result: Any, given: list[Tensor], left_by: str) -> None:
+    def _mark(self, result: Any, given: list[Tensor]) -> None:
         """Records that noise has reached `result`, with no variance to go by."""
         for tensor in _new_tensors(result, given):
-            self.records.put(tensor, Record())
-        for tensor in leaves(result):
-            if self._left_autograd(tensor) and (record := self.records.get(tensor)):
-                record.left_by = left_by
+            if tensor.is_floating_point() or tensor.is_complex():
+                self.records.put(tensor, Record())
 
     def _outside_autograd(
-        self, func: Function, args: Any, kwargs: Any, reached: list[Tensor], lost: list[Tensor]
+        self, func: Function, args: Any, kwargs: Any, reached: list[Tensor]
     ) -> Any:
-        """An error only once the result matters: it may be for a log, or this may be the forward
-        of an autograd.Function, which puts it back in the graph."""
-        result = func(*args, **kwargs)
-        results = [args[0]] if func is Tensor.__setitem__ else leaves(result)
-        if torch.is_grad_enabled() and any(tensor.grad_fn is not None for tensor in results):
-            self._refuse(lost[0])
-        if not results:
-            return result
-        records = [self.records.get(tensor) or Record() for tensor in (*lost, *reached)]
-        for record in records:
-            if record.parameter is not None:
-                self.graph.expect_unseen_use(record.parameter)
-        left_by = records[0].left_by if lost else Record.left_by
-        for tensor in results:
-            self.records.put(tensor, replace(self.records.get(tensor) or Record(), left_by=left_by))
+        """This may be the forward of an autograd.Function, which puts it back in the graph."""
+        result = _under_autograd(func, args, kwargs)
+        if _tensors(result) or func is Tensor.__setitem__:
+            self.may_jump = True
+            for record in map(self.records.get, reached):
+                if record is not None and record.parameter is not None:
+                    self.graph.expect_unseen_use(record.parameter)
+            self._mark(result, _tensors((args, kwargs)))
         return result
 
-    def _refuse_writing_to_a_parameter(self, name: str, target: Tensor) -> None:
-        record = self.records.get(target)
-        if record is not None and record.parameter is not None and record.selection is None:
-            raise ValueError(
-                f"the model writes to its noisy parameter {record.parameter.name}, with {name}: "
-                "leave it out of weight_std"
-            )
+    def _check_writing(self, name: str, target: Any) -> None:
+        for record in map(self.records.get, _tensors(target)):
+            if record is not None and record.parameter is not None and record.selection is None:
+                raise NoClosedForm(f"{name} writes to the noisy {record.parameter.name}")
 
     def _in_place(self, func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Computes the result beside the target, and copies it there."""
-        target, record = args[0], self.records.get(args[0])
-        if not target.is_floating_point():
-            result = func(*args, **kwargs)
-            self.records.put(target, record or Record(left_by=name))
-            return result
-        if name in functions.STEPS and record is not None:
-            self._refuse(target, name)
+        target = args[0]
+        if not isinstance(target, Tensor) or not target.is_floating_point():
+            self.may_jump = True
+            return _under_autograd(func, args, kwargs)
+        record = self.records.get(target)
         options = {key: value for key, value in kwargs.items() if key != "inplace"}
         result = self._by_rule(functions.out_of_place(func, name), args, options)
         if result is None:
             (first, *rest), kwargs = means(self._operands((args, kwargs)))
             result = first.clone()
-            func(result, *rest, **kwargs)
+            _under_autograd(func, (result, *rest), kwargs)
         operand = self.records.operand(result)
         mean, variance = operand.mean, operand.variance
         try:
@@ -202,26 +186,35 @@ class Forward(TorchFunctionMode):
         except RuntimeError:  # a view keeps its history, which may be an unseen use of a parameter
             if record is not None and record.parameter is not None:
                 self.graph.expect_unseen_use(record.parameter)
-        self.records.put_variance(target.copy_(mean), variance)
+        self.records.put_variance(_under_autograd(Tensor.copy_, (target, mean), {}), variance)
         return None if func is Tensor.__setitem__ else target
 
     def _dropout(self, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A product with a mask, which is a noisy parameter of mean 1."""
         rate, shape, in_place = dropout.mask_of(func, input, *args, **kwargs)
-        self.met_dropout |= rate > 0
-        if rate == 0 or self.dropout is None:
+        if rate == 0:
             return input
-        if not self.dropout:
-            raise ValueError(
-                "the model applies dropout, since it is in training mode: call model.eval(), or "
-                "pass dropout=True to count it as noise"
-            )
         mask = input.new_zeros(shape)
         if rate < 1:
             variance = input.new_full((), rate / (1 - rate))
-            mask = self._add(Parameter("a dropout mask", mask + 1, variance))
+            mask = self._add(Parameter("dropout mask", mask + 1, variance))
         with self:
             return input.mul_(mask) if in_place else input * mask
+
+
+def _under_autograd(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The model's own call. It has run without gradients, so an error now is autograd's."""
+    try:
+        return func(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        name = functions.name_of(func)
+        raise NoClosedForm(f"{name} does not run under autograd ({error})") from error
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _saved(weights: set[object], tensor: Tensor) -> Tensor:
@@ -232,4 +225,4 @@ def _saved(weights: set[object], tensor: Tensor) -> Tensor:
 def _new_tensors(result: Any, given: list[Tensor]) -> list[Tensor]:
     """The tensors in `result` that are no view of one of `given`."""
     storages = set(map(storage_of, given))
-    return [tensor for tensor in leaves(result) if storage_of(tensor) not in storages]
+    return [tensor for tensor in _tensors(result) if storage_of(tensor) not in storages]

@@ -7,22 +7,26 @@ does nothing.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from widegauss.propagation.operands import Parameter
-    from widegauss.propagation.uses import Use
+from widegauss.propagation.parameters import Parameter
+from widegauss.propagation.uses import Use
 
 
 class Tap(NamedTuple):
     """The noise that enters at one tensor."""
 
     new_variance: Tensor | None  # independent in each element
-    uses: Sequence["Use"]  # of noisy parameters, whose one draw may reach many elements
+    uses: Sequence[Use]  # of noisy parameters, whose one draw may reach many elements
     nbytes: int
+    changes: Tensor | None  # of an input, as in `Parameter`
+
+
+class NoClosedForm(Exception):
+    """Only draws can answer for this model. The message says why."""
 
 
 class TooLarge(Exception):
@@ -52,16 +56,22 @@ class Graph:
         """`result`, whose elementwise derivative by `input` is `slope` on the way down."""
         return _WithSlope.apply(self, input, result, slope)
 
-    def tap(self, mean: Tensor, new_variance: Tensor | None, uses: Sequence["Use"]) -> Tensor:
+    def tap(
+        self,
+        mean: Tensor,
+        new_variance: Tensor | None,
+        uses: Sequence[Use],
+        changes: Tensor | None = None,
+    ) -> Tensor:
         """`mean`, recorded as a place where noise enters."""
         self._saved_bytes += 3 * mean.nbytes  # about what its rule keeps for the way down
         if self._saved_bytes > self.budget:
             raise TooLarge
-        self.taps.append(Tap(new_variance, uses, mean.nbytes))
+        self.taps.append(Tap(new_variance, uses, mean.nbytes, changes))
         self.use_counts.update(use.weight.parameter for use in uses)
         return _Tap.apply(self, len(self.taps) - 1, mean, self.anchor)
 
-    def expect_unseen_use(self, parameter: "Parameter") -> None:
+    def expect_unseen_use(self, parameter: Parameter) -> None:
         """A gradient may reach `parameter` past the taps, so no use of it is the only one."""
         self.use_counts[parameter] += 1
 

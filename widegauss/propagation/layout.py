@@ -23,6 +23,17 @@ def tolerance(like: Tensor) -> float:
     return math.sqrt(torch.finfo(like.dtype).eps)
 
 
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether two runs gave each example the same outputs, but for rounding."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = (t.detach().nan_to_num(0, 0, 0) for t in (found, expected))
+    sizes = expected.norm(dim=-1)
+    return bool(
+        ((found - expected).norm(dim=-1) <= tolerance(found) * (sizes + sizes.mean())).all()
+    )
+
+
 class Layout(NamedTuple):
     """Dimension `dim`, counted from the end, unflattens to (any number, `rows`, `inner`)."""
 
@@ -40,9 +51,15 @@ class Layout(NamedTuple):
 
 
 class Probe:
-    """For a batch of `rows` examples, and the `gradients` [outputs, rows, q] that start at M."""
+    """For a batch of `rows` examples, and the `gradients` [outputs, rows, q] that start at M.
 
-    def __init__(self, gradients: Tensor) -> None:
+    With `guess`, it takes the first dimension that can hold the batch and reads nothing from the
+    device. `guessed_right` then checks all of its guesses at once.
+    """
+
+    def __init__(self, gradients: Tensor, guess: bool) -> None:
+        self.guess = guess
+        self.fits: list[Tensor] = []
         outputs, self.rows, _ = gradients.shape
         # Cosines of whole numbers are spread out and never repeat.
         steps = torch.arange(max(outputs, self.rows), device=gradients.device).to(gradients.dtype)
@@ -53,21 +70,23 @@ class Probe:
     def layout(self, gradients: Tensor, probe: Tensor, feature_dims: int) -> Layout:
         """The layout of a tensor whose last `feature_dims` dimensions cannot hold the batch."""
         mixed = torch.tensordot(self.mixture.to(probe), gradients, 1)
-        factors = self.factors.to(probe)
-
-        def misfit(layout: Layout) -> float:
-            copies = probe.shape[layout.dim] // (self.rows * layout.inner)
-            along = factors.repeat_interleave(layout.inner).repeat(copies)
-            along = along.view(-1, *[1] * (-layout.dim - 1))
-            return float(torch.addcmul(probe, mixed, along, value=-1).norm())
-
+        factors, allowed = self.factors.to(probe), tolerance(probe) * probe.norm()
         candidates = [
             Layout(self.rows, dim, inner)
             for dim in range(-probe.dim(), -feature_dims)
             if probe.shape[dim] % self.rows == 0
-            for inner in {probe.shape[dim] // self.rows, 1}
+            for inner in dict.fromkeys([probe.shape[dim] // self.rows, 1])
         ]
-        misfits = [misfit(layout) for layout in candidates]
-        if not min(misfits, default=math.inf) <= tolerance(probe) * float(probe.norm()):
-            raise ExamplesMixed
-        return candidates[misfits.index(min(misfits))]
+        for layout in candidates:
+            copies = probe.shape[layout.dim] // (self.rows * layout.inner)
+            along = factors.repeat_interleave(layout.inner).repeat(copies)
+            along = along.view(-1, *[1] * (-layout.dim - 1))
+            fits = torch.addcmul(probe, mixed, along, value=-1).norm() <= allowed
+            if self.guess:
+                self.fits.append(fits.to(self.factors.device))
+            if self.guess or fits:
+                return layout
+        raise ExamplesMixed
+
+    def guessed_right(self) -> bool:
+        return not self.fits or bool(torch.stack(self.fits).all())

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from widegauss.propagation.graph import Graph
-from widegauss.propagation.trees import leaves, mapped
+from widegauss.propagation.parameters import Elements, Parameter
 from widegauss.propagation.uses import ElementwiseUse, Use
 
 
@@ -72,61 +73,23 @@ class Operand:
         return Operand(self.graph, function(self.tensor), variance)
 
 
-class Parameter:
-    """A tensor of independent noisy weights. `variance` broadcasts to `mean`, which is contiguous
-    and has its storage to itself."""
-
-    def __init__(self, name: str, mean: Tensor, variance: Tensor) -> None:
-        self.name, self.mean, self.variance = name, mean, variance.expand_as(mean)
-        # What the model is given. A gradient reaches it only by a way that no rule has seen.
-        tracked = mean if mean.requires_grad else mean.detach().requires_grad_()
-        self.stand_in = tracked.view_as(mean)
-
-    @cached_property
-    def index(self) -> Tensor:
-        """Each element's place in the flattened parameter."""
-        return torch.arange(self.mean.numel(), device=self.mean.device).view_as(self.mean)
-
-
-class Weight(Operand):
-    """A noisy parameter, or elements of one: a view, a selection, or the rows of an embedding.
-
-    `selection` gives each element's place in the flattened parameter. None is the parameter itself.
-    """
+class Weight(Elements, Operand):
+    """A noisy parameter, or elements of one: a view, a selection, or the rows of an embedding."""
 
     def __init__(
         self, graph: Graph, tensor: Tensor, parameter: Parameter, selection: Tensor | None
     ) -> None:
-        super().__init__(graph, tensor)
-        self.parameter, self.selection, self.is_noisy = parameter, selection, True
-
-    def _selected(self, whole: Tensor) -> Tensor:
-        return whole if self.selection is None else whole.take(self.selection)
-
-    @property
-    def index(self) -> Tensor:
-        return self.parameter.index if self.selection is None else self.selection
+        Operand.__init__(self, graph, tensor)
+        Elements.__init__(self, tensor, parameter, selection)
+        self.is_noisy = True
 
     @cached_property
     def mean(self) -> Tensor:
         return self.graph.tap(self.fixed, None, [ElementwiseUse(self)])
 
-    @cached_property
-    def fixed(self) -> Tensor:
-        return self._selected(self.parameter.mean)
-
-    @cached_property
-    def variance(self) -> Tensor:
-        return self._selected(self.parameter.variance)
-
     @property
     def mean_in_use(self) -> Tensor:
         return self.fixed
-
-    @cached_property
-    def is_distinct(self) -> bool:
-        """Whether no element of the parameter occurs twice."""
-        return self.selection is None or bool(self.selection.flatten().bincount().max() <= 1)
 
     def rearranged(self, function: Callable[[Tensor], Tensor]) -> "Weight":
         return Weight(self.graph, function(self.tensor), self.parameter, function(self.index))
@@ -134,28 +97,24 @@ class Weight(Operand):
 
 def means(tree: Any) -> Any:
     """`tree` with each operand replaced by its mean."""
-    return mapped(lambda operand: operand.mean, tree, Operand)
-
-
-def variances(tree: Any) -> Any:
-    """`tree` with each operand replaced by its variance."""
-    return mapped(lambda operand: operand.variance, tree, Operand)
+    return tree_map_only(Operand, lambda operand: operand.mean, tree)
 
 
 def has_noise(tree: Any) -> bool:
-    return any(operand.is_noisy for operand in leaves(tree, Operand))
+    return any(isinstance(leaf, Operand) and leaf.is_noisy for leaf in tree_leaves(tree))
 
 
 def as_operands(*values: Any) -> list[Operand]:
     """`values`, with numbers and integer tensors made operands like the first operand there."""
-    like = leaves(values, Operand)[0]
+    like = next(value for value in values if isinstance(value, Operand))
     dtype, device = like.tensor.dtype, like.tensor.device
-    return [
-        value
-        if isinstance(value, Operand)
-        else Operand(like.graph, torch.as_tensor(value, dtype=dtype, device=device))
-        for value in values
-    ]
+
+    def converted(value: Any) -> Tensor:
+        if isinstance(value, int | float):  # unlike a copy from the host, this does not wait
+            return torch.full((), value, dtype=dtype, device=device)
+        return torch.as_tensor(value, dtype=dtype, device=device)
+
+    return [v if isinstance(v, Operand) else Operand(like.graph, converted(v)) for v in values]
 
 
 def total(*terms: Tensor | None) -> Tensor | None:

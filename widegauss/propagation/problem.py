@@ -1,42 +1,62 @@
-"""A model with its input and its noise, checked, and calls of it that leave it as it was."""
+"""A model with its input and its noise, checked, and calls of copies of it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from widegauss._utils import checks
+from widegauss._utils.outputs import main_output
+from widegauss._utils.precision import widened
 from widegauss.ops.arguments import ArgumentChecker
-from widegauss.propagation.trees import leaves, mapped
+from widegauss.propagation.copies import copied
+from widegauss.propagation.inputs import Inputs
+from widegauss.propagation.modes import CallMode, OwnGenerators, traceable
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std] | None
-InputStd = Std | tuple[Std | None, ...] | Mapping[str, Std] | None
+InputStd = Std | tuple[Any, ...] | Mapping[str, Any] | None
 Outputs = Callable[[Any], Tensor] | None
-Inputs = dict[int | str, Any]  # the model's arguments, by position or by keyword
+Tensors = dict[str, Tensor]
+_DROPOUT = re.compile(r"aten::\w*dropout")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def _std(name: str, std: Std, owner: str, mean: Any) -> Tensor:
-    if not isinstance(mean, Tensor) or not mean.is_floating_point():
-        kind = f"has dtype {mean.dtype}" if isinstance(mean, Tensor) else "is no tensor"
-        raise TypeError(f"{name} is given, but {owner} {kind}, so it cannot have Gaussian noise")
+def _std(label: str, std: Std, owner: str, mean: Tensor) -> Tensor:
+    if not mean.is_floating_point():
+        raise TypeError(
+            f"{label} is given, but {owner} has dtype {mean.dtype}, so cannot have Gaussian noise"
+        )
+    if mean.layout != torch.strided:
+        raise TypeError(
+            f"{label} is given, but {owner} is sparse, and noise would fill it: pass it dense"
+        )
     if not isinstance(std, Tensor):
-        std = checks.positive(name, std, or_zero=True)
-    std = ArgumentChecker(owner, mean).broadcastable(name, std, owner, mean.shape)
-    if std.numel() and not (std.amin() >= 0 and std.amax() < torch.inf):
-        raise ValueError(f"{name} has an entry that is negative, infinite or NaN")
-    return std
+        std = checks.positive(label, std, or_zero=True)
+    return ArgumentChecker(owner, mean).broadcastable(label, std, owner, mean.shape)
 
 
-def _weight_stds(model: nn.Module, weight_std: WeightStd) -> dict[str, Tensor]:
+def _check_values(stds: list[tuple[str, Tensor]]) -> None:
+    """With one read from the device for all of them."""
+    stds = [(label, std.detach()) for label, std in stds if std.numel()]
+    if not stds:
+        return
+    ends = torch.stack([torch.stack(std.aminmax()).to(stds[0][1].device) for _, std in stds])
+    for (label, _), (least, most) in zip(stds, ends.tolist(), strict=True):
+        if not 0 <= least <= most < torch.inf:
+            raise ValueError(f"{label} has an entry that is negative, infinite or NaN")
+
+
+def _weight_stds(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std]]:
+    """For each deviation: its name in an error, the name of its parameter, and its value."""
     parameters = dict(model.named_parameters())
     if weight_std is None:
-        return {}
+        return []
     if not isinstance(weight_std, Mapping):
         if isinstance(weight_std, Tensor) and weight_std.dim() > 0:
             raise ValueError(
@@ -45,7 +65,7 @@ def _weight_stds(model: nn.Module, weight_std: WeightStd) -> dict[str, Tensor]:
             )
         if not parameters:
             raise ValueError("weight_std is given, but the model has no parameters")
-        return {name: _std("weight_std", weight_std, name, p) for name, p in parameters.items()}
+        return [("weight_std", name, weight_std) for name in parameters]
     if unknown := [name for name in weight_std if name not in parameters]:
         name = unknown[0]
         tied = dict(model.named_parameters(remove_duplicate=False)).get(name)
@@ -54,34 +74,7 @@ def _weight_stds(model: nn.Module, weight_std: WeightStd) -> dict[str, Tensor]:
             f"weight_std names {name!r}, which is not in model.named_parameters()."
             + (first[0] if first else checks.nearest(name, parameters))
         )
-    return {
-        name: _std(f"weight_std[{name!r}]", std, name, parameters[name])
-        for name, std in weight_std.items()
-    }
-
-
-def _by_key(arguments: Any) -> Inputs:
-    return dict(arguments if isinstance(arguments, Mapping) else enumerate(arguments))
-
-
-def _input_stds(inputs: Inputs, input_std: InputStd) -> dict[int | str, Tensor]:
-    if input_std is None:
-        return {}
-    if isinstance(input_std, tuple | Mapping):
-        stds = {key: std for key, std in _by_key(input_std).items() if std is not None}
-        if extra := [key for key in stds if key not in inputs]:
-            raise ValueError(f"input_std has the entry {extra[0]!r}, but x has only {list(inputs)}")
-        return {
-            k: _std(f"input_std[{k!r}]", std, f"x[{k!r}]", inputs[k]) for k, std in stds.items()
-        }
-    keys = [k for k, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()]
-    if len(keys) > 1:
-        raise ValueError(
-            f"x has floating-point tensors at {keys}, so input_std must say which it is for: "
-            "give a tuple or a dictionary like x"
-        )
-    key = keys[0] if keys else next(iter(inputs))
-    return {key: _std("input_std", input_std, "x", inputs[key])}
+    return [(f"weight_std[{name!r}]", name, std) for name, std in weight_std.items()]
 
 
 def _check_modules(model: nn.Module, dropout: bool) -> None:
@@ -92,57 +85,31 @@ def _check_modules(model: nn.Module, dropout: bool) -> None:
                 f"{path} is a batch norm that uses the batch's statistics, as in training mode, "
                 f"which ties the examples together: {cure}"
             )
-        recurrent = isinstance(module, nn.RNNBase) and module.num_layers > 1 and module.dropout
-        if recurrent and (module.training or dropout):
+        scripted = isinstance(module, torch.jit.ScriptModule) and (dropout or module.training)
+        if scripted and _DROPOUT.search(str(getattr(module, "inlined_graph", ""))):
             raise ValueError(
-                f"{path} applies dropout inside one fused operation, where it cannot be followed: "
-                "set its `dropout` to 0, or call model.eval() and pass dropout=False"
+                f"{path} applies dropout inside compiled code, where propagate cannot draw it: "
+                "pass the eager module, or call model.eval() and pass dropout=False"
             )
 
 
-def _logits(result: Any) -> Any:
-    if isinstance(result, Mapping):
-        return result.get("logits", result)
-    return getattr(result, "logits", result)
-
-
-def _first_names(model: nn.Module) -> dict[str, str]:
-    """For each place that holds a parameter or a buffer, the first name of that tensor.
-
-    A module that is registered twice is one place. `functional_call` would not restore it if it
-    were given both names.
-    """
-    first = {tensor: name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
-    return {
-        name: first[tensor]
-        for path, module in model.named_modules()
-        for members in (module.named_parameters, module.named_buffers)
-        for name, tensor in members(path, recurse=False, remove_duplicate=False)
-    }
-
-
-@contextmanager
-def _attributes_restored(model: nn.Module) -> Iterator[None]:
-    """A `forward` may store tensors on its module, as weight norm and recurrent layers do."""
-    before = {module: vars(module).copy() for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, attributes in before.items():
-            vars(module).clear()
-            vars(module).update(attributes)
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(widened(tensor.dtype))
 
 
 @dataclass(frozen=True)
 class Problem:
-    model: nn.Module
+    """Parameters and buffers go by their names in the model, and inputs by those in `Inputs`."""
+
+    model: nn.Module  # as it was at the call
     outputs: Callable[[Any], Tensor]
     dropout: bool
-    state: dict[str, Tensor]  # the parameters and the buffers
-    first_names: dict[str, str]  # from each place in the model to its key in `state`
-    weight_stds: dict[str, Tensor]
     inputs: Inputs
-    input_stds: dict[int | str, Tensor]
+    originals: Tensors  # the parameters and buffers that `model` holds
+    exact_parameters: frozenset[str]
+    kinds: frozenset[type]  # of the modules
+    means: Tensors  # of the parameters, the buffers and the inputs
+    stds: Tensors  # of those that have noise
 
     @classmethod
     def checked(
@@ -155,70 +122,112 @@ class Problem:
         outputs: Outputs,
     ) -> Self:
         """From the arguments of `propagate`."""
-        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-            raise TypeError(f"model is a {type(model).__name__}, but must be an eager nn.Module")
-        if not isinstance(x, Tensor | tuple | Mapping):
-            raise TypeError(
-                f"x is a {type(x).__name__}, but must be a tensor, a tuple of arguments or a "
-                "dictionary of keywords"
-            )
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
         if not isinstance(dropout, bool):
             raise TypeError(
                 f"dropout is {dropout!r}, but must be a bool: the rates are the model's"
             )
         if outputs is not None and not callable(outputs):
             raise TypeError(f"outputs is {outputs!r}, but must be a function of the model's result")
-        inputs = _by_key((x,) if isinstance(x, Tensor) else x)
-        if not leaves(inputs):
-            raise ValueError("x holds no tensor")
+        inputs = Inputs(x)
         _check_modules(model, dropout)
-        state = dict(model.named_parameters()) | dict(model.named_buffers())
-        for name, tensor in [*state.items(), *(("x", tensor) for tensor in leaves(inputs))]:
-            if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
-                raise TypeError(f"{name} has dtype {tensor.dtype}, but must be float32 or float64")
-        weight_stds, input_stds = _weight_stds(model, weight_std), _input_stds(inputs, input_std)
-        names = _first_names(model)
-        return cls(
-            model, outputs or _logits, dropout, state, names, weight_stds, inputs, input_stds
-        )
+        # With the prefix, no parameter can have the name of an input.
+        parameters = dict(model.named_parameters("model"))
+        originals = parameters | dict(model.named_buffers("model"))
+        means = {name: _widened(t) for name, t in (originals | inputs.tensors).items()}
+        given = [(label, f"model.{n}", std) for label, n, std in _weight_stds(model, weight_std)]
+        given += inputs.stds(input_std)
+        stds = {
+            name: _std(label, std, name.removeprefix("model."), means[name])
+            for label, name, std in given
+        }
+        _check_values([(label, stds[name]) for label, name, _ in given])
+        kinds = frozenset(map(type, model.modules()))
+        model, outputs = copied(model, outputs or main_output, lambda tensor: tensor)
+        exact = frozenset(parameters.keys() - stds.keys())
+        return cls(model, outputs, dropout, inputs, originals, exact, kinds, means, stds)
+
+    def _has(self, kind: type) -> bool:
+        return any(issubclass(each, kind) for each in self.kinds)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return leaves([self.state, self.weight_stds, self.inputs, self.input_stds])
+        return [*self.means.values(), *self.stds.values()]
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """With `function` applied to each of `tensors`, in that order."""
-        fields = ("state", "weight_stds", "inputs", "input_stds")
-        return replace(self, **{name: mapped(function, getattr(self, name)) for name in fields})
+    def with_tensors(self, tensors: list[Tensor]) -> Self:
+        """With these in place of `tensors`, and its own copies of the exact parameters.
+
+        All calls share those copies, since they may be most of a large model.
+        """
+        means = {
+            name: tensor.clone() if name in self.exact_parameters else tensor
+            for name, tensor in zip(self.means, tensors, strict=False)
+        }
+        stds = dict(zip(self.stds, tensors[len(means) :], strict=True))
+        return replace(self, means=means, stds=stds)
 
     @property
     def rows(self) -> int:
         """The first dimension of the first input that has one: the batch, in most models."""
-        return next((len(tensor) for tensor in leaves(self.inputs) if tensor.dim() > 0), 1)
+        inputs = (self.means[name] for name in self.inputs.tensors)
+        return next((len(tensor) for tensor in inputs if tensor.dim() > 0), 1)
+
+    def is_batched(self, name: str) -> bool:
+        return name in self.inputs.tensors and self.means[name].shape[:1] == (self.rows,)
 
     def part(self, rows: slice) -> Self:
         """With these rows of each input that has as many as the first."""
+        if rows == slice(None):
+            return self
+        means, stds = dict(self.means), dict(self.stds)
+        for name in filter(self.is_batched, self.inputs.tensors):
+            if name in stds:
+                stds[name] = stds[name].expand_as(means[name])[rows]
+            means[name] = means[name][rows]
+        return replace(self, means=means, stds=stds)
 
-        def cut(tensor: Tensor) -> Tensor:
-            return tensor[rows] if tensor.shape[:1] == (self.rows,) else tensor
+    def call(
+        self,
+        given: Tensors,
+        generators: OwnGenerators | None,
+        mode: TorchFunctionMode | None = None,
+    ) -> tuple[Tensor, bool]:
+        """The outputs [rows, q] of a new copy of the model, and whether it applied dropout.
 
-        stds = {key: std.expand_as(self.inputs[key]) for key, std in self.input_stds.items()}
-        return replace(self, inputs=mapped(cut, self.inputs), input_stds=mapped(cut, stds))
+        It runs under `generators` and `mode`, with the tensors `given` in place of their means.
+        """
+        tensors = given | {
+            name: mean if name in self.exact_parameters else mean.clone()
+            for name, mean in self.means.items()
+            if name not in given
+        }
+        replaced = {id(tensor): tensors[name] for name, tensor in self.originals.items()}
 
-    def call(self, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        """The outputs [rows, q] of the model with these tensors, to which it may write."""
-        args = tuple(value for key, value in inputs.items() if isinstance(key, int))
-        kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        placed = {place: state[name] for place, name in self.first_names.items()}
-        with _attributes_restored(self.model):
-            result = functional_call(self.model, placed, args, kwargs, tie_weights=False)
-            result = self.outputs(result)
+        def own(tensor: Tensor) -> Tensor:
+            if id(tensor) in replaced:
+                return replaced[id(tensor)]
+            return _widened(tensor).clone() if type(tensor) is Tensor else tensor
+
+        model, outputs = copied(self.model, self.outputs, own)
+        args, kwargs = self.inputs.filled(tensors)
+        # Torch cannot make a tensor subclass under `generators`, so they cover the code between
+        # operations only if TorchScript may draw there.
+        around_each: AbstractContextManager[Any] = generators or nullcontext()
+        around_all: AbstractContextManager[Any] = nullcontext()
+        if self._has(torch.jit.ScriptModule):
+            around_each, around_all = around_all, around_each
+        like = self.tensors[0]
+        call_mode = CallMode(replaced, self.dropout, like, around_each)
+        recurrent_on_gpu = like.is_cuda and self._has(nn.RNNBase)
+        with traceable(recurrent_on_gpu), around_all, mode or nullcontext(), call_mode:
+            result = outputs(model(*args, **kwargs))
         if not isinstance(result, Tensor):
             found = f"a {type(result).__name__}"
         elif result.dim() != 2 or not result.is_floating_point():
             found = f"a tensor of shape {tuple(result.shape)} and dtype {result.dtype}"
         else:
-            return result
+            return _widened(result), call_mode.met_dropout
         raise ValueError(
             f"the outputs are {found}, but must be a floating-point tensor [examples, q]: "
             "pass `outputs`, a function from the model's result to that"

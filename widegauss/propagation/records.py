@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from widegauss.propagation.graph import Graph
-from widegauss.propagation.operands import Operand, Parameter, Weight
+from widegauss.propagation.operands import Operand, Weight
+from widegauss.propagation.parameters import Parameter
 
 
 @dataclass
@@ -19,7 +20,6 @@ class Record:
     variance: Tensor | None = None  # None after an operation with no rule
     parameter: Parameter | None = None  # if the storage holds elements of one
     selection: Tensor | None = None  # which elements, unless it is the parameter's own storage
-    left_by: str = "torch.no_grad()"  # what took it out of autograd, if something did
 
 
 def storage_of(tensor: Tensor) -> object:
@@ -74,7 +74,7 @@ class Records:
 
     def operand(self, tensor: Tensor) -> Operand:
         record = self.get(tensor)
-        if record is None:
+        if record is None or tensor.grad_fn is None:  # a detached value is a constant
             return Operand(self.graph, tensor)
         if (parameter := record.parameter) is None:
             if record.variance is None:

@@ -6,23 +6,20 @@ result, as [examples, outputs, *the example's share of that result].
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from widegauss.propagation.layout import Layout
-
-if TYPE_CHECKING:
-    from widegauss.propagation.operands import Weight
+from widegauss.propagation.parameters import Elements
 
 
 @dataclass
 class Use:
-    weight: "Weight"
+    weight: Elements
 
     @property
     def feature_dims(self) -> int:
@@ -42,14 +39,42 @@ class Use:
         """[examples, outputs, ...], with the weight's elements in their order."""
         raise NotImplementedError
 
+    def flat_jacobian(self, G: Tensor, layout: Layout) -> Tensor:
+        return self.jacobian(G, layout).reshape(*G.shape[:2], -1)
+
+    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """`flat_jacobian` in blocks of about `size` elements, each with its place in the last
+        dimension. A block is added to Q while it is in cache."""
+        yield slice(None), self.flat_jacobian(G, layout)
+
     def split(self, like_weight: Tensor, layout: Layout) -> Tensor:
         """[examples or 1, n]: a tensor of the weight's shape, in the order of `jacobian`."""
         return like_weight.reshape(1, -1)
+
+    def split_draws(self, changes: Tensor, layout: Layout) -> Tensor:
+        """[examples or 1, draws, n]: `split` of each of the weight's `changes`."""
+        return changes.reshape(1, len(changes), self.weight.tensor.numel())
 
     def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
         """What the weight adds to each element of a result of this `shape`, if no element of the
         weight reaches two elements of one example. Then no Jacobian is needed."""
         return None
+
+    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
+        """[draws, *shape]: how the weight's `changes` move a result with independent elements."""
+        raise NotImplementedError
+
+
+def _product_blocks(G: Tensor, inputs: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """The Jacobian G @ inputs of a matrix of weights, a few of its rows at a time.
+
+    G is [examples, outputs, units, positions], and `inputs` [examples, positions, features].
+    """
+    (rows, q, units, _), features = G.shape, inputs.shape[2]
+    step = max(1, size // max(rows * q * features, 1))
+    for first in range(0, units, step):
+        J = G[:, :, first : first + step].flatten(1, 2) @ inputs
+        yield slice(first * features, (first + step) * features), J.view(rows, q, -1)
 
 
 @dataclass
@@ -78,12 +103,21 @@ class ElementwiseUse(Use):
         own = layout.split(like_weight)
         return own.reshape(len(own), -1)
 
+    def split_draws(self, changes: Tensor, layout: Layout) -> Tensor:
+        own = layout.split(changes) if changes.dim() > -layout.dim else changes[None]
+        return own.reshape(*own.shape[:2], math.prod(own.shape[2:]))
+
     def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
         own = layout.split(self.weight.fixed)[0].numel()
         if own * layout.rows != math.prod(shape) or not self.weight.is_distinct:
             return None
         variance = self.weight.variance
         return variance if self.factor is None else variance * self.factor.square()
+
+    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
+        missing = [1] * (len(shape) + 1 - changes.dim())
+        changes = changes.reshape(len(changes), *missing, *changes.shape[1:])
+        return (changes if self.factor is None else changes * self.factor).expand(-1, *shape)
 
 
 @dataclass
@@ -101,8 +135,19 @@ class DenseUse(Use):
         by_position = G.reshape(rows, q, -1, units).transpose(1, 2).flatten(2)
         return by_position.mT @ layout.split(self.input).reshape(rows, -1, features)
 
+    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
+        (rows, q), (units, features) = G.shape[:2], self.weight.tensor.shape
+        if rows * q * units * features <= size:
+            return super().blocks(G, layout, size)
+        inputs = layout.split(self.input).reshape(rows, -1, features)
+        return _product_blocks(G.reshape(rows, q, -1, units).mT, inputs, size)
+
     def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
         return None if self.is_shared(layout.rows) or not self.weight.is_distinct else self.variance
+
+    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
+        moved = functional.linear(self.input, changes.flatten(0, 1))
+        return moved.view(*shape[:-1], len(changes), shape[-1]).movedim(-2, 0)
 
 
 @dataclass
@@ -145,3 +190,13 @@ class ConvolutionUse(Use):
         patches = self._patches(input, positions).reshape(rows, images, groups, -1, places)
         G = G.reshape(rows, q, images, groups, -1, places)
         return torch.einsum("bqngop,bngkp->bqgok", G, patches)
+
+    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
+        (rows, q), image_dims = G.shape[:2], self.feature_dims
+        units, *positions = G.shape[-image_dims:]
+        has_one_image = math.prod(G.shape[2:-image_dims]) == 1
+        if self.transposed or self.groups > 1 or not has_one_image:
+            return super().blocks(G, layout, size)
+        input = layout.split(self.input).reshape(rows, *self.input.shape[-image_dims:])
+        patches = self._patches(input, positions).reshape(rows, -1, math.prod(positions))
+        return _product_blocks(G.reshape(rows, q, units, -1), patches.mT, size)

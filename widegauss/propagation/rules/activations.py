@@ -16,7 +16,7 @@ from widegauss.propagation.rules.registry import Function, register
 from widegauss.propagation.uses import ElementwiseUse
 
 # In deviations. Even steps suit a kink better than Gauss-Hermite's nodes do. The ops' own
-# quadrature is finer, but holds 114 values for each element, which is too many for an image.
+# quadrature is finer, but holds 138 values for each element, which is too many for an image.
 _NODES = [0.4 * step for step in range(-12, 13)]
 _DENSITIES = [math.exp(-node * node / 2) for node in _NODES]
 _RELU = Activation("relu")
@@ -48,7 +48,7 @@ def _with_derivative(
 @register(*named("clamp clip clamp_min clamp_max softshrink tanhshrink exp cos"))
 def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     """A continuous function of the whole real line that has no kernel."""
-    if has_noise((args, kwargs)):
+    if not isinstance(input, Operand) or has_noise((args, kwargs)):
         return NotImplemented
     phi = _of_one_argument(func, args, kwargs)
     centre = phi(input.fixed)
@@ -76,11 +76,6 @@ def hardsigmoid(func: Function, input: Operand, inplace: bool = False) -> Any:
 def by_kernel(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     phi = from_torch(func)
     assert phi is not None
-    if phi.name == "sign" and not input.variance.any():  # its slope would be 0
-        raise ValueError(
-            "sign is applied to a noisy value with no variance, as after an operation that has no "
-            "rule, so its noise would be lost"
-        )
     entry = TABLE[phi.name]
     settings = dict(zip(entry.module_settings, args, strict=False)) | kwargs
     if any(settings.get(key, usual) != usual for key, usual in entry.module_settings.items()):

@@ -80,10 +80,10 @@ def multiply(func: Function, input: Any, other: Any) -> Noisy:
 
 
 @register(*named("div divide true_divide __truediv__"))
-def divide(func: Function, input: Any, other: Any, *, rounding_mode: str | None = None) -> Noisy:
+def divide(func: Function, input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     """First order in the divisor."""
     if rounding_mode is not None:
-        raise ValueError("a noisy value is divided with rounding, so its noise would be lost")
+        return NotImplemented
     a, b = as_operands(input, other)
     variance = a.variance + b.variance * (a.fixed / b.fixed).square() if b.is_noisy else a.variance
     return Noisy(a.mean / b.mean, variance / b.fixed.square())

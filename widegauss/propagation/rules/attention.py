@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,17 @@ def softmax(func: Function, input: Operand, dim: int | None = None, *args: Any, 
     return Noisy(mean, of_log if is_log else p_squared * of_log)
 
 
+def is_causal_bias(mask: object) -> bool:
+    """Torch's `CausalBias` is a tensor with no elements, which stands for a mask."""
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _causal(query: Tensor, key: Tensor, diagonal: int = 0) -> Tensor:
+    barred = query.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).triu(diagonal + 1)
+    return _additive(barred, query)
+
+
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     """A mask to add to the scores. A boolean one is True where attention is barred."""
     if mask.dtype != torch.bool:
@@ -39,7 +51,7 @@ def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: f
     if mask is None:
         return scores.softmax(-1)
     blind = mask.isneginf().all(-1, keepdim=True)  # such a query gets zeros, as in torch
-    if not blind.any():
+    if blind.is_cpu and not blind.any():  # on a GPU, the product costs less than the read
         return (scores + mask).softmax(-1)
     return (scores + mask.masked_fill(blind, 0.0)).softmax(-1) * ~blind
 
@@ -50,7 +62,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -58,10 +70,13 @@ def attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
-    if is_causal:
-        attn_mask = query.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).tril()
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
+    if is_causal_bias(attn_mask):
+        from_the_end = attn_mask.variant.name == "LOWER_RIGHT"
+        attn_mask = _causal(query, key, key.size(-2) - query.size(-2) if from_the_end else 0)
+    elif attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = _additive(~attn_mask, query)
+    if is_causal:
+        attn_mask = total(attn_mask, _causal(query, key))
     scale = query.size(-1) ** -0.5 if scale is None else scale
     return functional.dropout(_attention_weights(query, key, attn_mask, scale), dropout_p) @ value
 
@@ -74,8 +89,6 @@ def multi_head_attention(
     call = inspect.signature(func).bind(query, key, value, *args, **kwargs)
     call.apply_defaults()
     given = SimpleNamespace(**call.arguments)
-    if given.static_k is not None or given.static_v is not None:
-        raise ValueError("multi_head_attention_forward has no rule for static_k and static_v")
     batched, heads = query.dim() == 3, given.num_heads
     inputs = [t.transpose(0, 1) if batched else t[None] for t in (query, key, value)]
     rows, bias = len(inputs[0]), given.in_proj_bias
@@ -90,12 +103,16 @@ def multi_head_attention(
     if given.bias_k is not None:
         k = torch.cat([k, given.bias_k.expand(rows, 1, -1)], 1)
         v = torch.cat([v, given.bias_v.expand(rows, 1, -1)], 1)
+    q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    k = k if given.static_k is None else given.static_k.unflatten(0, (rows, heads))
+    v = v if given.static_v is None else given.static_v.unflatten(0, (rows, heads))
     if given.add_zero_attn:
         k, v = (functional.pad(t, (0, 0, 0, 1)) for t in (k, v))
-    q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v))
 
     masks = []
-    if (mask := given.attn_mask) is not None:
+    if given.is_causal and given.key_padding_mask is None and not given.need_weights:
+        masks.append(_causal(q, k))  # torch then trusts the hint, and ignores `attn_mask`
+    elif (mask := given.attn_mask) is not None:
         masks.append(mask if mask.dim() == 2 else mask.unflatten(0, (rows, heads)))
     if given.key_padding_mask is not None:
         masks.append(given.key_padding_mask.reshape(rows, 1, 1, -1))

@@ -1,25 +1,38 @@
 """What the names of torch's functions say about them."""
 
+import functools
+import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from widegauss.propagation.rules.registry import RULES, Function
 
 _NAMESPACES = (functional, torch, Tensor, torch.special)
 
-# These hand a tensor's values to Python.
-TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__dlpack__"} | {
-    f"__{kind}__" for kind in ("bool", "int", "index", "float", "complex")
+# These make steps, or hand a tensor's values to Python. Autograd misses what noise does there.
+JUMPS = (
+    {
+        name + end
+        for name in ("round", "floor", "ceil", "trunc", "fix", "floor_divide", "heaviside", "frac")
+        for end in ("", "_")
+    }
+    | {"remainder", "fmod", "sign", "item", "tolist", "numpy"}
+    | {f"__{name}__" for name in ("floordiv", "mod", "bool", "int", "float", "array", "dlpack")}
+)
+# Torch also takes NumPy's names for its arguments.
+_KEYWORDS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
 }
-# Their gradient is zero everywhere, though noise does change their results.
-STEPS = {
-    name + end
-    for name in ("round", "floor", "ceil", "trunc", "fix", "floor_divide", "heaviside")
-    for end in ("", "_")
-} | {"__floordiv__"}
 # These read no values from their first argument, or only check that they are finite.
 _FIRST_IS_A_TEMPLATE = (
     {"shape", "size", "dim", "ndim", "dtype", "device", "new", "new_tensor"}
@@ -42,8 +55,27 @@ def named(names: str) -> list[Function]:
     ]
 
 
+# An exported model calls torch.ops.aten. These take their arguments as the eager functions do.
+_SAME_WHEN_EXPORTED = (
+    "linear addmm matmul mm bmm conv1d conv2d conv3d add sub mul div cat stack flatten reshape "
+    "clone contiguous relu gelu silu tanh sigmoid softplus leaky_relu hardtanh hardswish "
+    "softmax log_softmax sum mean avg_pool2d adaptive_avg_pool2d scaled_dot_product_attention "
+    "dropout feature_dropout alpha_dropout relu_ add_ mul_"
+)
+_EAGER_FORMS = {
+    f"aten::{name}": next(getattr(n, name) for n in (torch, functional, Tensor) if hasattr(n, name))
+    for name in _SAME_WHEN_EXPORTED.split()
+}
+
+
+def eager_form(func: Function) -> Function:
+    """The function that a rule would be registered for."""
+    schema = getattr(func, "_schema", None)
+    return func if schema is None else _EAGER_FORMS.get(schema.name, func)
+
+
 def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
+    name = getattr(func, "__name__", str(func)).partition(".")[0]  # without an op's overload
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name  # a property
 
 
@@ -64,3 +96,27 @@ def out_of_place(func: Function, name: str) -> Function | None:
     """The function whose rule serves the in-place `func`, if there is one."""
     stem = {"__idiv__": "div", "__itruediv__": "div", "__ipow__": "pow"}.get(name, name.rstrip("_"))
     return next((each for each in (func, *named(stem)) if each in RULES), None)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def fit(rule: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments in the one spelling that rules take, or None if `rule` does not take them."""
+    if kwargs.get("out") is not None:
+        return None
+    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
+    try:
+        _signature(rule).bind(None, *args, **kwargs)
+    except TypeError:
+        return None
+    return tree_map_only(np.generic, np.generic.item, (args, kwargs))
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether rules can take it: they are written for real, dense numbers."""
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and not value.is_complex()
+    return not isinstance(value, complex)

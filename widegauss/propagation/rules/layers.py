@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from widegauss.propagation.graph import NoClosedForm
 from widegauss.propagation.operands import Noisy, Operand, Weight, total
 from widegauss.propagation.rules.arithmetic import bilinear, plus_bias, product_variances
 from widegauss.propagation.rules.functions import named
@@ -45,7 +47,10 @@ def add_matrix_product(
     alpha: float = 1,
     **kwargs: Tensor,
 ) -> Tensor:
-    product = torch.matmul(*args, *kwargs.values())
+    factors = (*args, *(kwargs[name] for name in sorted(kwargs)))  # mat1 and mat2, say
+    if len(factors) > 2:  # the older order, which has beta and alpha among them
+        raise NoClosedForm(f"{func.__name__} is called with more than three arguments in order")
+    product = torch.matmul(*factors)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else torch.add(product, input, alpha=beta)
 
@@ -58,14 +63,19 @@ def _convolved(
     def product(image: Tensor, kernel: Tensor) -> Tensor:
         return func(image, kernel, **options)
 
+    def of_variances(image: Tensor, kernel: Tensor) -> Tensor:
+        return product(image, kernel).clamp(min=0)  # Winograd's method can round below zero
+
     def per_axis(name: str) -> list[int]:
-        sizes = [options[name]] if isinstance(options[name], int) else list(options[name])
+        sizes = np.ravel(options[name]).tolist()
         return sizes * (axes // len(sizes))
 
     if bias is not None:
         bias = bias.rearranged(lambda t: t.reshape(-1, *[1] * axes))
+    inherited, own, new = product_variances(of_variances, input, weight)
+    variance = total(inherited, own, new)
     if not isinstance(weight, Weight):
-        return plus_bias(bilinear(product, input, weight), bias)
+        return plus_bias(Noisy(product(input.mean, weight.mean), variance, new), bias)
     mean = product(input.mean, weight.fixed)
     stride, dilation = per_axis("stride"), per_axis("dilation")
     if options["padding"] == "same":
@@ -75,8 +85,7 @@ def _convolved(
         padding = [0] * axes if options["padding"] == "valid" else per_axis("padding")
     groups, transposed = options["groups"], "output_padding" in options
     use = ConvolutionUse(weight, input.fixed.clone(), stride, padding, dilation, groups, transposed)
-    inherited, own, new = product_variances(product, input, weight)
-    return plus_bias(Noisy(mean, total(inherited, own, new), new, [use]), bias)
+    return plus_bias(Noisy(mean, variance, new, [use]), bias)
 
 
 @register(*named("conv1d conv2d conv3d"))
@@ -116,7 +125,7 @@ def embedding(
 ) -> Operand:
     """The other options change only the gradients of training. The padding row has noise too."""
     if max_norm is not None:
-        raise ValueError("an embedding with max_norm rewrites its own weights, so cannot be noisy")
+        raise NoClosedForm("an embedding with max_norm rewrites its noisy weights")
     if not isinstance(weight, Weight) or weight.selection is not None:
         return weight.rearranged(lambda table: func(input, table))
     width = weight.tensor.shape[1]  # this spares an index of the whole table

@@ -30,6 +30,10 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Noisy:
+    kernel_size, stride, padding = (
+        size[0] if isinstance(size, tuple | list) and len(size) == 1 else size
+        for size in (kernel_size, stride, padding)
+    )
     window = (kernel_size, stride or kernel_size, padding, ceil_mode, count_include_pad)
     if divisor_override is not None:
         mean, variance = (func(t, *window, divisor_override) for t in (input.mean, input.variance))

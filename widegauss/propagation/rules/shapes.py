@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from widegauss.propagation.operands import Noisy, Operand, as_operands, means, variances
+from widegauss.propagation.operands import Noisy, Operand, as_operands, means
 from widegauss.propagation.rules.functions import named
 from widegauss.propagation.rules.registry import Function, register
-from widegauss.propagation.trees import mapped
+
+
+def _variances(tree: Any) -> Any:
+    """`tree` with each operand replaced by its variance, and each integer tensor by zeros."""
+    tree = tree_map_only(Tensor, torch.zeros_like, tree)
+    return tree_map_only(Operand, lambda operand: operand.variance, tree)
 
 
 def _templates(tree: Any) -> Any:
-    return mapped(lambda operand: operand.tensor, tree, Operand)
+    return tree_map_only(Operand, lambda operand: operand.tensor, tree)
 
 
 @register(*named("reshape reshape_as flatten unflatten ravel contiguous clone __getitem__"))
@@ -29,7 +35,7 @@ def rearrange(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @register(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda)
-@register(Tensor.double, Tensor.float, Tensor.half, Tensor.bfloat16)
+@register(Tensor.double, Tensor.float)
 def cast(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _templates((args, kwargs))
     result = func(input.tensor, *args, **kwargs)
@@ -37,8 +43,6 @@ def cast(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
         return input
     if not isinstance(result, Tensor) or not result.is_floating_point():
         return NotImplemented
-    if result.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"the model casts a noisy value to {result.dtype}, which is too coarse")
     return Noisy(func(input.mean, *args, **kwargs), input.variance.to(result))
 
 
@@ -46,7 +50,7 @@ def cast(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
 @register(functional.unfold, functional.fold)
 def join(func: Function, *args: Any, **kwargs: Any) -> Noisy:
     """Each element of the result is one of the operands', a sum of some, or zero."""
-    return Noisy(func(*means(args), **means(kwargs)), func(*variances(args), **variances(kwargs)))
+    return Noisy(func(*means(args), **means(kwargs)), func(*_variances(args), **_variances(kwargs)))
 
 
 @register(functional.pad)
@@ -56,10 +60,15 @@ def pad(
     return Noisy(func(input.mean, pad, mode, value), func(input.variance, pad, mode))
 
 
+@register(Tensor.where)
+def where_method(func: Function, input: Any, condition: Tensor, other: Any) -> Noisy:
+    return where(torch.where, condition, input, other)
+
+
 @register(torch.where)
 def where(func: Function, condition: Tensor, input: Any, other: Any) -> Noisy:
     branches = as_operands(input, other)
-    return Noisy(func(condition, *means(branches)), func(condition, *variances(branches)))
+    return Noisy(func(condition, *means(branches)), func(condition, *_variances(branches)))
 
 
 @register(*named("masked_fill"))

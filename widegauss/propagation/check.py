@@ -1,0 +1,191 @@
+"""Pairs of real draws judge the closed form.
+
+A pair gives y+ and y- at opposite noises. With the even part e = (y+ + y-) / 2 and the odd part
+o = (y+ - y-) / 2, exactly M = E[e] and Q = E[o o^T] + Cov(e). The first term is nearly the closed
+form's linear one, which sampling is slow to find. The second is small, so a few pairs find it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from widegauss._utils import checks
+from widegauss.propagation.problem import Problem
+from widegauss.propagation.run import ClosedForm
+from widegauss.propagation.significance import contradicted
+
+CLOSED, CORRECTED, DRAWN = range(3)  # the ways to an example's answer
+FIRST_PAIRS = 4  # for these, the closed form also predicts each odd part
+_STAGES = (FIRST_PAIRS, 32, 128, 256)
+# Shares of an output's variance.
+_NEARLY_LINEAR = 0.03  # a remainder under this cannot matter
+_STRONG = 0.25  # one over this needs 128 pairs
+# Errors that the draws let stand: of M in deviations, and of a variance as a share.
+_MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
+_MIXTURES = 8  # sums of outputs whose variances are checked too, for the rest of a full Q
+
+
+class Verdict(NamedTuple):
+    ways: Tensor  # [B]
+    best: int  # the least of `ways`
+    worst: int
+    closed: ClosedForm | None
+    pairs: Tensor | None  # [n, 2, B, q]
+
+
+def even_and_odd(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    plus, minus = pairs.unbind(1)
+    return (plus + minus) / 2, (plus - minus) / 2
+
+
+def _rounding(problem: Problem, plain: Tensor) -> tuple[float, Tensor]:
+    """The relative error of a pass, and the size of the noisy tensors over that of their noise."""
+    dtypes = {t.dtype for t in (plain, *problem.tensors) if t.is_floating_point() and t.dim()}
+    error = 16 * max(torch.finfo(dtype).eps for dtype in dtypes)
+    if not plain.is_cpu and torch.float32 in dtypes:
+        error = 1e-3  # TF32
+    size = noise = plain.new_zeros(())
+    for name, std in problem.stds.items():
+        mean = problem.means[name]
+        size = size.hypot(mean.norm().to(plain))
+        noise = noise.hypot(std.norm().to(plain) * math.sqrt(mean.numel() / max(std.numel(), 1)))
+    return error, (size / noise).nan_to_num(0, 0)
+
+
+class _Claims:
+    """What the closed form says of each output, and of some mixtures of them, as [B, outputs]."""
+
+    def __init__(self, closed: ClosedForm, plain: Tensor, problem: Problem) -> None:
+        q, is_full = plain.shape[1], closed.linear.dim() == 3
+        self.valid = plain.isfinite()
+        linear, remainder = (t.diagonal(0, 1, 2) if is_full else t for t in closed[1:3])
+        self.is_broken = (self.valid & ~(closed.M + linear + remainder).isfinite()).any(1)
+        self.valid &= ~self.is_broken[:, None]
+        # Cosines of whole numbers are spread out and never repeat.
+        count = _MIXTURES if is_full and q > 1 else 0
+        steps = torch.arange(q * count, device=plain.device).to(plain.dtype)
+        self.mixtures = steps.square().cos().view(q, count)
+        self.centre = plain
+        self.shift = self._extended(closed.M - plain)
+        self.responses = self._extended(closed.responses.movedim(2, 0))
+        self.linear, self.remainder = map(self._variances, closed[1:3])
+        self.variance = self.linear + self.remainder
+        error, size_over_noise = _rounding(problem, plain)
+        largest = plain.where(self.valid, 0).abs().amax(1, keepdim=True)
+        scale = torch.cat([largest.expand(-1, q), largest * self.mixtures.norm(dim=0)], 1)
+        self.rounding = (error * (scale + self.linear.sqrt() * size_over_noise)).square()
+
+    def _extended(self, outputs: Tensor) -> Tensor:
+        outputs = outputs.where(self.valid, 0)
+        return torch.cat([outputs, outputs @ self.mixtures], -1)
+
+    def _variances(self, Q: Tensor) -> Tensor:
+        if Q.dim() == 2:
+            return Q.where(self.valid, 0)
+        Q = Q.where(self.valid[:, None] & self.valid[..., None], 0)
+        mixed = (Q @ self.mixtures * self.mixtures).sum(1).clamp(min=0)
+        return torch.cat([Q.diagonal(0, 1, 2), mixed], 1)
+
+    def observed(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        """The even parts less M, and the odd parts."""
+        even, odd = even_and_odd(pairs - self.centre)
+        return self._extended(even) - self.shift, self._extended(odd)
+
+
+class _Comparison:
+    """The claims beside the draws, with each output in units of its deviation."""
+
+    def __init__(self, claims: _Claims, pairs: Tensor) -> None:
+        n, (even, odd) = len(pairs), claims.observed(pairs)
+        spread = (even - even.mean(0)).square() * n / (n - 1)
+        drawn = odd.square().mean(0) + spread.mean(0)
+        # With this floor, a difference that rounding explains passes every test.
+        unit = claims.variance.maximum(drawn).maximum(claims.rounding / _MEAN_ERROR**2)
+        unit = unit.clamp(min=torch.finfo(unit.dtype).tiny)
+        self.is_broken = claims.is_broken
+        self.even, self.spread, self.odd = even / unit.sqrt(), spread / unit, odd.square() / unit
+        self.linear, self.remainder = claims.linear / unit, claims.remainder / unit
+        self.misses = (odd[: len(claims.responses)] - claims.responses).square() / unit
+        self.miss = self.misses.sum(0) / max(len(self.misses), 1)
+
+    def is_nearly_linear(self) -> Tensor:
+        """Whether the remainder is small by both accounts, and J and M are right."""
+        nonlinear = (self.even.square().mean(0) + self.miss).maximum(self.remainder)
+        off = (nonlinear / _NEARLY_LINEAR).maximum(self.even.mean(0).square() / 0.01)
+        worst = off.mean(0).amax().maximum(off.mean(1).amax())  # output or example
+        return (off.mean() < 1) & (worst < 4) & ~self.is_broken.any()
+
+    def is_strong(self) -> Tensor:
+        return (self.spread.mean(0) + self.miss).mean() > _STRONG
+
+    def _has_wrong_jacobian(self) -> Tensor:
+        """[B]: whether odd parts miss J eps by far more than the model's curvature explains."""
+        if len(self.misses) < 2:
+            return torch.zeros_like(self.is_broken)
+        curvature = self.remainder.maximum(self.spread.mean(0))
+        twice = self.misses.topk(2, 0).values[1] > 30 * curvature + 0.02
+        overall = self.miss.mean() > 6 * curvature.mean() + 0.01
+        return twice.any(1) | overall
+
+    def ways(self) -> Tensor:
+        total, variance = self.odd + self.spread, self.linear + self.remainder
+        # A variance that comes from rare events is not refuted by draws that met few of them.
+        events = total.sum(0).square() / total.square().sum(0)
+        seen = (events > 5) | (self.linear >= self.remainder) | (total.mean(0) > variance)
+
+        def differs(samples: Tensor, claim: Tensor, above: bool = False) -> Tensor:
+            gaps, noise = (samples - claim) * seen, 2 * claim.square() * seen
+            return contradicted(gaps, noise, _VARIANCE_ERROR, above)
+
+        wrong = (
+            contradicted(self.even * seen, self.remainder * seen, _MEAN_ERROR)
+            | differs(total, variance)
+            | differs(self.spread, self.remainder, above=True)
+            | (total.mean(0) > 1e4 * variance + _VARIANCE_ERROR).any(1)
+        )
+        drawn = self.is_broken | self._has_wrong_jacobian()
+        drawn |= wrong & differs(self.odd, self.linear)
+        return torch.where(drawn, DRAWN, torch.where(wrong, CORRECTED, CLOSED))
+
+
+def judge(
+    closed: ClosedForm | None,
+    draw: Callable[[range], Tensor],
+    count: int | None,
+    may_jump: bool,
+    plain: Tensor,
+    problem: Problem,
+) -> Verdict:
+    """Draws `count` pairs, or with None as many as it takes.
+
+    If the model `may_jump`, the first few prove nothing, since a jump may be rare.
+    """
+    ways = torch.full((len(plain),), CLOSED, device=plain.device)
+    if count == 0:
+        return Verdict(ways, CLOSED, CLOSED, closed, None)
+    claims = None if closed is None else _Claims(closed, plain, problem)
+    stages = [count] if count else _STAGES[-1 if claims is None else int(may_jump) :]
+    pairs, best, worst = plain.new_empty(0, 2, *plain.shape), DRAWN, DRAWN
+    for n in stages:
+        checks.fits_in_memory(f"{n:,} pairs of {plain.numel():,} outputs", 12 * n * plain.nbytes)
+        pairs = torch.cat([pairs, draw(range(len(pairs), n))])
+        if not (pairs.isfinite() | ~plain.isfinite()).all():
+            raise ValueError(
+                "the outputs are finite without noise, but NaN or infinite in some draws, so they "
+                "have no moments: lower the noise, or pass draws=0 for the closed form alone"
+            )
+        if claims is None:
+            return Verdict(ways + DRAWN, DRAWN, DRAWN, None, pairs)
+        comparison = _Comparison(claims, pairs)
+        if comparison.is_nearly_linear():
+            return Verdict(torch.zeros_like(ways), CLOSED, CLOSED, closed, pairs)
+        if count is None and n == FIRST_PAIRS:
+            continue
+        ways = comparison.ways()
+        best, worst, strong = torch.stack([*ways.aminmax(), comparison.is_strong()]).tolist()
+        if worst != DRAWN and (not strong or n >= 128):
+            break
+    return Verdict(ways, best, worst, closed, pairs)
