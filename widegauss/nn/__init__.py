@@ -1,14 +1,21 @@
-"""Stochastic layers and networks."""
+"""Stochastic layers and networks.
 
-from typing import TYPE_CHECKING
+Layers: `gaussian` (one tensor of weights), `layers`, `noise` (which draw a layer uses), `heads`.
+Fitted maps of the input: `scalers`, `table`.
+Networks: `base`, `network`, `wide`, `deep`, `single`, and `body`, which calls a user's module.
+Draws of the real network: `sampling`.
+What a prior saw, and that it has not moved since: `provenance`, `seals`.
+What a model file holds of each layer: `description`.
+Only old pickles import `head` and `conversion`.
+"""
 
-from widegauss._utils.lazy import lazy_names
 from widegauss.nn.deep import DeepNet
 from widegauss.nn.gaussian import Gaussian
 from widegauss.nn.heads import DeepHead, GaussianHead, Head, LinearHead
 from widegauss.nn.layers import GaussianConv2d, GaussianLinear
 from widegauss.nn.network import Network, kl
 from widegauss.nn.single import SingleNet
+from widegauss.nn.table import TableEncoder
 from widegauss.nn.wide import WideNet
 
 __all__ = [
@@ -25,14 +32,4 @@ __all__ = [
     "TableEncoder",
     "WideNet",
     "kl",
-    "stochastic",
 ]
-
-
-if TYPE_CHECKING:
-    from widegauss.apps.conversion.stochastic import stochastic
-    from widegauss.apps.tables.encoder import TableEncoder
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__, {"apps.conversion": "stochastic", "apps.tables.encoder": "TableEncoder"}
-    )

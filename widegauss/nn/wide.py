@@ -7,7 +7,8 @@ from torch import Tensor
 
 from widegauss.activations import ActivationLike
 from widegauss.nn.base import Features
-from widegauss.nn.heads import DeepHead, GaussianHead, Head, PerLayer, per_layer
+from widegauss.nn.heads import DeepHead, GaussianHead, Head
+from widegauss.nn.heads.seeded import PerLayer, per_layer
 from widegauss.nn.network import Network
 
 
@@ -73,6 +74,9 @@ class WideNet(Network):
             "activation": self.head.activation,
             "features": self.features,
         }
+
+    def _describe_layers(self) -> dict[str, Any]:
+        return {"kind": "wide", **self.settings()}
 
     def weights(self) -> tuple[Tensor, ...]:
         """mean0, std0, mean1, std1, ..., as in `network_moments`. A fixed std is one number."""

@@ -1,0 +1,1 @@
+"""Checks that a network's prior and its frozen tensors have not changed."""
