@@ -1,4 +1,4 @@
-"""How close `propagate` comes to real draws, and what it costs, beside three other methods.
+"""How close `propagate` comes to real draws, and what it costs, beside four other methods.
 
 python -m bench.propagate --data MNIST_FOLDER
 """
@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,9 @@ from widegauss.bench.timing import interleaved, seconds_per_call
 from widegauss.diagnostics import MomentError
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph
-from widegauss.propagation.operands import Noisy, Parameter
+from widegauss.propagation.parameters import Parameter
 
-IMAGES, DRAWS, BATCH = 16, 1500, 64
+IMAGES, DRAWS = 16, 1500
 # A parameter's deviation is this share of its tensor's root mean square. "weights" leaves out the
 # biases and the norms' scales, and "parameters" does not. Pixels have variance 1.
 NOISES = [("weights", 0.1), ("weights", 0.3), ("parameters", 0.3), ("input", 0.3)]
@@ -54,6 +55,9 @@ class Case:
     def propagate(self) -> Moments:
         return wg.propagate(self.model, self.x, self.stds, self.input_std)
 
+    def closed_form(self) -> Moments:
+        return wg.propagate(self.model, self.x, self.stds, self.input_std, draws=0)
+
     def linearised(self) -> Moments:
         """vmap(jacrev), and its contraction."""
 
@@ -79,10 +83,9 @@ class Case:
                 for name, std in self.stds.items()
                 if not name.startswith(f"{last}.")
             ]
-            forward, x = Forward(Graph(False, math.inf), parameters, False), self.x.clone()
+            forward, x = Forward(Graph(False, math.inf), parameters), self.x.clone()
             if self.input_std is not None:
-                variance = x.new_tensor(self.input_std**2)
-                x = forward.tensor_of(Noisy(x, variance, variance))
+                x = forward.noisy_input(x, x.new_tensor(self.input_std**2))
             with forward:
                 features = functional_call(body, {p.name: p.stand_in for p in parameters}, x)
         return wg.output_moments(
@@ -120,13 +123,14 @@ def _trained(name: str, folder: Path | None, device: str) -> nn.Module:
 def _timed(case: Case, device: str) -> dict[str, float]:
     """Seconds for a call."""
     plain = functools.partial(case.model, case.x)
-    rivals = {"plain": plain, "draw": case.draw, "propagate": case.propagate}
-    timings = interleaved({**rivals, "linearised": case.linearised}, device=device)
+    rivals = {"plain": plain, "draw": case.draw, "closed_form": case.closed_form}
+    rivals["propagate"] = case.propagate
+    timings = interleaved(rivals, seconds=0, rounds=3, warmups=1, device=device)
     return {name: timing.median for name, timing in timings.items()}
 
 
 def comparison(folder: Path | None, device: str) -> list[Record]:
-    """Times for a batch of 64, and errors on its first 16 images.
+    """Times and errors for a batch of 16 images.
 
     Sampling gets as many draws as fit in the time of `propagate`.
     """
@@ -135,33 +139,36 @@ def comparison(folder: Path | None, device: str) -> list[Record]:
         model = _trained(name, folder, device)
         test_error = float((model(x[:2000]).argmax(1) != y[:2000]).float().mean())
         for where, level in NOISES + [("input", 1.0)] * (name == "MLP"):
-            seconds = _timed(Case(model, x[:BATCH], where, level), device)
             torch.manual_seed(0)
             case = Case(model, x[:IMAGES], where, level)
             real = torch.stack([case.draw() for _ in range(DRAWS)])
+            seconds = _timed(case, device)
+            *_, report = wg.propagate(model, case.x, case.stds, case.input_std, report=True)
             equal_draws = max(2, round(seconds["propagate"] / seconds["draw"]))
             moments = {
                 "propagate": case.propagate(),
+                "closed_form": case.closed_form(),
                 "linearised": case.linearised(),
                 "variances_alone": case.variances_alone(),
                 "sampling": case.sampled(equal_draws),
             }
             record = {"model": name, "test_error": test_error, "noise": where, "level": level}
+            record |= {"pairs": report.pairs, "ways": Counter(report.ways)}
             errors = {method: MomentError.of(*pair, real) for method, pair in moments.items()}
             records.append({**record, "seconds": seconds, "equal_draws": equal_draws, **errors})
     return records
 
 
 def resnet18(folder: Path | None, device: str) -> list[Record]:
-    """Untrained, with 10 outputs and noise on every parameter, on images of 224 x 224."""
+    """The closed form, with 10 outputs and noise on every parameter, on images of 224 x 224."""
     model, records = torchvision.models.resnet18(num_classes=10).to(device).eval(), []
-    for batch in (8, 32):
+    for batch in (2, 8):
         case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "parameters", 0.02)
         plain = interleaved({"plain": functools.partial(model, case.x)}, seconds=0, rounds=3)
         seconds = {"plain": plain["plain"].median}
 
         def run(case: Case = case, seconds: dict[str, float] = seconds) -> None:
-            seconds["propagate"] = seconds_per_call(case.propagate, device=device)
+            seconds["closed_form"] = seconds_per_call(case.closed_form, device=device)
 
         records.append({"batch": batch, "peak_bytes": peak_bytes(run, device), "seconds": seconds})
     return records

@@ -1,10 +1,14 @@
 """What `propagate` is compared with, in plain torch."""
 
+import functools
+
 import torch
 from torch import nn
 from torch.func import functional_call
 
 import widegauss as wg
+
+closed_form = functools.partial(wg.propagate, draws=0)
 
 
 class Model(nn.Module):
@@ -55,7 +59,7 @@ def assert_linearises(model, x, *, noisy_input=True, outputs=None, scale=1e-9):
     if noisy_input:
         input_std = scale * (0.5 + torch.rand_like(x))
     with torch.no_grad():
-        M, Q = wg.propagate(model, x, stds, input_std, outputs=outputs)
+        M, Q = closed_form(model, x, stds, input_std, outputs=outputs)
     plain, expected = linearised(model, x, stds, input_std, outputs or (lambda result: result))
     assert expected.abs().amax((1, 2)).min() > 0
     torch.testing.assert_close(M, plain, rtol=1e-6, atol=1e-6)

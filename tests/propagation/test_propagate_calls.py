@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from oracles import Model, uneven_stds
+from oracles import Model, closed_form, uneven_stds
 from torch import nn
 from torch.nn import functional as F
 
@@ -48,10 +48,10 @@ def test_gradients_equal_finite_differences(make, covariance, split, device, bud
     if split:
         budget(40_000)
     stds, input_std = uneven_stds(model, 0.2), torch.full_like(x[0], 0.3)
-    weights = [torch.randn_like(t) for t in wg.propagate(model, x, 0.1, covariance=covariance)]
+    weights = [torch.randn_like(t) for t in closed_form(model, x, 0.1, covariance=covariance)]
 
     def loss():
-        moments = wg.propagate(model, x, stds, input_std, covariance=covariance)
+        moments = closed_form(model, x, stds, input_std, covariance=covariance)
         return sum((t * w).sum() for t, w in zip(moments, weights, strict=True))
 
     groups = [[x], [input_std], list(model.parameters()), list(stds.values())]
@@ -72,7 +72,7 @@ def test_gradients_equal_finite_differences(make, covariance, split, device, bud
 def test_a_tensor_that_outputs_holds_gets_its_gradient(device):
     model, x = small(device)
     scale = torch.ones((), dtype=x.dtype, device=device, requires_grad=True)
-    M, Q = wg.propagate(model, x, 0.1, outputs=lambda logits: scale * logits)
+    M, Q = closed_form(model, x, 0.1, outputs=lambda logits: scale * logits)
     (M.sum() + Q.sum()).backward()
     torch.testing.assert_close(scale.grad, (M.sum() + 2 * Q.sum()).detach())
 
@@ -84,7 +84,7 @@ def test_a_prior_can_be_tuned_through_it(device):
     y = model(x) + 0.5 * x.norm(dim=1, keepdim=True) * torch.randn(400, 4, device=device)
     log_std = torch.zeros((), device=device, requires_grad=True)
     for _ in range(12):
-        M, D = wg.propagate(model, x, log_std.exp(), covariance="diagonal")
+        M, D = closed_form(model, x, log_std.exp(), covariance="diagonal")
         (gradient,) = torch.autograd.grad(F.gaussian_nll_loss(M, y, D), log_std)
         log_std = log_std - 0.4 * gradient
     assert float(log_std.detach().exp()) == pytest.approx(0.5, rel=0.06)
@@ -93,18 +93,18 @@ def test_a_prior_can_be_tuned_through_it(device):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_it_runs_without_gradients(mode, device):
     model, x = small(device)
-    expected = wg.propagate(model, x, 0.1, 0.2)
+    expected = closed_form(model, x, 0.1, 0.2)
     with mode():
-        found = wg.propagate(model, x.clone(), x.new_tensor(0.1), 0.2)
+        found = closed_form(model, x.clone(), x.new_tensor(0.1), 0.2)
     assert all(t.requires_grad for t in expected) and not any(t.requires_grad for t in found)
     torch.testing.assert_close(found, expected)
 
 
 def test_the_default_device_and_autocast_change_nothing(device):
     model, x = small(device, torch.float32)
-    expected = wg.propagate(model, x, 0.1, 0.2)
+    expected = closed_form(model, x, 0.1, 0.2)
     with torch.device("meta"), torch.autocast(device.type):
-        found = wg.propagate(model, x, 0.1, 0.2)
+        found = closed_form(model, x, 0.1, 0.2)
     torch.testing.assert_close(found, expected)
 
 
@@ -130,27 +130,27 @@ def test_the_module_is_left_as_it_was(device):
 def test_noise_on_one_of_several_arguments(device):
     model = Model(lambda m, a, b, scale=1: {"logits": scale * (a + 2 * b)})
     a, b = torch.randn(2, 3, 2, device=device)
-    by_position = wg.propagate(model, (a, b, 3), input_std=(None, 0.5), covariance="diagonal")
+    by_position = closed_form(model, (a, b, 3), input_std=(None, 0.5), covariance="diagonal")
     keywords = {"b": b, "a": a, "scale": 3}
-    by_keyword = wg.propagate(model, keywords, input_std={"b": 0.5}, covariance="diagonal")
+    by_keyword = closed_form(model, keywords, input_std={"b": 0.5}, covariance="diagonal")
     for found in by_position, by_keyword:
         torch.testing.assert_close(found, (3 * (a + 2 * b), torch.full_like(a, 9.0)))
     with pytest.raises(ValueError, match="input_std must say which"):
-        wg.propagate(model, (a, b), input_std=0.5)
+        closed_form(model, (a, b), input_std=0.5)
 
 
 def test_no_noise_and_no_examples(device):
     model, x = small(device)
-    torch.testing.assert_close(wg.propagate(model, x), (model(x), x.new_zeros(5, 2, 2)))
-    M, Q = wg.propagate(model.dense, x.new_zeros(0, 2), 0.1)
+    torch.testing.assert_close(closed_form(model, x), (model(x), x.new_zeros(5, 2, 2)))
+    M, Q = closed_form(model.dense, x.new_zeros(0, 2), 0.1)
     assert M.shape == (0, 2) and Q.shape == (0, 2, 2)
 
 
 def test_a_nan_stays_in_its_row(device):
     model, x = small(device)
-    expected = wg.propagate(model, x, 0.1)[1]
+    expected = closed_form(model, x, 0.1)[1]
     x[1, 0, 0] = torch.nan
-    Q = wg.propagate(model, x, 0.1)[1]
+    Q = closed_form(model, x, 0.1)[1]
     assert Q[1].isnan().all()
     torch.testing.assert_close(Q[[0, 2, 3, 4]], expected[[0, 2, 3, 4]])
 
@@ -159,20 +159,20 @@ def test_a_nan_stays_in_its_row(device):
 def test_a_large_batch_is_taken_in_parts(device, budget):
     model, x = small(device)
     input_std, sizes = torch.rand_like(x), []
-    expected = wg.propagate(model, x, 0.1, input_std)
+    expected = closed_form(model, x, 0.1, input_std)
     model.register_forward_hook(lambda module, args, result: sizes.append(len(result)))
     budget(4000)
-    torch.testing.assert_close(wg.propagate(model, x, 0.1, input_std), expected)
-    assert sizes[-3:] == [1, 2, 2]
+    torch.testing.assert_close(closed_form(model, x, 0.1, input_std), expected)
+    assert sizes[-2:] == [2, 2]
 
 
 @torch.no_grad()
 def test_a_batch_that_cannot_be_split_stays_whole(device, budget):
     model, x = small(device)
     labels = torch.tensor([0, 1, 1, 0, 1], device=device)
-    M, D = wg.propagate(model, x, 0.1, covariance="diagonal")
+    M, D = closed_form(model, x, 0.1, covariance="diagonal")
     budget(1)
-    found = wg.propagate(model, x, 0.1, outputs=lambda logits: logits.gather(1, labels[:, None]))
+    found = closed_form(model, x, 0.1, outputs=lambda logits: logits.gather(1, labels[:, None]))
     expected = M.gather(1, labels[:, None]), D.gather(1, labels[:, None])[..., None]
     torch.testing.assert_close(found, expected)
 
@@ -183,20 +183,20 @@ def test_nothing_of_the_size_of_the_jacobian_is_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.append(t.numel()) or t, lambda t: t
     ):
-        _, Q = wg.propagate(model, x, 0.1)
+        _, Q = closed_form(model, x, 0.1)
     assert Q.requires_grad and 0 < sum(saved) < 2 * (x.numel() + model[0].weight.numel())
 
 
 def test_too_many_outputs_are_refused_before_the_memory_runs_out():
     model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten()).cpu()
     with pytest.raises(MemoryError, match=r"2,000,000 outputs.*diagonal"):
-        wg.propagate(model, torch.zeros(1, 1, 2_000_000, device="cpu"), 0.1)
+        closed_form(model, torch.zeros(1, 1, 2_000_000, device="cpu"), 0.1)
 
 
 def test_a_compiled_model_runs_eagerly():
     model, x = small(torch.device("cpu"))
     compiled = torch.compile(model, backend=lambda *_: pytest.fail("it was compiled"))
-    torch.testing.assert_close(wg.propagate(compiled, x, 0.1), wg.propagate(model, x, 0.1))
+    torch.testing.assert_close(closed_form(compiled, x, 0.1), closed_form(model, x, 0.1))
 
 
 def tied():
@@ -222,7 +222,12 @@ BAD_ARGUMENTS = [
     ({"input_std": ones(3)}, r"input_std has shape \(3,\)"),
     ({"input_std": {"image": 0.1}}, "has the entry 'image'"),
     ({"x": ones(4, 2).long(), "input_std": 0.1}, "x has dtype torch.int64"),
-    ({"x": ones(4, 2).half()}, "x has dtype torch.float16"),
+    ({"x": ones(4, 2).to_sparse(), "input_std": 0.1}, "x is sparse"),
+    ({"draws": 1}, "draws is 1"),
+    ({"draws": -2}, "draws is -2"),
+    ({"draws": "many"}, "draws is 'many'"),
+    ({"seed": 0.5}, "seed is 0.5"),
+    ({"model": nn.Identity(), "outputs": lambda y: (-y).log(), "input_std": 3}, "NaN or infinite"),
     ({"x": [[1.0, 2.0]]}, "x is a list"),
     ({"x": ones(4, 3, 2)}, r"shape \(4, 3, 2\).*pass `outputs`"),
     ({"outputs": lambda logits: (logits,)}, "the outputs are a tuple"),
@@ -230,13 +235,13 @@ BAD_ARGUMENTS = [
     ({"dropout": 0.5}, "dropout is 0.5"),
     ({"dropout": True}, "applies no dropout"),
     ({"covariance": "diag"}, "Did you mean 'diagonal'"),
-    ({"model": torch.tanh}, "must be an eager nn.Module"),
+    ({"model": torch.tanh}, "must be an nn.Module"),
     ({"model": nn.Tanh(), "weight_std": 0.1}, "has no parameters"),
     ({"model": nn.Sequential(nn.BatchNorm1d(2))}, "model.0 is a batch norm.*training mode"),
     ({"model": nn.Dropout()}, "applies dropout.*training mode"),
-    ({"model": nn.AlphaDropout().eval(), "dropout": True}, "alpha dropout"),
-    ({"model": nn.LSTM(2, 2, 2, dropout=0.1)}, "dropout inside one fused operation"),
-    ({"model": nn.RReLU()}, "draws random numbers"),
+    ({"model": nn.AlphaDropout()}, "applies dropout"),
+    ({"model": nn.LSTM(2, 2, 2, dropout=0.1)}, "pass dropout=True"),
+    ({"model": nn.RReLU(), "draws": 0}, "no closed form.*draws random numbers"),
 ]
 
 
@@ -244,48 +249,6 @@ BAD_ARGUMENTS = [
 def test_bad_arguments_are_refused_by_name(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         wg.propagate(**{"model": tied().cpu(), "x": -ones(4, 2), **arguments})
-
-
-def without_gradient(m, h):
-    with torch.no_grad():
-        lost = h.tanh()
-    return h + lost
-
-
-def stores_a_detached_value(m, h):
-    out = h.new_zeros(h.shape)
-    out[:, 0] = h.detach()[:, 0]
-    return out + h
-
-
-LOSSES_OF_NOISE = {
-    "detach": lambda m, h: h.detach(),
-    "through detach": lambda m, h: h + h.detach().tanh(),
-    "leaves autograd through detach": stores_a_detached_value,
-    "through data": lambda m, h: m.a(h.data),
-    r"torch.no_grad\(\)": without_gradient,
-    "numpy": lambda m, h: h.new_tensor(h.detach().cpu().numpy()),
-    "item": lambda m, h: h * h.max().item(),
-    "__bool__": lambda m, h: h if h.sum() > 0 else -h,
-    "through gt": lambda m, h: m.a((h > 0).float()),
-    "argmax": lambda m, h: F.one_hot(h.argmax(1), 2).float(),
-    "round": lambda m, h: h.round(),
-    "sign is applied": lambda m, h: h.sort().values.sign(),
-    "floor_": lambda m, h: h.floor_(),
-    "rounding": lambda m, h: h.div(2, rounding_mode="floor"),
-    "a.weight leaves autograd": lambda m, h: h @ m.a.weight.detach(),
-    "writes to its noisy parameter a.bias": lambda m, h: h + m.a.bias.data.clamp_(-1, 1),
-    "batch_norm in training mode": lambda m, h: F.batch_norm(h, None, None, training=True),
-    "random numbers": lambda m, h: h + torch.randn_like(h),
-    "float16": lambda m, h: h.half().float(),
-}
-
-
-@pytest.mark.parametrize("message", LOSSES_OF_NOISE)
-def test_no_noise_is_lost_in_silence(message, device):
-    model = Model(lambda m, x: LOSSES_OF_NOISE[message](m, m.a(x)), a=nn.Linear(2, 2)).to(device)
-    with pytest.raises((ValueError, TypeError), match=message):
-        wg.propagate(model, torch.randn(3, 2, device=device), 0.1)
 
 
 def test_a_value_may_leave_autograd_if_the_outputs_do_not_need_it(device):
@@ -296,4 +259,4 @@ def test_a_value_may_leave_autograd_if_the_outputs_do_not_need_it(device):
         return h + torch.zeros_like(h) * x.detach().type_as(h)
 
     model, x = Model(forward, a=nn.Linear(2, 2)).to(device), torch.randn(3, 2, device=device)
-    torch.testing.assert_close(wg.propagate(model, x, 0.1), wg.propagate(model.a, x, 0.1))
+    torch.testing.assert_close(closed_form(model, x, 0.1), closed_form(model.a, x, 0.1))

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from oracles import Model, linearised, sampled, uneven_stds
+from oracles import Model, closed_form, linearised, sampled, uneven_stds
 from torch import nn
 from torch.nn import functional as F
 
@@ -43,7 +43,7 @@ def test_plain_layers_equal_deep_moments(activation, covariance, device):
         for i in (0, 2, 4, 6)
     ]
     torch.testing.assert_close(
-        wg.propagate(model, x, stds, covariance=covariance),
+        closed_form(model, x, stds, covariance=covariance),
         wg.reference.deep_moments(x, layers, activation, covariance),
         rtol=1e-10,
         atol=1e-12,
@@ -57,8 +57,8 @@ def test_float32_agrees_with_float64(device, in_one_batch):
         *(nn.Flatten(), nn.Linear(96, 3)),
     )
     x = randn(4, 2, 6, 6, device=device)
-    exact = wg.propagate(model.to(device, torch.float64).eval(), x, 0.05, 0.1)
-    rounded = wg.propagate(model.float(), x.float(), 0.05, 0.1)
+    exact = closed_form(model.to(device, torch.float64).eval(), x, 0.05, 0.1)
+    rounded = closed_form(model.float(), x.float(), 0.05, 0.1)
     for found, expected in zip(rounded, exact, strict=True):
         assert found.dtype == torch.float32 and found.device == x.device
         assert (found - expected).norm() < (1e-5 if x.is_cpu else 5e-3) * expected.norm()  # TF32
@@ -82,7 +82,7 @@ def test_it_is_nearer_to_draws_than_linearisation(make, weight_std, input_std, d
     model, x = make().to(device, torch.float64), randn(3, 1, 8, 8, device=device)
     stds = uneven_stds(model, weight_std)
     draws = sampled(model, x, stds, input_std, 4000)
-    ours = MomentError.of(*wg.propagate(model, x, stds, input_std), draws)
+    ours = MomentError.of(*closed_form(model, x, stds, input_std), draws)
     with torch.enable_grad():
         rival = MomentError.of(*linearised(model, x, stds, input_std), draws)
     assert 0.85 < ours.variance_ratio < 1.15
@@ -131,8 +131,8 @@ def test_a_rule_gives_the_mean_and_the_variance_of_draws(name, device):
     """The square after it has the mean e^2 + s, which shows the variance that goes up."""
     x, std = randn(2, 4, device=device), x_std(device)
     function = EXACT[name]
-    M, D = wg.propagate(Model(lambda m, x: function(x)), x, input_std=std, covariance="diagonal")
-    second, _ = wg.propagate(Model(lambda m, x: function(x).square()), x, input_std=std)
+    M, D = closed_form(Model(lambda m, x: function(x)), x, input_std=std, covariance="diagonal")
+    second, _ = closed_form(Model(lambda m, x: function(x).square()), x, input_std=std)
     noisy = x + std * randn(200_000, 2, 4, device=device)
     draws = function(noisy.flatten(0, 1)).unflatten(0, (-1, 2))
     assert ((M - draws.mean(0)).abs() <= 0.015 * draws.std(0) + 1e-9).all()
@@ -156,13 +156,13 @@ def test_a_first_order_rule_passes_up_the_linearised_variance(function, device):
     x, std = randn(2, 4, device=device), x_std(device)
     with torch.enable_grad():
         M, Q = linearised(Model(lambda m, x: function(x)), x, {}, std)
-    second, _ = wg.propagate(Model(lambda m, x: function(x).square()), x, input_std=std)
+    second, _ = closed_form(Model(lambda m, x: function(x).square()), x, input_std=std)
     torch.testing.assert_close(second - M.square(), Q.diagonal(0, 1, 2))
 
 
 def test_layer_norm_counts_the_noise_in_its_denominator(device):
     model, x = nn.LayerNorm(200).to(device, torch.float64), randn(2, 200, device=device)
-    M, D = wg.propagate(model, x, input_std=1.0, covariance="diagonal")
+    M, D = closed_form(model, x, input_std=1.0, covariance="diagonal")
     draws = model(x + randn(2000, 2, 200, device=device))
     assert (M - draws.mean(0)).norm() < 0.04 * M.norm() < 0.2 * (model(x) - draws.mean(0)).norm()
     assert float(D.mean() / draws.var(0).mean()) == pytest.approx(1, abs=0.02)
@@ -175,7 +175,7 @@ def test_layer_norm_counts_the_noise_in_its_denominator(device):
 def test_dropout_before_a_dense_layer_is_exact(layer, training, device, in_one_batch):
     model = nn.Sequential(layer, nn.Flatten(), nn.Linear(6, 3)).to(device, torch.float64)
     x, weight = randn(2, 2, 3, device=device), model[2].weight
-    M, Q = wg.propagate(model.train(training), x, input_std=0.5, dropout=True)
+    M, Q = closed_form(model.train(training), x, input_std=0.5, dropout=True)
     terms = weight.view(3, 2, 3) * x[:, None]
     terms = terms.sum(3) if isinstance(layer, nn.Dropout1d) else terms.flatten(2)
     torch.testing.assert_close(M, model.eval()(x))
@@ -187,7 +187,7 @@ def test_dropout_in_attention_agrees_with_draws(device):
     layer.dropout.p = layer.dropout1.p = layer.dropout2.p = 0.0
     model = nn.Sequential(layer, nn.Flatten(), nn.Linear(32, 3)).to(device, torch.float64)
     x = randn(2, 4, 8, device=device)
-    moments = wg.propagate(model.eval(), x, dropout=True)
+    moments = closed_form(model.eval(), x, dropout=True)
     draws = model.train()(x.repeat(4000, 1, 1)).view(4000, 2, 3)
     assert MomentError.of(*moments, draws).covariance < 0.08
 
@@ -205,7 +205,7 @@ def test_a_user_can_register_a_rule(device, monkeypatch):
 
     model, x = Model(lambda m, x: torch.sinh(x)), randn(2, 3, device=device)
     draws = (x + 0.7 * randn(200_000, 2, 3, device=device)).sinh()
-    error = MomentError.of(*wg.propagate(model, x, input_std=0.7), draws)
+    error = MomentError.of(*closed_form(model, x, input_std=0.7), draws)
     assert error.mean < 0.01 and error.covariance < 0.03
 
 
@@ -222,7 +222,8 @@ def test_moment_error_is_at_its_floor_where_the_moments_are_exact(device):
 def test_moment_error_shows_a_failure_and_draws_dropout(device):
     x = 0.1 * randn(4, 2, device=device)
     absolute = Model(lambda m, x: x.relu() + (-x).relu())  # its two terms are not independent
-    report = moment_error(absolute, x, input_std=1.0, draws=500, seed=0)
+    draws = absolute(x + randn(500, 4, 2, device=device))
+    report = MomentError.of(*closed_form(absolute, x, input_std=1.0), draws)
     assert report.variance_ratio < 0.6 and report.covariance > 3 * report.floor
     report = moment_error(nn.Dropout(0.3).eval(), x, dropout=True, draws=500, seed=0)
     assert report.covariance < 2 * report.floor

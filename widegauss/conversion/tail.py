@@ -8,9 +8,10 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from widegauss._utils import checks
+from widegauss._utils.outputs import main_output
 from widegauss.activations import Activation, from_torch
 from widegauss.conversion.layers import has_own_hooks, tied_groups
-from widegauss.nn.body import has_hooks, main_output
+from widegauss.nn.body import has_hooks
 
 Layer = nn.Module | None  # None stands for a step that is no known layer
 _PASS_THROUGH = (nn.Identity, nn.Dropout)

@@ -1,30 +1,16 @@
 """Calling a user's module as a function from one tensor to another, with no side effects."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from widegauss._utils.outputs import main_output
 from widegauss.data.tensors import TEXT_FIELDS
 from widegauss.nn.noise import OneDraw, Source, drawing_from
-
-_OUTPUT_KEYS = ("logits", "pooler_output")
-
-
-def main_output(output: Any) -> Any:
-    """The logits (or a backbone's pooled features) in a tuple, a dictionary or an output object."""
-    if isinstance(output, Tensor):
-        return output
-    if isinstance(output, tuple | list):
-        return output[0]
-    fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-    for key in _OUTPUT_KEYS:
-        if fields.get(key) is not None:
-            return fields[key]
-    return next(iter(output.values())) if isinstance(output, Mapping) else output
 
 
 def _call(module: nn.Module, x: Tensor) -> Any:
