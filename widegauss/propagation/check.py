@@ -22,7 +22,9 @@ FIRST_PAIRS = 4  # for these, the closed form also predicts each odd part
 _STAGES = (FIRST_PAIRS, 32, 128, 256)
 # Shares of an output's variance.
 _NEARLY_LINEAR = 0.03  # a remainder under this cannot matter
+_SHIFT = 0.1  # unless it moves M by this many deviations
 _STRONG = 0.25  # one over this needs 128 pairs
+_ODD_REMAINDER = 0.1  # a correction leaves out what the odd parts hold beyond J eps
 # Errors that the draws let stand: of M in deviations, and of a variance as a share.
 _MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
 _MIXTURES = 8  # sums of outputs whose variances are checked too, for the rest of a full Q
@@ -110,13 +112,16 @@ class _Comparison:
         self.linear, self.remainder = claims.linear / unit, claims.remainder / unit
         self.misses = (odd[: len(claims.responses)] - claims.responses).square() / unit
         self.miss = self.misses.sum(0) / max(len(self.misses), 1)
+        # For each output. Under 1, the closed form cannot be far off.
+        share = (self.even.square().mean(0) + self.miss).maximum(self.remainder)
+        self.nonlinearity = (share / _NEARLY_LINEAR).maximum((self.even.mean(0) / _SHIFT).square())
 
     def is_nearly_linear(self) -> Tensor:
         """Whether the remainder is small by both accounts, and J and M are right."""
-        nonlinear = (self.even.square().mean(0) + self.miss).maximum(self.remainder)
-        off = (nonlinear / _NEARLY_LINEAR).maximum(self.even.mean(0).square() / 0.01)
+        off = self.nonlinearity
         worst = off.mean(0).amax().maximum(off.mean(1).amax())  # output or example
-        return (off.mean() < 1) & (worst < 4) & ~self.is_broken.any()
+        is_small = (off.mean() < 1) & (worst < 4) & (off.amax() < 16)
+        return is_small & ~(self.is_broken | self._has_wrong_jacobian()).any()
 
     def is_strong(self) -> Tensor:
         return (self.spread.mean(0) + self.miss).mean() > _STRONG
@@ -146,8 +151,9 @@ class _Comparison:
             | differs(self.spread, self.remainder, above=True)
             | (total.mean(0) > 1e4 * variance + _VARIANCE_ERROR).any(1)
         )
+        wrong &= self.nonlinearity.amax(1) >= 1
         drawn = self.is_broken | self._has_wrong_jacobian()
-        drawn |= wrong & differs(self.odd, self.linear)
+        drawn |= wrong & (differs(self.odd, self.linear) | (self.miss.mean() > _ODD_REMAINDER))
         return torch.where(drawn, DRAWN, torch.where(wrong, CORRECTED, CLOSED))
 
 

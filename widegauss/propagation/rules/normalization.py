@@ -1,5 +1,6 @@
 """Batch, layer, group, instance, RMS and weight norm."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = Tr
 
     The denominator is the expected one, so it holds the mean of the variances too.
     """
-    mean = x.mean.reshape(*groups, -1)
+    mean = x.mean.reshape(*groups, x.tensor.numel() // max(math.prod(groups), 1))
     size = mean.shape[-1]
     if centre:  # in this form, the way down makes the fewest passes over its gradients
         mean = mean + mean.sum(-1, keepdim=True) / -size
