@@ -112,9 +112,17 @@ def attend(x, *args, **kwargs):
     return F.scaled_dot_product_attention(x[:, :, 1:], x, x.tanh(), *args, **kwargs)
 
 
+def hinted(x):
+    """Torch believes `is_causal`, whatever the mask."""
+    eye = torch.eye(3, dtype=x.dtype)
+    layers = (3, 1, eye.repeat(3, 1), None, None, None, False, 0.0, eye, None)
+    options = {"need_weights": False, "attn_mask": eye, "is_causal": True}
+    return F.multi_head_attention_forward(x, x, x, *layers, **options)[0]
+
+
 SPELLINGS = {
     "causal_bias": lambda x: attend(x, causal_lower_right(2, 3)),
-    "causal_and_mask": lambda x: attend(x, x.new_tensor([[0, 1, 2], [3, 0, 1]]), is_causal=True),
+    "causal_hint": lambda x: hinted(x[:, 0].transpose(0, 1)).transpose(0, 1),
     "numpy_keywords": lambda x: x.sum(axis=1, keepdims=True) + x.softmax(axis=np.int64(2)),
     "keywords": lambda x: torch.baddbmm(x[:, 0], batch2=x[:, 1], batch1=x[:, 0].tanh()),
     "window": lambda x: F.avg_pool2d(x, [2], [1]),

@@ -43,7 +43,8 @@ class _Call:
             count = min(self.pairs or check.FIRST_PAIRS, check.FIRST_PAIRS)
             first = [self.draws.changes(number) for number in range(count)]
             self.changes = {n: torch.stack([each.pop(n) for each in first]) for n in problem.stds}
-        self.may_jump, self.obstacle = False, None
+        self.may_jump = False
+        self.obstacle: str | None = None
 
     def _run(self, problem: Problem, differentiable: bool) -> Run:
         return Run(problem, self.plain, self.changes, self.diagonal, differentiable)
