@@ -75,6 +75,7 @@ BEYOND_THE_CLOSED_FORM = {
     "backward": Halved.apply,
     "two_activations": lambda x: x.relu() + (-x).relu(),
     "softmax": lambda x: (6 * x).softmax(1),
+    "torch_func": lambda x: torch.func.grad(lambda y: y.sin().square().sum())(x),
     "experts": experts,
     "out": lambda x: torch.tanh(x, out=torch.empty_like(x)),
     "checkpoint": lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
@@ -102,7 +103,7 @@ def test_a_fault_in_one_small_output_of_one_example_is_found(device):
 
 def test_the_reported_errors_have_the_size_of_the_real_ones(device):
     error, report = errors(lambda x: (3 * x).round().abs(), torch.zeros(40, 1, device=device), 1.0)
-    assert set(report.ways) == {"corrected"} and report.pairs == 128
+    assert set(report.ways) == {"corrected"} and report.pairs == 256
     assert float(report.mean_error.mean()) == pytest.approx(error.mean, rel=0.35)
     assert float(report.variance_error.mean()) == pytest.approx(error.covariance, rel=0.35)
 
@@ -176,6 +177,19 @@ def test_positions_that_share_noisy_weights(device):
     draws = sampled(model, x, stds, 0.0, 3000)
     assert MomentError.of(*closed_form(model, x, stds), draws).variance_ratio < 0.8
     assert 0.85 < MomentError.of(*wg.propagate(model, x, stds), draws).variance_ratio < 1.15
+
+
+def test_noise_that_draws_cannot_show_is_refused_where_there_is_no_closed_form():
+    model = of(lambda x: torch.from_numpy(x.numpy()))
+    with pytest.raises(ValueError, match="too small for draws"):
+        wg.propagate(model, torch.ones(2, 2), input_std=1e-9)
+
+
+def test_masked_logits_do_not_blind_the_check(device):
+    mask = torch.tensor([0, 0, 0, -1e9, -torch.inf], device=device)
+    model, x = of(lambda x: Halved.apply(x) + mask), torch.randn(3, 5, device=device)
+    _, D = wg.propagate(model, x, input_std=1.0, covariance="diagonal")
+    assert float(D[:, :3].mean()) == pytest.approx(1, abs=0.1)
 
 
 def test_a_failing_kernel_is_not_hidden(monkeypatch):

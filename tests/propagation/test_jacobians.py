@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import widegauss as wg
+
 
 def head(*layers):
     return nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(2))
@@ -224,7 +226,11 @@ def prepared(model, shape, device, rows=3):
 
 @pytest.mark.parametrize("name", BATCHED)
 def test_operations(name, device, in_one_batch):
-    assert_linearises(*prepared(*BATCHED[name](), device))
+    model, x = prepared(*BATCHED[name](), device)
+    assert_linearises(model, x)
+    with torch.no_grad():  # the check's own J eps must be right too, or it would overrule Q
+        *_, report = wg.propagate(model, x, 1e-7, 1e-7, draws=2, report=True)
+    assert set(report.ways) == {"closed form"} and report.variance_error.max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ONE_AT_A_TIME)

@@ -40,10 +40,10 @@ def budget(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "covariance", "split"),
-    [(small, "full", False), (small, "diagonal", True), (recurrent, "full", False)],
+    ("make", "covariance", "split", "draws"),
+    [(small, "full", False, 0), (small, "diagonal", True, 4), (recurrent, "full", False, 0)],
 )
-def test_gradients_equal_finite_differences(make, covariance, split, device, budget):
+def test_gradients_equal_finite_differences(make, covariance, split, draws, device, budget):
     model, x = make(device)
     if split:
         budget(40_000)
@@ -51,7 +51,7 @@ def test_gradients_equal_finite_differences(make, covariance, split, device, bud
     weights = [torch.randn_like(t) for t in closed_form(model, x, 0.1, covariance=covariance)]
 
     def loss():
-        moments = closed_form(model, x, stds, input_std, covariance=covariance)
+        moments = wg.propagate(model, x, stds, input_std, covariance=covariance, draws=draws)
         return sum((t * w).sum() for t, w in zip(moments, weights, strict=True))
 
     groups = [[x], [input_std], list(model.parameters()), list(stds.values())]
@@ -69,10 +69,11 @@ def test_gradients_equal_finite_differences(make, covariance, split, device, bud
         torch.testing.assert_close(predicted, (values[0] - values[1]) / 2, rtol=1e-5, atol=0)
 
 
-def test_a_tensor_that_outputs_holds_gets_its_gradient(device):
+@pytest.mark.parametrize("last", [torch.clone, lambda y: y + y.detach()], ids=["closed", "drawn"])
+def test_a_tensor_that_outputs_holds_gets_its_gradient(last, device):
     model, x = small(device)
     scale = torch.ones((), dtype=x.dtype, device=device, requires_grad=True)
-    M, Q = closed_form(model, x, 0.1, outputs=lambda logits: scale * logits)
+    M, Q = wg.propagate(model, x, 0.01, outputs=lambda logits: scale * last(logits), draws=4)
     (M.sum() + Q.sum()).backward()
     torch.testing.assert_close(scale.grad, (M.sum() + 2 * Q.sum()).detach())
 
@@ -93,18 +94,18 @@ def test_a_prior_can_be_tuned_through_it(device):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_it_runs_without_gradients(mode, device):
     model, x = small(device)
-    expected = closed_form(model, x, 0.1, 0.2)
+    expected = wg.propagate(model, x, 0.1, 0.2)
     with mode():
-        found = closed_form(model, x.clone(), x.new_tensor(0.1), 0.2)
+        found = wg.propagate(model, x.clone(), x.new_tensor(0.1), 0.2)
     assert all(t.requires_grad for t in expected) and not any(t.requires_grad for t in found)
     torch.testing.assert_close(found, expected)
 
 
 def test_the_default_device_and_autocast_change_nothing(device):
     model, x = small(device, torch.float32)
-    expected = closed_form(model, x, 0.1, 0.2)
+    expected = wg.propagate(model, x, 0.1, 0.2)
     with torch.device("meta"), torch.autocast(device.type):
-        found = closed_form(model, x, 0.1, 0.2)
+        found = wg.propagate(model, x, 0.1, 0.2)
     torch.testing.assert_close(found, expected)
 
 
@@ -141,16 +142,16 @@ def test_noise_on_one_of_several_arguments(device):
 
 def test_no_noise_and_no_examples(device):
     model, x = small(device)
-    torch.testing.assert_close(closed_form(model, x), (model(x), x.new_zeros(5, 2, 2)))
-    M, Q = closed_form(model.dense, x.new_zeros(0, 2), 0.1)
+    torch.testing.assert_close(wg.propagate(model, x), (model(x), x.new_zeros(5, 2, 2)))
+    M, Q = wg.propagate(model.dense, x.new_zeros(0, 2), 0.1)
     assert M.shape == (0, 2) and Q.shape == (0, 2, 2)
 
 
 def test_a_nan_stays_in_its_row(device):
     model, x = small(device)
-    expected = closed_form(model, x, 0.1)[1]
+    expected = wg.propagate(model, x, 0.1)[1]
     x[1, 0, 0] = torch.nan
-    Q = closed_form(model, x, 0.1)[1]
+    Q = wg.propagate(model, x, 0.1)[1]
     assert Q[1].isnan().all()
     torch.testing.assert_close(Q[[0, 2, 3, 4]], expected[[0, 2, 3, 4]])
 
@@ -164,6 +165,13 @@ def test_a_large_batch_is_taken_in_parts(device, budget):
     budget(4000)
     torch.testing.assert_close(closed_form(model, x, 0.1, input_std), expected)
     assert sizes[-2:] == [2, 2]
+
+
+@torch.no_grad()
+def test_the_draws_of_an_input_are_cut_with_it(device, budget):
+    model, x = small(device)
+    budget(4000)
+    assert wg.propagate(model, x, 1e-4, 1e-4, report=True)[2].pairs == 4
 
 
 @torch.no_grad()
@@ -196,7 +204,7 @@ def test_too_many_outputs_are_refused_before_the_memory_runs_out():
 def test_a_compiled_model_runs_eagerly():
     model, x = small(torch.device("cpu"))
     compiled = torch.compile(model, backend=lambda *_: pytest.fail("it was compiled"))
-    torch.testing.assert_close(closed_form(compiled, x, 0.1), closed_form(model, x, 0.1))
+    torch.testing.assert_close(wg.propagate(compiled, x, 0.1), wg.propagate(model, x, 0.1))
 
 
 def tied():

@@ -23,7 +23,7 @@ _STAGES = (FIRST_PAIRS, 32, 128, 256)
 # Shares of an output's variance.
 _NEARLY_LINEAR = 0.03  # a remainder under this cannot matter
 _SHIFT = 0.1  # unless it moves M by this many deviations
-_STRONG = 0.25  # one over this needs 128 pairs
+_ENOUGH_FOR = {32: 0.25, 128: 0.5}  # the largest remainder that so many pairs find well
 _ODD_REMAINDER = 0.1  # a correction leaves out what the odd parts hold beyond J eps
 # Errors that the draws let stand: of M in deviations, and of a variance as a share.
 _MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
@@ -76,8 +76,10 @@ class _Claims:
         self.linear, self.remainder = map(self._variances, closed[1:3])
         self.variance = self.linear + self.remainder
         error, size_over_noise = _rounding(problem, plain)
-        largest = plain.where(self.valid, 0).abs().amax(1, keepdim=True)
-        scale = torch.cat([largest.expand(-1, q), largest * self.mixtures.norm(dim=0)], 1)
+        # An output near zero is a sum of terms as large as the others. Some may be masked to -1e9.
+        sizes = plain.where(self.valid, 0).abs()
+        sizes = sizes.maximum(sizes.sort(1).values[:, q // 2, None])
+        scale = torch.cat([sizes, sizes @ self.mixtures.abs()], 1)
         self.rounding = (error * (scale + self.linear.sqrt() * size_over_noise)).square()
 
     def _extended(self, outputs: Tensor) -> Tensor:
@@ -123,8 +125,8 @@ class _Comparison:
         is_small = (off.mean() < 1) & (worst < 4) & (off.amax() < 16)
         return is_small & ~(self.is_broken | self._has_wrong_jacobian()).any()
 
-    def is_strong(self) -> Tensor:
-        return (self.spread.mean(0) + self.miss).mean() > _STRONG
+    def remainder_share(self) -> Tensor:
+        return (self.spread.mean(0) + self.miss).mean()
 
     def _has_wrong_jacobian(self) -> Tensor:
         """[B]: whether odd parts miss J eps by far more than the model's curvature explains."""
@@ -172,6 +174,11 @@ def judge(
     ways = torch.full((len(plain),), CLOSED, device=plain.device)
     if count == 0:
         return Verdict(ways, CLOSED, CLOSED, closed, None)
+    if closed is None and math.prod(_rounding(problem, plain)) > 4:
+        raise ValueError(
+            "this model has no closed form, and its noise is too small for draws to show beside "
+            "rounding: use float64, or larger deviations"
+        )
     claims = None if closed is None else _Claims(closed, plain, problem)
     stages = [count] if count else _STAGES[-1 if claims is None else int(may_jump) :]
     pairs, best, worst = plain.new_empty(0, 2, *plain.shape), DRAWN, DRAWN
@@ -191,7 +198,8 @@ def judge(
         if count is None and n == FIRST_PAIRS:
             continue
         ways = comparison.ways()
-        best, worst, strong = torch.stack([*ways.aminmax(), comparison.is_strong()]).tolist()
-        if worst != DRAWN and (not strong or n >= 128):
+        is_enough = comparison.remainder_share() <= _ENOUGH_FOR.get(n, math.inf)
+        best, worst, enough = torch.stack([*ways.aminmax(), is_enough]).tolist()
+        if (worst != DRAWN and enough) or (worst == CLOSED and n >= 128):
             break
     return Verdict(ways, best, worst, closed, pairs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss.propagation.modes import Generators, OwnGenerators
+from widegauss.propagation.modes import Generators, OwnGenerators, SavingCopies
 from widegauss.propagation.problem import Problem, Tensors
 
 # The streams of random numbers of one draw.
@@ -43,7 +43,10 @@ def plain_outputs(problem: Problem) -> tuple[Tensor, bool]:
 class Draws:
     """Each draw has a number. `is_random` says whether the model draws random numbers itself."""
 
-    def __init__(self, problem: Problem, seed: int, is_random: bool) -> None:
+    def __init__(
+        self, problem: Problem, seed: int, is_random: bool, differentiable: bool = False
+    ) -> None:
+        self.differentiable = differentiable
         self.problem, self.seed, self.is_random = problem, seed, is_random
 
     def changes(self, number: int) -> Tensors:
@@ -59,8 +62,9 @@ class Draws:
         """[B, q]. Both signs of a draw have the same dropout masks."""
         means = self.problem.means
         noisy = {name: means[name].add(change, alpha=sign) for name, change in changes.items()}
-        mode = OwnGenerators(_generators(self.seed, number, _OF_THE_MODEL))
-        return self.problem.call(noisy, mode if self.is_random else None)[0]
+        generators = OwnGenerators(_generators(self.seed, number, _OF_THE_MODEL))
+        mode = SavingCopies() if self.differentiable else None
+        return self.problem.call(noisy, generators if self.is_random else None, mode)[0]
 
     def pairs(self, numbers: range, known: Tensors | None = None) -> Iterator[Tensor]:
         """[2, B, q] for each draw, with its changes added and subtracted.
@@ -72,7 +76,8 @@ class Draws:
                 changes = {name: stacked[number] for name, stacked in known.items()}
             else:
                 changes = self.changes(number)
-            yield torch.stack([self.outputs(number, changes, sign) for sign in (1, -1)])
+            plus = self.outputs(number, changes)
+            yield torch.stack([plus, self.outputs(number, changes, -1) if changes else plus])
 
 
 def draw_outputs(problem: Problem, count: int, seed: int | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.graph import Graph, NoClosedForm
 from widegauss.propagation.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.parameters import Parameter
@@ -73,6 +74,8 @@ class Forward(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if inside_torch_func():
+            raise NoClosedForm("the model uses a transform of torch.func")
         # Set for each operation, so that the hooks of torch.utils.checkpoint never take over.
         with torch.autograd.graph.saved_tensors_hooks(self.save, lambda tensor: tensor):
             return self._dispatch(func, args, kwargs or {})

@@ -34,10 +34,11 @@ class TooLarge(Exception):
 
 
 class Graph:
-    """`differentiable` says whether M and Q need gradients. `budget` is in bytes."""
+    """`differentiable` says whether M and Q need gradients. `budget` is in bytes, for going
+    down with `outputs` gradients at once."""
 
-    def __init__(self, differentiable: bool, budget: float) -> None:
-        self.differentiable, self.budget = differentiable, budget
+    def __init__(self, differentiable: bool, budget: float, outputs: int = 1) -> None:
+        self.differentiable, self.budget, self.outputs = differentiable, budget, outputs
         self.taps: list[Tap] = []
         self.use_counts: Counter[Parameter] = Counter()
         # Every tap depends on this, so asking for its gradient runs them all.
@@ -65,7 +66,7 @@ class Graph:
     ) -> Tensor:
         """`mean`, recorded as a place where noise enters."""
         self._saved_bytes += 3 * mean.nbytes  # about what its rule keeps for the way down
-        if self._saved_bytes > self.budget:
+        if self._saved_bytes + 3 * self.outputs * mean.nbytes > self.budget:  # `peak_bytes` is more
             raise TooLarge
         self.taps.append(Tap(new_variance, uses, mean.nbytes, changes))
         self.use_counts.update(use.weight.parameter for use in uses)
@@ -75,9 +76,9 @@ class Graph:
         """A gradient may reach `parameter` past the taps, so no use of it is the only one."""
         self.use_counts[parameter] += 1
 
-    def peak_bytes(self, rows: int, outputs: int) -> int:
-        """An estimate of the memory for going down with `outputs` gradients at once."""
-        gradients, waiting, jacobians = [0], 0, [0]
+    def peak_bytes(self, rows: int) -> int:
+        """An estimate of the memory for going down."""
+        outputs, gradients, waiting, jacobians = self.outputs, [0], 0, [0]
         for tap in self.taps:
             tied = any(self.use_counts[use.weight.parameter] > 1 for use in tap.uses)
             gradients.append(3 * tap.nbytes)

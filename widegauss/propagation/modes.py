@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from widegauss._utils.precision import HALVES, no_autocast
+from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.rules import DECOMPOSITIONS, dropout, functions
 from widegauss.propagation.rules.registry import Function
 
@@ -69,6 +71,18 @@ class CallMode(TorchFunctionMode):
             self.met_dropout |= rate > 0
         with no_autocast(self.like), self.generators:
             return func(*args, **kwargs)
+
+
+class SavingCopies(TorchFunctionMode):
+    """Autograd keeps copies, since a model that is only run may overwrite what it needs."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if inside_torch_func():  # which allows no such hooks
+            return func(*args, **(kwargs or {}))
+        with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+            return func(*args, **(kwargs or {}))
 
 
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:

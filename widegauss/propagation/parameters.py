@@ -59,7 +59,7 @@ class Elements:
         changes = self.parameter.changes
         if changes is None or self.selection is None:
             return changes
-        return changes.reshape(len(changes), -1)[:, self.selection]
+        return changes.reshape(len(changes), self.parameter.mean.numel())[:, self.selection]
 
     @cached_property
     def is_distinct(self) -> bool:

@@ -82,12 +82,15 @@ class _Call:
 
     def _pairs_with_gradients(self, pairs: Tensor) -> Tensor:
         seed, is_random, numbers = self.draws.seed, self.draws.is_random, range(len(pairs))
-        if self.holds_a_gradient:
-            return torch.stack(list(Draws(self._attached(), seed, is_random).pairs(numbers)))
+
+        def again(problem: Problem) -> Iterator[Tensor]:
+            return Draws(problem, seed, is_random, differentiable=True).pairs(numbers)
 
         def pieces(problem: Problem) -> Iterator[tuple[int, list[Tensor]]]:
-            return enumerate([pair] for pair in Draws(problem, seed, is_random).pairs(numbers))
+            return enumerate([pair] for pair in again(problem))
 
+        if self.holds_a_gradient:
+            return torch.stack(list(again(self._attached())))
         return with_gradients(self.problem, pieces, pairs)[0]
 
     def _attached(self) -> Problem:
@@ -100,7 +103,7 @@ class _Call:
         )
         pairs = verdict.pairs if verdict.worst != check.CLOSED else None
         closed = closed if verdict.best != check.DRAWN else None
-        # The graph of the results must not keep these alive. No changes still part Q in two.
+        # The results' graph must not keep the draws alive. Empty ones still mark Q's linear part.
         self.changes = {
             name: each.new_empty(0, *each.shape[1:]) for name, each in self.changes.items()
         }

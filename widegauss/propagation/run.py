@@ -92,12 +92,13 @@ class Run:
         It raises `TooLarge` or `ExamplesMixed` unless it `must_finish`. Then it ignores the budget,
         and goes down once for each example if they cannot be told apart.
         """
-        graph = Graph(self.differentiable, math.inf if must_finish else self.budget)
+        q = self.plain.shape[1]
+        at_once = 1 + (min(q, DIAGONAL_OUTPUTS) if self.diagonal else q)
+        graph = Graph(self.differentiable, math.inf if must_finish else self.budget, at_once)
         draws = max(map(len, self.changes.values()), default=0)
         try:
             M, parameters = self._go_up(graph, rows)
-            q = M.shape[1]
-            peak = graph.peak_bytes(len(M), 1 + (min(q, DIAGONAL_OUTPUTS) if self.diagonal else q))
+            peak = graph.peak_bytes(len(M))
             if peak > graph.budget:
                 raise TooLarge
             if M.is_cpu:

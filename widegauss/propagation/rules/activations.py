@@ -97,7 +97,9 @@ def prelu(func: Function, input: Operand, weight: Operand) -> Any:
     if not isinstance(weight, Weight) and weight.is_noisy:
         return NotImplemented
     dims = input.tensor.dim()
-    slopes = weight.rearranged(lambda t: t.reshape(-1, *[1] * (dims - 2)) if dims else t.reshape(()))
+    slopes = weight.rearranged(
+        lambda t: t.reshape(-1, *[1] * (dims - 2)) if dims else t.reshape(())
+    )
     above, spread_above, share = layer_moments(input.fixed, input.variance, _RELU)
     below, spread, _ = layer_moments(-input.fixed, input.variance, _RELU)
     a = slopes.mean_in_use
