@@ -45,6 +45,21 @@ def test_a_cache_is_filled_anew_for_each_draw():
     assert model.cache == {} and D.tolist() == [[9, 9]]
 
 
+class Memory:
+    def __init__(self):
+        self.value = None
+
+    def keep(self, value):
+        self.value = value if self.value is None else self.value
+        return self.value
+
+
+def test_a_cache_in_an_object_is_filled_anew_too():
+    model = Model(lambda m, x: x * m.memory.keep(3 * m.w), w=torch.ones(2), memory=Memory())
+    _, D = wg.propagate(model, torch.ones(1, 2), 1.0, covariance="diagonal")
+    assert model.memory.value is None and D.tolist() == [[9, 9]]
+
+
 def test_a_change_before_the_backward_pass_is_ignored_or_refused():
     model, x, factor = Model(lambda m, x: m.scale * x, scale=2.0), torch.ones(1, 1), 1.0
     first, second = (

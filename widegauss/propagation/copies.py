@@ -26,11 +26,23 @@ def _is_compiled(module: nn.Module) -> bool:
     return dynamo is not None and isinstance(module, dynamo.OptimizedModule)
 
 
+def _may_be_a_cache(value: Any) -> bool:
+    """Whether it is a plain object with a tensor, or with room for one."""
+    kind = type(value)
+    if kind.__new__ is not object.__new__ or callable(value) or hasattr(kind, "__del__"):
+        return False
+    if hasattr(kind, "__slots__") or not hasattr(value, "__dict__"):
+        return False
+    holders = (type(None), Tensor, dict, list)
+    return any(isinstance(each, holders) for each in vars(value).values())
+
+
 class _Copier:
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         self.replace = replace
         self.copies: dict[int, Any] = {}  # by the id of the original
         self.callables: list[tuple[Any, Any]] = []  # the container and the key of each
+        self.is_in_object = False
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -50,6 +62,10 @@ class _Copier:
             dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")
         ):
             new = self._attributes(value, copy.copy(value))
+        elif not self.is_in_object and _may_be_a_cache(value):
+            self.is_in_object = True  # the objects that it holds stay shared, or there is no end
+            new = self._attributes(value, object.__new__(kind))
+            self.is_in_object = False
         else:
             new = value
         return new
