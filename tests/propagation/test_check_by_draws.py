@@ -150,6 +150,14 @@ def test_gradients_are_those_of_the_result(function, way, device):
     torch.testing.assert_close(predicted, (values[0] - values[1]) / 2, rtol=1e-5, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_gradients_pass_through_a_reentrant_checkpoint():
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2, requires_grad=True)
+    model = Model(lambda m, x: checkpoint(m.a, x, use_reentrant=True), a=layer)
+    wg.propagate(model, x, 0.1, 0.1, draws=4)[0].sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.detach().sum(0).expand(2, 2))
+
+
 def test_dropout_with_no_rule_is_drawn(device):
     rnn = nn.GRU(2, 4, 2, dropout=0.4, batch_first=True)
     model, x = Model(lambda m, x: m.rnn(x)[0][:, -1], rnn=rnn), torch.randn(4, 2, 2, device=device)

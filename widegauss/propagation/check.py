@@ -58,9 +58,14 @@ def _rounding(problem: Problem, plain: Tensor) -> tuple[float, Tensor]:
 
 
 class _Claims:
-    """What the closed form says of each output, and of some mixtures of them, as [B, outputs]."""
+    """What the closed form says of each output, and of some mixtures of them, as [B, outputs].
 
-    def __init__(self, closed: ClosedForm, plain: Tensor, problem: Problem) -> None:
+    `error` and `size_over_noise` are those of `_rounding`.
+    """
+
+    def __init__(
+        self, closed: ClosedForm, plain: Tensor, error: float, size_over_noise: Tensor
+    ) -> None:
         q, is_full = plain.shape[1], closed.linear.dim() == 3
         self.valid = plain.isfinite()
         linear, remainder = (t.diagonal(0, 1, 2) if is_full else t for t in closed[1:3])
@@ -75,7 +80,6 @@ class _Claims:
         self.responses = self._extended(closed.responses.movedim(2, 0))
         self.linear, self.remainder = map(self._variances, closed[1:3])
         self.variance = self.linear + self.remainder
-        error, size_over_noise = _rounding(problem, plain)
         # An output near zero is a sum of terms as large as the others. Some may be masked to -1e9.
         sizes = plain.where(self.valid, 0).abs()
         sizes = sizes.maximum(sizes.sort(1).values[:, q // 2, None])
@@ -174,12 +178,13 @@ def judge(
     ways = torch.full((len(plain),), CLOSED, device=plain.device)
     if count == 0:
         return Verdict(ways, CLOSED, CLOSED, closed, None)
-    if closed is None and math.prod(_rounding(problem, plain)) > 4:
+    error, size_over_noise = _rounding(problem, plain)
+    if closed is None and error * size_over_noise > 4:
         raise ValueError(
             "this model has no closed form, and its noise is too small for draws to show beside "
             "rounding: use float64, or larger deviations"
         )
-    claims = None if closed is None else _Claims(closed, plain, problem)
+    claims = None if closed is None else _Claims(closed, plain, error, size_over_noise)
     stages = [count] if count else _STAGES[-1 if claims is None else int(may_jump) :]
     pairs, best, worst = plain.new_empty(0, 2, *plain.shape), DRAWN, DRAWN
     for n in stages:
