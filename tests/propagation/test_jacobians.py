@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torchvision
-from oracles import Model, assert_linearises
+from oracles import Model, assert_linearises, closed_form
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -226,7 +226,11 @@ def prepared(model, shape, device, rows=3):
 
 @pytest.mark.parametrize("name", BATCHED)
 def test_operations(name, device, in_one_batch):
-    assert_linearises(*prepared(*BATCHED[name](), device))
+    model, x = prepared(*BATCHED[name](), device)
+    assert_linearises(model, x)
+    with torch.no_grad():  # the check's own J eps must be right too, or it would overrule Q
+        *_, report = wg.propagate(model, x, 1e-7, 1e-7, draws=2, report=True)
+    assert set(report.ways) == {"closed form"} and report.variance_error.max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ONE_AT_A_TIME)
@@ -254,7 +258,7 @@ def test_in_place_operations_equal_the_others(device):
         Model(function, **layers).to(device, torch.float64)
         for function in (overwrites_its_input, the_same_out_of_place)
     ]
-    found, expected = (wg.propagate(model, x, 1e-5, 1e-5)[1] * 1e10 for model in models)
+    found, expected = (closed_form(model, x, 1e-5, 1e-5)[1] * 1e10 for model in models)
     torch.testing.assert_close(found, expected)
     assert torch.equal(x, before)
 
