@@ -99,10 +99,11 @@ WG_INLINE void multiply_block(const View<float>& left, const float* panel, Index
 
 #ifdef __AVX2__
 // Writes 4 columns of 8 rows as 4 rows of a panel.
-WG_INLINE void transpose(const float* from, Index stride, bool square, float* to) {
+template <bool Square>
+WG_INLINE void transpose(const float* from, Index stride, float* to) {
   __m256 x[4];
   WG_EACH(4) x[k] = _mm256_loadu2_m128(from + (k + 4) * stride, from + k * stride);
-  if (square) WG_EACH(4) x[k] *= x[k];
+  if constexpr (Square) WG_EACH(4) x[k] *= x[k];
   const __m256 low[] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3])};
   const __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};
   _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
@@ -113,7 +114,10 @@ WG_INLINE void transpose(const float* from, Index stride, bool square, float* to
 #endif
 
 // Panel p holds columns p * kPanel on, row after row. The last is padded with zeros.
-void pack(const View<float>& right, Index depth, Index columns, bool square, float* panels) {
+// Without `Square` it must only move bits. Were that a variable, clang would multiply by 1, which
+// flushes a pair of bfloat16 that looks like a subnormal number.
+template <bool Square>
+void pack(const View<float>& right, Index depth, Index columns, float* panels) {
   using V = Vec<float>;
   const auto at = [=](Index i, Index j) {
     return panels + (j / kPanel * depth + i) * kPanel + j % kPanel;
@@ -125,7 +129,7 @@ void pack(const View<float>& right, Index depth, Index columns, bool square, flo
       for (Index j = 0; j < done_columns; j += kWidth) {
         __builtin_prefetch(&right(std::min(i + 8, depth - 1), j), 0, 2);
         const V x = V::load(&right(i, j));
-        (square ? x * x : x).store(at(i, j));
+        (Square ? x * x : x).store(at(i, j));
       }
     }
   }
@@ -136,7 +140,7 @@ void pack(const View<float>& right, Index depth, Index columns, bool square, flo
       const Index next = std::min(j + 8, done_columns - 8);
       for (Index i = 0; i < done_depth; i += 4) {
         WG_EACH(2) __builtin_prefetch(&right(i, next + i / 2 % 8 + k), 0, 2);
-        transpose(&right(i, j), right.column_stride, square, at(i, j));
+        transpose<Square>(&right(i, j), right.column_stride, at(i, j));
       }
     }
   }
@@ -144,7 +148,7 @@ void pack(const View<float>& right, Index depth, Index columns, bool square, flo
   for (Index i = 0; i < depth; ++i) {
     for (Index j = i < done_depth ? done_columns : 0; j < round_up(columns, kWidth); ++j) {
       const float x = j < columns ? right(i, j) : 0.0f;
-      *at(i, j) = square ? x * x : x;
+      *at(i, j) = Square ? x * x : x;
     }
   }
 }
@@ -187,7 +191,7 @@ void pack_pairs(const View<float>& right, Index depth, Index columns, bool squar
     }
     for (Index k = 0; k < count; ++k)
       round_row(transposed(right), j + k, depth, square, scratch[k]);
-    pack({scratch.data, 1, scratch.stride}, words, count, false, panels);
+    pack<false>({scratch.data, 1, scratch.stride}, words, count, panels);
   }
 }
 
@@ -219,7 +223,8 @@ void multiply_rectangle(const MatrixProduct& p, Range rows, Range columns) {
       if constexpr (kPairs)
         pack_pairs(from(p.right, first, column), depth, width, p.square, scratch, panels.data);
       else
-        pack(from(p.right, first, column), depth, width, p.square, panels.data);
+        (p.square ? pack<true> : pack<false>)(from(p.right, first, column), depth, width,
+                                              panels.data);
       for (Index top = rows.begin; top < rows.end; top += kBlockRows) {
         const Index height = std::min(kBlockRows, rows.end - top);
         View<float> block = from(p.left, top, first);
