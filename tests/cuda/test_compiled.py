@@ -82,4 +82,4 @@ def test_every_kernel_is_built_and_none_spills_in_float32(log, architecture):
         assert any(f"{kernel}Id" in name for name in found), f"no float64 {kernel}"
         single = {name: size for name, size in found.items() if f"{kernel}If" in name}
         assert set(single.values()) == {0}, single
-    assert sum("_few_kernelIfLi16E" in name for name in found) == 4
+    assert sum("_few_kernelIfLi16E" in name for name in found) == 6  # three inputs, both ways

@@ -331,7 +331,7 @@ def test_many_outputs_go_to_the_blas(std_shape, covariance, dtype, device, monke
     random = Random(device, dtype)
     *inputs, _ = random.output(5, 37, 300)
     std = random.positive(*std_shape)
-    assert contraction.is_for_the_blas(inputs[0], inputs[2], covariance == "diagonal")
+    assert contraction.uses_products(inputs[0], inputs[2], covariance == "diagonal")
     assert_matches_reference("output_moments", [*inputs, std], covariance=covariance)
     found, expected = (
         values_and_gradients(

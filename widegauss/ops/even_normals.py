@@ -42,10 +42,16 @@ def _mirrored(pairs: int, dimensions: int) -> np.ndarray:
     return np.vstack([half, -half])
 
 
+@functools.cache  # never evicted: a captured CUDA graph copies from this address
+def _pinned(pairs: int, dimensions: int, dtype: torch.dtype) -> Tensor:
+    """Only a copy from pinned memory never waits for the GPU."""
+    return torch.from_numpy(_mirrored(pairs, dimensions)).to(dtype).pin_memory()
+
+
 def _mirrored_like(like: Tensor, pairs: int, dimensions: int) -> Tensor:
+    if like.is_cuda and torch.cuda.is_available():
+        return _pinned(pairs, dimensions, like.dtype).to(like.device, non_blocking=True)
     normals = torch.from_numpy(_mirrored(pairs, dimensions)).to(like.dtype, copy=True)
-    if like.is_cuda:  # only a copy from pinned memory never waits for the GPU
-        normals = normals.pin_memory()
     return normals.to(like.device, non_blocking=like.is_cuda)
 
 
