@@ -73,9 +73,10 @@ def _kernel(
     below = empty(kernels, weight, variance.shape[0], response.shape[-2], weight.shape[1])
     gram = _empty_gram(variance, response, diagonal)
     for part, G in _tiles(variance, response):
-        gated = G.new_empty(below[part].shape[:2].numel(), G.shape[-1])  # G times the slopes
+        out = below[part].flatten(0, 1)
+        gated = G.new_empty(len(out), G.shape[-1])  # G times the slopes
         kernels.weighted_gram.default(variance[part], slope[part], G, diagonal, gram[part], gated)
-        product(kernels, gated, weight, out=below[part].flatten(0, 1))
+        product(kernels, gated, weight, out=out)
     return gram, below
 
 

@@ -30,6 +30,11 @@ class _Trained:
         self.average, self.square = torch.zeros_like(self.value), torch.zeros_like(self.value)
 
 
+def _gradient(leaf: Tensor) -> Tensor:
+    """Zero if the loss did not use it."""
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+
+
 class Optimiser:
     """With `follows_kl`, the loss takes the KL from `kl`, and `descend` adds its gradient."""
 
@@ -56,7 +61,6 @@ class Optimiser:
         ]
         self.net, self.follows_kl = net, follows_kl
         self.kl = torch.zeros((), dtype=widened(net.dtype), device=net.device, requires_grad=True)
-        self.leaves = [self.kl, *(each.value for each in self.trained)]
         self.measure_kl()
 
     @torch.no_grad()
@@ -66,23 +70,21 @@ class Optimiser:
             self.kl.copy_(self.net.kl())
 
     def zero_grad(self) -> None:
-        for leaf in self.leaves:
-            leaf.grad = None
+        self.kl.grad = None
+        for each in self.trained:
+            each.value.grad = None
 
     @torch.no_grad()
     def descend(self, rate: float) -> None:
-        """One step down the leaves' gradients, at `rate` times the peak rates."""
+        """One step down the gradients, at `rate` times the peak rates."""
         moved = [t for t in self.trained if t.value.grad is not None or t.role != KlRole.NONE]
         owners = [t.owner for t in moved if t.owner is not None and t.role == KlRole.MEAN]
         for each in moved:
             each.steps += 1
         self.kl += adam(
-            self.kl.grad if self.kl.grad is not None else torch.zeros_like(self.kl),
+            _gradient(self.kl),
             [t.value for t in moved],
-            [
-                t.value.grad if t.value.grad is not None else torch.zeros_like(t.value)
-                for t in moved
-            ],
+            [_gradient(t.value) for t in moved],
             [t.average for t in moved],
             [t.square for t in moved],
             [owner.prior_mean for owner in owners],
