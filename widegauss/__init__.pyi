@@ -39,6 +39,7 @@ from .ops import output_moments as output_moments
 from .ops import pool_moments as pool_moments
 from .ops.class_probabilities import class_probabilities as class_probabilities
 from .ops.kl_inverse import kl_inverse as kl_inverse
+from .ops.low_rank import LowRank as LowRank
 from .propagation import propagate as propagate
 from .saving import load as load
 from .saving import save as save
