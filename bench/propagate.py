@@ -26,6 +26,7 @@ from widegauss.bench.timing import interleaved, seconds_per_call
 from widegauss.diagnostics import MomentError
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph
+from widegauss.propagation.noise import Independent
 from widegauss.propagation.parameters import Parameter
 
 IMAGES, DRAWS = 16, 1500
@@ -79,13 +80,13 @@ class Case:
         body, last = self.model[:-1], str(len(self.model) - 1)
         with torch.enable_grad():
             parameters = [
-                Parameter(name, self.weights[name], std.square())
+                Parameter(name, self.weights[name], Independent(std))
                 for name, std in self.stds.items()
                 if not name.startswith(f"{last}.")
             ]
             forward, x = Forward(Graph(False, math.inf), parameters), self.x.clone()
             if self.input_std is not None:
-                x = forward.noisy_input(x, x.new_tensor(self.input_std**2))
+                x = forward.noisy_input("x", x, x.new_tensor(self.input_std**2))
             with forward:
                 features = functional_call(body, {p.name: p.stand_in for p in parameters}, x)
         return wg.output_moments(

@@ -41,6 +41,8 @@ from .ops.class_probabilities import class_probabilities as class_probabilities
 from .ops.kl_inverse import kl_inverse as kl_inverse
 from .ops.low_rank import LowRank as LowRank
 from .propagation import propagate as propagate
+from .propagation.noise import Factor as Factor
+from .propagation.noise import Kronecker as Kronecker
 from .saving import load as load
 from .saving import save as save
 from .training import Jitter as Jitter

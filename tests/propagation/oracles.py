@@ -30,8 +30,24 @@ def uneven_stds(model, scale):
     return {name: scale * (0.5 + torch.rand_like(p)) for name, p in model.named_parameters()}
 
 
-def linearised(model, x, weight_std, input_std=None, outputs=lambda result: result):
-    """The plain outputs and J diag(std^2) J^T, from one backward pass for each output."""
+def root_of(noise, shape):
+    """[elements, n] for the noise's own normals, and [elements, k] for the shared ones."""
+    like = noise.std if isinstance(noise, wg.Kronecker) else noise.columns
+    if isinstance(noise, wg.Factor):
+        own = (like.new_ones(shape) * noise.std).flatten().diag()
+        return own, noise.columns.reshape(len(like), -1).T
+    sizes = shape[0], shape[1:].numel()
+    left, right = (
+        torch.eye(size).to(like) if side is None else side
+        for side, size in zip((noise.left, noise.right), sizes, strict=True)
+    )
+    std = noise.std.expand(left.shape[1], right.shape[1])
+    return torch.kron(left.contiguous(), right.contiguous()) * std.flatten(), None
+
+
+def scaled_jacobian(model, x, weight_std, input_std=None, outputs=lambda result: result):
+    """The plain outputs, and their Jacobian by the standard normals behind the noise, from one
+    backward pass for each output."""
     state = {name: p.detach().clone().requires_grad_() for name, p in model.named_parameters()}
     sources = [(state[name], std) for name, std in weight_std.items()]
     if input_std is not None:
@@ -47,10 +63,28 @@ def linearised(model, x, weight_std, input_std=None, outputs=lambda result: resu
     for output in M.flatten():
         leaves = [leaf for leaf, _ in sources]
         gradients = torch.autograd.grad(output, leaves, retain_graph=True, materialize_grads=True)
-        scaled = [(g * std).flatten() for g, (_, std) in zip(gradients, sources, strict=True)]
-        rows.append(torch.cat(scaled))
-    J = torch.stack(rows).view(*M.shape, -1)
-    return M.detach(), J @ J.mT
+        scaled, shared = [], []
+        for gradient, (_, std) in zip(gradients, sources, strict=True):
+            if isinstance(std, wg.Kronecker | wg.Factor):
+                own, columns = root_of(std, gradient.shape)
+                scaled.append(gradient.flatten() @ own)
+                shared += [] if columns is None else [gradient.flatten() @ columns]
+            else:
+                scaled.append((gradient * std).flatten())
+        rows.append(torch.cat(scaled + [sum(shared)] * bool(shared)))
+    return M.detach(), torch.stack(rows).view(len(M), M[0].numel(), -1)
+
+
+def linearised(*arguments, **options):
+    """The plain outputs and J Σ J^T."""
+    M, J = scaled_jacobian(*arguments, **options)
+    return M, J @ J.mT
+
+
+def relative_error(found, expected):
+    """The largest over the examples."""
+    found, expected = found.detach().flatten(1), expected.flatten(1)
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 def assert_linearises(model, x, *, noisy_input=True, outputs=None, scale=1e-9):
@@ -60,10 +94,15 @@ def assert_linearises(model, x, *, noisy_input=True, outputs=None, scale=1e-9):
         input_std = scale * (0.5 + torch.rand_like(x))
     with torch.no_grad():
         M, Q = closed_form(model, x, stds, input_std, outputs=outputs)
-    plain, expected = linearised(model, x, stds, input_std, outputs or (lambda result: result))
+        linear = closed_form(model, x, stds, input_std, outputs=outputs, method="linear")[1]
+        joint = closed_form(model, x, stds, input_std, outputs=outputs, joint=True)[1]
+    plain, J = scaled_jacobian(model, x, stds, input_std, outputs or (lambda result: result))
+    expected, J = J @ J.mT, J.flatten(0, 1)
     assert expected.abs().amax((1, 2)).min() > 0
     torch.testing.assert_close(M, plain, rtol=1e-6, atol=1e-6)
-    assert ((Q - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max() < 1e-6
+    assert relative_error(Q, expected) < 1e-6
+    assert relative_error(linear, expected) < 1e-6
+    assert relative_error(joint[None], (J @ J.T)[None]) < 1e-6
 
 
 def sampled(model, x, weight_std, input_std, draws):

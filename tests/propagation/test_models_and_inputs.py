@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import widegauss as wg
-from widegauss.propagation import backward, run, sums
+from widegauss.propagation import backward, run, terms
 
 
 def mlp():
@@ -154,7 +154,8 @@ def test_each_spelling_has_the_right_closed_form(name):
 
 
 def test_a_jacobian_in_many_blocks(device, monkeypatch):
-    monkeypatch.setattr(sums, "_tile", lambda like: 30)
+    monkeypatch.setattr(terms, "_CPU_TILE", 30)
+    monkeypatch.setattr(terms, "_GPU_TILE", 30)
     model = nn.Sequential(nn.Conv1d(2, 5, 2), nn.Tanh(), nn.Linear(3, 7), nn.Flatten())
     model = model.append(nn.Linear(35, 2)).to(device, torch.float64)
     x = torch.randn(3, 2, 4, dtype=torch.float64, device=device)

@@ -1,8 +1,11 @@
 """Progress on standard error: a bar on a terminal, and a few plain lines in a log."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+PATIENCE = 5.0  # seconds
 
 
 @contextmanager
@@ -32,3 +35,22 @@ def progress_bar(
     ) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda steps, note: bar.update(task, completed=steps, note=note)
+
+
+@contextmanager
+def late_progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float], None]]:
+    """Yields advance(work done since the last call). Percentages show once it has taken a while."""
+    start, done, report = time.monotonic(), 0.0, None
+    with ExitStack() as stack:
+
+        def advance(work: float) -> None:
+            nonlocal done, report
+            done += work
+            if report is None and time.monotonic() - start >= PATIENCE:
+                report = stack.enter_context(progress_bar(title, 100, shown, done=-1))
+            if report is not None:
+                report(min(int(100 * done / total), 99), "")
+
+        yield advance
+        if report is not None:
+            report(100, "")

@@ -6,17 +6,20 @@ All outputs go down together, under vmap, where the model's operations allow it.
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss.propagation.graph import Graph, NoClosedForm
+from widegauss._utils import checks
+from widegauss.propagation.graph import Graph, NoClosedForm, TooLarge
 from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.sums import Sums
 
 DIAGONAL_OUTPUTS = 16  # go down at once, where Q is diagonal and so needs no pairs of them
+MANY_OUTPUTS = 'pass covariance="low_rank" or "diagonal", or pick fewer with `outputs`'
 # Under vmap, torch's backward pass of these gives wrong numbers and no error.
 _WRONG_UNDER_VMAP = ("Cdist", "Pdist")
 
@@ -49,50 +52,101 @@ def _is_wrong_under_vmap(M: Tensor) -> bool:
     return False
 
 
+def fits_on(device: torch.device, what: str, needed: int) -> None:
+    """Raises `MemoryError` if the device has under `needed` bytes in all."""
+    if device.type != "cuda":
+        checks.fits_in_memory(what, needed)
+    elif needed > (total := torch.cuda.get_device_properties(device).total_memory):
+        raise MemoryError(
+            f"{what} needs {needed / 2**30:,.1f} GiB, but {device} has {total / 2**30:,.1f} GiB"
+        )
+
+
 def _reads_are_slow(M: Tensor) -> bool:
     return not M.is_cpu
 
 
-class _Descent:
-    """The backward passes from M. Each returns the gradients that reached `parameters`."""
+@dataclass
+class Descent:
+    """The way down from M, which holds the `rows` of the call's outputs.
 
-    def __init__(self, graph: Graph, M: Tensor, parameters: Sequence[Parameter]) -> None:
-        self.graph, self.M, self.parameters = graph, M, parameters
-        self.can_vmap = not _is_wrong_under_vmap(M)
+    `cut` takes stacked draws of the whole input to those of the part that went up. `advance`
+    takes the work done, in rows times outputs. `peak` is the most bytes that a run took.
+    """
+
+    graph: Graph
+    M: Tensor
+    parameters: Sequence[Parameter]
+    rows: slice
+    cut: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    advance: Callable[[float], None]
+
+    def __post_init__(self) -> None:
+        self.peak = self.graph.peak_bytes(len(self.M), 0, False)
+        self.can_vmap = not _is_wrong_under_vmap(self.M)
         self.is_summing = False  # an error while this is set is ours, and not the model's
 
-    def _backward(self, grad_M: Tensor) -> dict[int, Tensor]:
-        inputs = [self.graph.anchor, *(parameter.stand_in for parameter in self.parameters)]
-        options = {"retain_graph": True, "allow_unused": True}
+    @property
+    def has_noise(self) -> bool:
+        return self.M.requires_grad and self.M.numel() > 0
+
+    def gradients(
+        self, grad_M: Tensor, inputs: Sequence[Any], create_graph: bool
+    ) -> tuple[Tensor | None, ...]:
+        """One backward pass. `graph.listener` must be set."""
+        options = {"retain_graph": True, "allow_unused": True, "create_graph": create_graph}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops
             warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
-            _, *gradients = torch.autograd.grad(
-                self.M, inputs, grad_M, create_graph=self.graph.differentiable, **options
-            )
+            return torch.autograd.grad(self.M, inputs, grad_M, **options)
+
+    def _backward(self, sums: Sums, grad_M: Tensor) -> dict[int, Tensor]:
+        """Runs every tap, and returns the gradients that reached `parameters`."""
+        inputs = [self.graph.anchor, *(parameter.stand_in for parameter in self.parameters)]
+        create_graph = self.graph.differentiable or sums.keeps_gradients
+        _, *gradients = self.gradients(grad_M, inputs, create_graph)
         return {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
 
     def _add(self, sums: Sums, number: int, gradients: Tensor) -> None:
         self.is_summing = True
-        sums.add_tap(self.graph.taps[number], gradients)
+        sums.add_tap(number, gradients)
         self.is_summing = False
+        self.advance(sums.rows * sums.outputs / len(self.graph.taps))
 
     def _together(self, sums: Sums) -> dict[int, Tensor]:
         self.graph.listener = lambda number, grad: _OutsideVmap.apply(
             grad, partial(self._add, sums, number)
         )
-        return torch.func.vmap(self._backward)(sums.start)
+        return torch.func.vmap(partial(self._backward, sums))(sums.start)
 
     def _in_turn(self, sums: Sums) -> dict[int, Tensor]:
         seen = defaultdict(list)
         self.graph.listener = lambda number, grad: seen[number].append(grad.to_dense())
-        passes = [self._backward(grad_M) for grad_M in sums.start]
+        passes = [self._backward(sums, grad_M) for grad_M in sums.start]
         for number in list(seen):
             self._add(sums, number, torch.stack(seen.pop(number)))
         return {i: torch.stack([each[i] for each in passes]) for i in passes[0]}
 
-    def run(self, new_sums: Callable[[bool], Sums], guess: bool) -> list[Tensor]:
+    def reserve(self, outputs: int, keeps_gradients: bool = False) -> None:
+        """Raises `TooLarge` if a run with so many outputs is over the budget, and `MemoryError`
+        if it cannot fit at all."""
+        rows, q = self.M.shape
+        peak = self.graph.peak_bytes(rows, outputs + 1, keeps_gradients)
+        self.peak = max(self.peak, peak)
+        if peak > self.graph.budget:
+            raise TooLarge
+        if outputs < q or q <= DIAGONAL_OUTPUTS:
+            advice = "pass fewer examples, or a smaller input"
+        else:
+            advice = MANY_OUTPUTS
+        fits_on(self.M.device, f"the way down for {outputs:,} outputs ({advice})", peak)
+
+    def run(self, new_sums: Callable[[bool], Sums], guess: bool | None = None) -> list[Tensor]:
+        """`new_sums` takes `Probe`'s `guess`. Several rows of M may raise `ExamplesMixed`."""
+        guess = _reads_are_slow(self.M) if guess is None else guess
         sums = new_sums(guess)
+        if not self.has_noise:
+            return sums.finish({})
         try:
             unseen = self._together(sums) if self.can_vmap else self._in_turn(sums)
         except RuntimeError as error:
@@ -107,19 +161,3 @@ class _Descent:
         if guess and sums.probe is not None and not sums.probe.guessed_right():
             return self.run(new_sums, False)
         return sums.finish({self.parameters[i]: gradient for i, gradient in unseen.items()})
-
-
-def covariance(
-    graph: Graph, parameters: Sequence[Parameter], diagonal: bool, draws: int, M: Tensor
-) -> list[Tensor]:
-    """The last three fields of a `ClosedForm`. Several rows of M may raise `ExamplesMixed`."""
-    rows, q = M.shape
-    if not M.requires_grad or M.numel() == 0:
-        shape = (rows, q) if diagonal else (rows, q, q)
-        return [M.new_zeros(shape), M.new_zeros(shape), M.new_zeros(rows, q, draws)]
-    outputs, descent = torch.arange(q, device=M.device), _Descent(graph, M, parameters)
-    parts = []
-    for chosen in outputs.split(DIAGONAL_OUTPUTS if diagonal else q):
-        start = (chosen[:, None, None] == outputs).to(M.dtype).expand(-1, rows, -1)
-        parts.append(descent.run(partial(Sums, graph, start, diagonal, draws), _reads_are_slow(M)))
-    return [torch.cat(each, 1) for each in zip(*parts, strict=True)]

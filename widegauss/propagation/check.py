@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from widegauss._utils import checks
 from widegauss.propagation.problem import Problem
 from widegauss.propagation.run import ClosedForm
 from widegauss.propagation.significance import contradicted
@@ -27,7 +26,7 @@ _ENOUGH_FOR = {32: 0.25, 128: 0.5}  # the largest remainder that so many pairs f
 _ODD_REMAINDER = 0.1  # a correction leaves out what the odd parts hold beyond J eps
 # Errors that the draws let stand: of M in deviations, and of a variance as a share.
 _MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
-_MIXTURES = 8  # sums of outputs whose variances are checked too, for the rest of a full Q
+MIXTURES = 8  # sums of outputs whose variances are checked too, for the rest of a full Q
 
 
 class Verdict(NamedTuple):
@@ -43,24 +42,43 @@ def even_and_odd(pairs: Tensor) -> tuple[Tensor, Tensor]:
     return (plus + minus) / 2, (plus - minus) / 2
 
 
-def _rounding(problem: Problem, plain: Tensor) -> tuple[float, Tensor]:
+def real_tensors(problem: Problem, plain: Tensor) -> list[Tensor]:
+    """Those whose dtypes set the precision of a pass."""
+    return [t for t in (plain, *problem.tensors) if t.is_floating_point() and t.dim()]
+
+
+def rounding(problem: Problem, plain: Tensor) -> tuple[float, Tensor]:
     """The relative error of a pass, and the size of the noisy tensors over that of their noise."""
-    dtypes = {t.dtype for t in (plain, *problem.tensors) if t.is_floating_point() and t.dim()}
+    dtypes = {tensor.dtype for tensor in real_tensors(problem, plain)}
     error = 16 * max(torch.finfo(dtype).eps for dtype in dtypes)
     if not plain.is_cpu and torch.float32 in dtypes:
         error = 1e-3  # TF32
     size = noise = plain.new_zeros(())
-    for name, std in problem.stds.items():
+    for name, each in problem.noises.items():
         mean = problem.means[name]
-        size = size.hypot(mean.norm().to(plain))
-        noise = noise.hypot(std.norm().to(plain) * math.sqrt(mean.numel() / max(std.numel(), 1)))
+        size, noise = size.hypot(mean.norm().to(plain)), noise.hypot(each.size(mean).to(plain))
     return error, (size / noise).nan_to_num(0, 0)
+
+
+def output_sizes(plain: Tensor) -> Tensor:
+    """What each output's rounding is relative to.
+
+    An output near zero is a sum of terms as large as the others. Some may be masked to -1e9.
+    """
+    sizes = plain.where(plain.isfinite(), 0).abs()
+    return sizes.maximum(sizes.kthvalue(plain.shape[1] // 2 + 1, 1, keepdim=True).values)
+
+
+def mixtures(plain: Tensor, count: int) -> Tensor:
+    """[q, count]: weights for sums of the outputs."""
+    steps = torch.arange(plain.shape[1] * count, device=plain.device).to(plain.dtype)
+    return steps.square().cos().view(plain.shape[1], count)  # they are spread out, and never repeat
 
 
 class _Claims:
     """What the closed form says of each output, and of some mixtures of them, as [B, outputs].
 
-    `error` and `size_over_noise` are those of `_rounding`.
+    `error` and `size_over_noise` are those of `rounding`.
     """
 
     def __init__(
@@ -71,18 +89,13 @@ class _Claims:
         linear, remainder = (t.diagonal(0, 1, 2) if is_full else t for t in closed[1:3])
         self.is_broken = (self.valid & ~(closed.M + linear + remainder).isfinite()).any(1)
         self.valid &= ~self.is_broken[:, None]
-        # Cosines of whole numbers are spread out and never repeat.
-        count = _MIXTURES if is_full and q > 1 else 0
-        steps = torch.arange(q * count, device=plain.device).to(plain.dtype)
-        self.mixtures = steps.square().cos().view(q, count)
+        self.mixtures = mixtures(plain, MIXTURES if is_full and q > 1 else 0)
         self.centre = plain
         self.shift = self._extended(closed.M - plain)
         self.responses = self._extended(closed.responses.movedim(2, 0))
         self.linear, self.remainder = map(self._variances, closed[1:3])
         self.variance = self.linear + self.remainder
-        # An output near zero is a sum of terms as large as the others. Some may be masked to -1e9.
-        sizes = plain.where(self.valid, 0).abs()
-        sizes = sizes.maximum(sizes.sort(1).values[:, q // 2, None])
+        sizes = output_sizes(plain).where(self.valid, 0)
         scale = torch.cat([sizes, sizes @ self.mixtures.abs()], 1)
         self.rounding = (error * (scale + self.linear.sqrt() * size_over_noise)).square()
 
@@ -163,6 +176,12 @@ class _Comparison:
         return torch.where(drawn, DRAWN, torch.where(wrong, CORRECTED, CLOSED))
 
 
+def draws_can_show(closed: ClosedForm, plain: Tensor, problem: Problem) -> bool:
+    """Whether the noise stands out from the rounding of a pass."""
+    claims = _Claims(closed, plain, *rounding(problem, plain))
+    return not (claims.rounding.sum(1) > _VARIANCE_ERROR * claims.variance.sum(1)).any()
+
+
 def judge(
     closed: ClosedForm | None,
     draw: Callable[[range], Tensor],
@@ -178,7 +197,7 @@ def judge(
     ways = torch.full((len(plain),), CLOSED, device=plain.device)
     if count == 0:
         return Verdict(ways, CLOSED, CLOSED, closed, None)
-    error, size_over_noise = _rounding(problem, plain)
+    error, size_over_noise = rounding(problem, plain)
     if closed is None and error * size_over_noise > 4:
         raise ValueError(
             "this model has no closed form, and its noise is too small for draws to show beside "
@@ -188,7 +207,6 @@ def judge(
     stages = [count] if count else _STAGES[-1 if claims is None else int(may_jump) :]
     pairs, best, worst = plain.new_empty(0, 2, *plain.shape), DRAWN, DRAWN
     for n in stages:
-        checks.fits_in_memory(f"{n:,} pairs of {plain.numel():,} outputs", 12 * n * plain.nbytes)
         pairs = torch.cat([pairs, draw(range(len(pairs), n))])
         if not (pairs.isfinite() | ~plain.isfinite()).all():
             raise ValueError(

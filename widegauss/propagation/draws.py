@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from widegauss._utils import checks
-from widegauss.propagation.modes import Generators, OwnGenerators, SavingCopies
-from widegauss.propagation.problem import Problem, Tensors
+from widegauss.propagation.modes import Generators, OwnGenerators, ReadOnly, SavingCopies
+from widegauss.propagation.noise import SHARED
+from widegauss.propagation.problem import Problem, Tensors, flat
 
 # The streams of random numbers of one draw.
-_GAUSSIAN, _OF_THE_MODEL = range(2)
+_GAUSSIAN, _OF_THE_MODEL, _OF_THE_REMAINDER = range(3)
 
 
 def checked_seed(seed: int | None) -> int:
@@ -31,13 +34,31 @@ def _generators(*key: int) -> Generators:
     return on
 
 
-def plain_outputs(problem: Problem) -> tuple[Tensor, bool]:
+def plain_outputs(problem: Problem, generators: OwnGenerators | None = None) -> tuple[Tensor, bool]:
     """The outputs with no noise added, and whether the model draws random numbers."""
-    generators = OwnGenerators(_generators(0))
+    generators = generators or OwnGenerators(_generators(0))
     outputs, met_dropout = problem.call({}, generators)
     if problem.dropout and not met_dropout:
         raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
     return outputs, generators.count > 0
+
+
+def first_call(problem: Problem) -> tuple[Problem, Tensor, bool]:
+    """The problem with detached tensors, and its `plain_outputs`.
+
+    If the model tries to write to a parameter that was not copied, all are copied from now on.
+    """
+    tensors = [tensor.detach() for tensor in problem.tensors]
+    detached = problem.with_tensors(tensors)
+    guard = ReadOnly(_generators(0), [detached.means[name] for name in problem.not_copied])
+    try:
+        found = plain_outputs(detached, guard)
+    except Exception:
+        if not guard.stopped_a_write:
+            raise
+    if guard.stopped_a_write:
+        return first_call(replace(problem, not_copied=frozenset()))
+    return detached, *found
 
 
 class Draws:
@@ -50,21 +71,44 @@ class Draws:
         self.problem, self.seed, self.is_random = problem, seed, is_random
 
     def changes(self, number: int) -> Tensors:
-        """What this draw adds to each noisy tensor."""
+        """This draw of each noise, in its own coordinates, and of the shared normals."""
         generators, changes = _generators(self.seed, number, _GAUSSIAN), {}
-        for name, std in self.problem.stds.items():
+        for name, noise in self.problem.noises.items():
             mean = self.problem.means[name]
-            noise = mean.new_empty(mean.shape).normal_(generator=generators(mean.device))
-            changes[name] = noise.mul_(std)
-        return changes
+            normals = mean.new_empty(noise.coordinates(mean))
+            changes[name] = normals.normal_(generator=generators(mean.device)).mul_(noise.std)
+        shared = self.problem.empty_shared()
+        return changes | {SHARED: shared.normal_(generator=generators(shared.device))}
 
-    def outputs(self, number: int, changes: Tensors, sign: int = 1) -> Tensor:
-        """[B, q]. Both signs of a draw have the same dropout masks."""
-        means = self.problem.means
-        noisy = {name: means[name].add(change, alpha=sign) for name, change in changes.items()}
+    def stacked(self, numbers: range) -> Tensors:
+        """The `changes` of these draws, which may be none."""
+        if not numbers:
+            return self.problem.no_changes()
+        each = [self.changes(number) for number in numbers]
+        return {name: torch.stack([one.pop(name) for one in each]) for name in list(each[0])}
+
+    def normals(self, numbers: range, source: tuple[int, ...], like: Tensor) -> Tensor:
+        """[len(numbers), *like.shape], for one `source` of the closed form's remainder."""
+        normals = like.new_empty(len(numbers), *like.shape)
+        for number, row in zip(numbers, normals, strict=True):
+            generators = _generators(self.seed, number, _OF_THE_REMAINDER, *source)
+            row.normal_(generator=generators(like.device))
+        return normals
+
+    def outputs(
+        self, number: int, changes: Tensors, scale: float = 1, mode: TorchFunctionMode | None = None
+    ) -> Tensor:
+        """[B, q], with `scale` times the changes. Every scale has the same dropout masks."""
+        noisy = {}
+        for name, noise in self.problem.noises.items():
+            mean = self.problem.means[name]
+            noisy[name] = mean.add(noise.change(changes[name], changes[SHARED], mean), alpha=scale)
         generators = OwnGenerators(_generators(self.seed, number, _OF_THE_MODEL))
-        mode = SavingCopies() if self.differentiable else None
-        return self.problem.call(noisy, generators if self.is_random else None, mode)[0]
+        mode = SavingCopies() if self.differentiable else mode
+        return flat(self.problem.call(noisy, generators if self.is_random else None, mode)[0])
+
+    def single(self, number: int) -> Tensor:
+        return self.outputs(number, self.changes(number))
 
     def pairs(self, numbers: range, known: Tensors | None = None) -> Iterator[Tensor]:
         """[2, B, q] for each draw, with its changes added and subtracted.
@@ -72,17 +116,18 @@ class Draws:
         `known` has the `changes` of the first draws, stacked.
         """
         for number in numbers:
-            if known and number < len(next(iter(known.values()))):
+            if known and number < len(known[SHARED]):
                 changes = {name: stacked[number] for name, stacked in known.items()}
             else:
                 changes = self.changes(number)
             plus = self.outputs(number, changes)
-            yield torch.stack([plus, self.outputs(number, changes, -1) if changes else plus])
+            minus = self.outputs(number, changes, -1) if self.problem.noises else plus
+            yield torch.stack([plus, minus])
 
 
 def draw_outputs(problem: Problem, count: int, seed: int | None) -> Tensor:
     """[count, B, q]: independent draws, none of which `propagate` makes with this seed."""
-    problem = problem.with_tensors([tensor.detach() for tensor in problem.tensors])
-    draws = Draws(problem, checked_seed(seed), plain_outputs(problem)[1])
+    problem, _, is_random = first_call(problem)
+    draws = Draws(problem, checked_seed(seed), is_random)
     numbers = range(checks.LIMITS["draws"], checks.LIMITS["draws"] + count)
-    return torch.stack([draws.outputs(n, draws.changes(n)).detach() for n in numbers])
+    return torch.stack([draws.single(number).detach() for number in numbers])

@@ -1,5 +1,6 @@
 """Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.graph import Graph, NoClosedForm
+from widegauss.propagation.noise import Independent
 from widegauss.propagation.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.records import Record, Records, storage_of
@@ -22,7 +24,8 @@ class Forward(TorchFunctionMode):
     """Inside it, each tensor holds its mean, and has its variance in `records`.
 
     `weights` are tensors that the model does not overwrite. A value that leaves autograd is held
-    as it is, as in any linearisation, and `may_jump` records that one did.
+    as it is, as in any linearisation, and `may_jump` records that one did. In a linear graph all
+    variances are zero, so only an operation on a noisy weight needs its rule.
     """
 
     def __init__(
@@ -41,9 +44,9 @@ class Forward(TorchFunctionMode):
         self.records.put(parameter.stand_in, Record(parameter=parameter))
         return parameter.stand_in
 
-    def noisy_input(self, mean: Tensor, variance: Tensor, changes: Tensor | None = None) -> Tensor:
-        """The tensor that stands for an input in the model. `changes` are as in `Parameter`."""
-        mean = self.graph.tap(mean, variance, (), changes)
+    def noisy_input(self, name: str, mean: Tensor, variance: Tensor) -> Tensor:
+        """The tensor that stands for an input in the model."""
+        mean = self.graph.tap(mean, variance, (), name)
         self.records.put_variance(mean, variance)
         return mean
 
@@ -62,8 +65,9 @@ class Forward(TorchFunctionMode):
             return mean
         if self.records.get(mean) is not None:  # a view of an operand, which keeps its variance
             mean = mean.clone()
-        if result.new_variance is not None or result.uses:
-            mean = self.graph.tap(mean, result.new_variance, result.uses)
+        new_variance = None if self.graph.is_linear else result.new_variance
+        if new_variance is not None or result.uses:
+            mean = self.graph.tap(mean, new_variance, result.uses)
         self.records.put_variance(mean, result.variance)
         return mean
 
@@ -111,9 +115,14 @@ class Forward(TorchFunctionMode):
 
         return tree_map_only(Tensor, operand, tree)
 
+    def _has_weight(self, tensors: list[Tensor]) -> bool:
+        return any(record and record.parameter for record in map(self.records.get, tensors))
+
     def _by_rule(self, func: Function | None, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result, or None if no rule takes these arguments."""
         if func is None or func not in RULES:
+            return None
+        if self.graph.is_linear and not self._has_weight(_tensors((args, kwargs))):
             return None
         if (call := functions.fit(RULES[func], args, kwargs)) is None:
             return None
@@ -137,8 +146,7 @@ class Forward(TorchFunctionMode):
             return by_rule
         result = _under_autograd(func, args, kwargs)
         given = _tensors((args, kwargs))
-        records = [record for record in map(self.records.get, given) if record is not None]
-        if any(record.parameter for record in records) and _new_tensors(result, given):
+        if self._has_weight(given) and _new_tensors(result, given):
             args, kwargs = means(self._operands((args, kwargs)))  # this taps the weights
             result = func(*args, **kwargs)
         self.may_jump |= any(tensor.grad_fn is None for tensor in _tensors(result))
@@ -150,6 +158,8 @@ class Forward(TorchFunctionMode):
         for tensor in _new_tensors(result, given):
             if tensor.is_floating_point() or tensor.is_complex():
                 self.records.put(tensor, Record())
+                if self.graph.is_linear and tensor.layout == torch.strided:  # it has few taps
+                    self.graph.count(tensor.nbytes, copies=1)
 
     def _outside_autograd(
         self, func: Function, args: Any, kwargs: Any, reached: list[Tensor]
@@ -199,8 +209,8 @@ class Forward(TorchFunctionMode):
             return input
         mask = input.new_zeros(shape)
         if rate < 1:
-            variance = input.new_full((), rate / (1 - rate))
-            mask = self._add(Parameter("dropout mask", mask + 1, variance))
+            noise = Independent(input.new_full((), math.sqrt(rate / (1 - rate))))
+            mask = self._add(Parameter("dropout mask", mask + 1, noise))
         with self:
             return input.mul_(mask) if in_place else input * mask
 

@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.uses import Use
+
+_LAST_LAYER_TENSORS = 4  # so few may all be in the last layer, and then nothing goes down
 
 
 class Tap(NamedTuple):
@@ -21,8 +24,10 @@ class Tap(NamedTuple):
 
     new_variance: Tensor | None  # independent in each element
     uses: Sequence[Use]  # of noisy parameters, whose one draw may reach many elements
+    input_name: str | None  # if the tensor is an input, whose noise `new_variance` is
+    shape: torch.Size
     nbytes: int
-    changes: Tensor | None  # of an input, as in `Parameter`
+    edge: GradientEdge
 
 
 class NoClosedForm(Exception):
@@ -34,17 +39,21 @@ class TooLarge(Exception):
 
 
 class Graph:
-    """`differentiable` says whether M and Q need gradients. `budget` is in bytes, for going
-    down with `outputs` gradients at once."""
+    """`differentiable` says whether M and Q need gradients, and `is_linear` that the model is
+    linearised. `budget` is in bytes, for going down with `outputs` gradients at once."""
 
-    def __init__(self, differentiable: bool, budget: float, outputs: int = 1) -> None:
+    def __init__(
+        self, differentiable: bool, budget: float, outputs: int = 1, is_linear: bool = False
+    ) -> None:
         self.differentiable, self.budget, self.outputs = differentiable, budget, outputs
+        self.is_linear = is_linear
         self.taps: list[Tap] = []
         self.use_counts: Counter[Parameter] = Counter()
         # Every tap depends on this, so asking for its gradient runs them all.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
         # Takes a tap's number and its gradient. It is set only while going down.
         self.listener: Callable[[int, Tensor], None] | None = None
+        self.sizes: list[int] = []  # in bytes, of the tensors that get a gradient
         self._saved_bytes = 0
 
     def hold(self, tensor: Tensor) -> Tensor:
@@ -57,36 +66,49 @@ class Graph:
         """`result`, whose elementwise derivative by `input` is `slope` on the way down."""
         return _WithSlope.apply(self, input, result, slope)
 
+    def count(self, nbytes: int, copies: int) -> None:
+        """Notes a tensor that gets a gradient, and about how many like it autograd keeps.
+
+        It raises `TooLarge` as soon as `peak_bytes` is sure to be.
+        """
+        self.sizes.append(nbytes)
+        self._saved_bytes += copies * nbytes
+        outputs = self.outputs if len(self.sizes) > _LAST_LAYER_TENSORS else 0
+        if self._saved_bytes + 3 * outputs * nbytes > self.budget:
+            raise TooLarge
+
     def tap(
         self,
         mean: Tensor,
         new_variance: Tensor | None,
         uses: Sequence[Use],
-        changes: Tensor | None = None,
+        input_name: str | None = None,
     ) -> Tensor:
         """`mean`, recorded as a place where noise enters."""
-        self._saved_bytes += 3 * mean.nbytes  # about what its rule keeps for the way down
-        if self._saved_bytes + 3 * self.outputs * mean.nbytes > self.budget:  # `peak_bytes` is more
-            raise TooLarge
-        self.taps.append(Tap(new_variance, uses, mean.nbytes, changes))
+        self.count(mean.nbytes, copies=3)
+        tapped = _Tap.apply(self, len(self.taps), mean, self.anchor)
+        edge = get_gradient_edge(tapped)
+        self.taps.append(Tap(new_variance, uses, input_name, mean.shape, mean.nbytes, edge))
         self.use_counts.update(use.weight.parameter for use in uses)
-        return _Tap.apply(self, len(self.taps) - 1, mean, self.anchor)
+        return tapped
 
     def expect_unseen_use(self, parameter: Parameter) -> None:
         """A gradient may reach `parameter` past the taps, so no use of it is the only one."""
         self.use_counts[parameter] += 1
 
-    def peak_bytes(self, rows: int) -> int:
-        """An estimate of the memory for going down."""
-        outputs, gradients, waiting, jacobians = self.outputs, [0], 0, [0]
+    def peak_bytes(self, rows: int, outputs: int, keeps_gradients: bool) -> int:
+        """An estimate of the memory for going down with this many `outputs`."""
+        gradients, waiting, jacobians = [3 * size for size in (0, *self.sizes)], 0, [0]
         for tap in self.taps:
             tied = any(self.use_counts[use.weight.parameter] > 1 for use in tap.uses)
-            gradients.append(3 * tap.nbytes)
             waiting += tap.nbytes if tied else 0
             jacobians += [use.jacobian_bytes for use in tap.uses if tied or use.is_shared(rows)]
+        loadings = max((12 * rows * each.noise.shared_size for each in self.use_counts), default=0)
         if self.differentiable:  # then autograd keeps them all
-            return self._saved_bytes + outputs * (sum(gradients) + 2 * rows * sum(jacobians))
-        return self._saved_bytes + outputs * (max(gradients) + waiting + max(jacobians))
+            for_each = sum(gradients) + 2 * rows * sum(jacobians)
+        else:
+            for_each = (sum if keeps_gradients else max)(gradients) + waiting + max(jacobians)
+        return self._saved_bytes + outputs * (for_each + loadings)
 
 
 class _Hold(torch.autograd.Function):

@@ -6,6 +6,7 @@ tensor, the right layout is the one under which each example's elements show tha
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,11 @@ class Layout(NamedTuple):
         apart = tensor.unflatten(self.dim, (-1, self.rows, self.inner)).movedim(self.dim - 1, 0)
         return apart[self.part].flatten(self.dim - 1, self.dim)
 
+    def parts(self, size: int, at_once: float) -> Iterator["Layout"]:
+        """With as many examples in hand, of `size` elements each, as make `at_once` elements."""
+        step = int(min(max(1, at_once / max(size, 1)), self.rows))
+        return (self._replace(part=slice(row, row + step)) for row in range(0, self.rows, step))
+
 
 class Probe:
     """For a batch of `rows` examples, and the `gradients` [outputs, rows, q] that start at M.
@@ -64,7 +70,7 @@ class Probe:
         # Cosines of whole numbers are spread out and never repeat.
         steps = torch.arange(max(outputs, self.rows), device=gradients.device).to(gradients.dtype)
         self.mixture, self.factors = 2 + steps[:outputs].cos(), (2 * steps[: self.rows]).cos()
-        self.gradient = self.factors[:, None] * torch.tensordot(self.mixture, gradients, 1)
+        self.gradient = self.factors[:, None] * torch.tensordot(self.mixture, gradients.detach(), 1)
 
     @torch.no_grad()
     def layout(self, gradients: Tensor, probe: Tensor, feature_dims: int) -> Layout:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from widegauss._utils.precision import HALVES, no_autocast
 from widegauss._utils.transforms import inside_torch_func
+from widegauss.propagation.records import storage_of
 from widegauss.propagation.rules import DECOMPOSITIONS, dropout, functions
 from widegauss.propagation.rules.registry import Function
 
@@ -85,6 +86,15 @@ class SavingCopies(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
+class WithoutDropout(TorchFunctionMode):
+    """Each dropout mask is at its mean."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return args[0] if func in dropout.FUNCTIONS else func(*args, **(kwargs or {}))
+
+
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Attention and recurrent layers have the tag of a random op even with their dropout off."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -132,6 +142,25 @@ class OwnGenerators(TorchDispatchMode):
             )
         before = [each.name for each in seeded._schema.arguments].index("generator")
         return seeded(*args[:before], **{**kwargs, "generator": generator})
+
+
+class ReadOnly(OwnGenerators):
+    """It also raises an error, before the operation runs, if one would write to the `tensors`."""
+
+    def __init__(self, generators: Generators, tensors: Iterable[Tensor]) -> None:
+        super().__init__(generators)
+        self.storages, self.stopped_a_write = set(map(storage_of, tensors)), False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.storages and op._schema.is_mutable:
+            arguments = op._schema.arguments
+            given = dict(zip((each.name for each in arguments), args, strict=False))
+            given |= kwargs or {}
+            written = tree_leaves([given.get(each.name) for each in arguments if each.is_write])
+            if any(isinstance(t, Tensor) and storage_of(t) in self.storages for t in written):
+                self.stopped_a_write = True
+                raise RuntimeError(f"{op} writes to a parameter that propagate has not copied")
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class _Switch:

@@ -87,6 +87,12 @@ class Weight(Elements, Operand):
     def mean(self) -> Tensor:
         return self.graph.tap(self.fixed, None, [ElementwiseUse(self)])
 
+    @cached_property
+    def variance(self) -> Tensor:
+        if self.graph.is_linear:
+            return self.fixed.new_zeros(()).expand_as(self.tensor)
+        return self.marginal_variance
+
     @property
     def mean_in_use(self) -> Tensor:
         return self.fixed

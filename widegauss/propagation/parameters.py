@@ -5,23 +5,22 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from widegauss.propagation.noise import Noise
+
 
 class Parameter:
-    """A tensor of independent noisy weights. `variance` broadcasts to `mean`, which is contiguous
-    and has its storage to itself.
+    """A tensor of noisy weights, or a dropout mask. `mean` is contiguous, and has its storage to
+    itself."""
 
-    `changes` [draws, *mean.shape] are what the draws that check the closed form add to it. A
-    dropout mask has none.
-    """
-
-    def __init__(
-        self, name: str, mean: Tensor, variance: Tensor, changes: Tensor | None = None
-    ) -> None:
-        self.name, self.mean, self.variance = name, mean, variance.expand_as(mean)
-        self.changes = changes
+    def __init__(self, name: str, mean: Tensor, noise: Noise) -> None:
+        self.name, self.mean, self.noise = name, mean, noise
         # What the model is given. A gradient reaches it only by a way that no rule has seen.
         tracked = mean if mean.requires_grad else mean.detach().requires_grad_()
         self.stand_in = tracked.view_as(mean)
+
+    @cached_property
+    def variance(self) -> Tensor:
+        return self.noise.marginal_variance(self.mean)
 
     @cached_property
     def index(self) -> Tensor:
@@ -38,8 +37,17 @@ class Elements:
     def __init__(self, tensor: Tensor, parameter: Parameter, selection: Tensor | None) -> None:
         self.tensor, self.parameter, self.selection = tensor, parameter, selection
 
-    def _selected(self, whole: Tensor) -> Tensor:
-        return whole if self.selection is None else whole.take(self.selection)
+    def select(self, values: Tensor) -> Tensor:
+        """[..., *tensor.shape]: the entries for these elements in [..., *the parameter's shape]."""
+        if self.selection is None:
+            return values
+        first = values.dim() - self.parameter.mean.dim()
+        stack = values.shape[:first]
+        if values.numel() and not any(values.stride()):  # one number, which need not be copied
+            return values[(0,) * values.dim()].expand((*stack, *self.selection.shape))
+        if not stack:
+            return values.take(self.selection)
+        return values.reshape(*stack, self.parameter.mean.numel())[..., self.selection]
 
     @property
     def index(self) -> Tensor:
@@ -47,19 +55,18 @@ class Elements:
 
     @cached_property
     def fixed(self) -> Tensor:
-        return self._selected(self.parameter.mean)
+        mean, tensor = self.parameter.mean, self.tensor
+        if self.selection is not None and self._is_view:
+            return mean.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return self.select(mean)
 
     @cached_property
-    def variance(self) -> Tensor:
-        return self._selected(self.parameter.variance)
+    def marginal_variance(self) -> Tensor:
+        return self.select(self.parameter.variance)
 
     @property
-    def changes(self) -> Tensor | None:
-        """[draws, *tensor.shape]"""
-        changes = self.parameter.changes
-        if changes is None or self.selection is None:
-            return changes
-        return changes.reshape(len(changes), self.parameter.mean.numel())[:, self.selection]
+    def _is_view(self) -> bool:
+        return self.tensor.untyped_storage() is self.parameter.mean.untyped_storage()
 
     @cached_property
     def is_distinct(self) -> bool:
@@ -67,7 +74,7 @@ class Elements:
         if self.selection is None or self.selection.numel() == 0:
             return True
         tensor = self.tensor
-        is_view = tensor.untyped_storage() is self.parameter.mean.untyped_storage()
-        if is_view and (tensor.is_contiguous() or (tensor.dim() == 2 and tensor.T.is_contiguous())):
+        is_dense = tensor.is_contiguous() or (tensor.dim() == 2 and tensor.T.is_contiguous())
+        if self._is_view and is_dense:
             return True  # this spares a read from the device
         return bool(self.selection.flatten().bincount().max() <= 1)

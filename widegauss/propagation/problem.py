@@ -1,7 +1,9 @@
 """A model with its input and its noise, checked, and calls of copies of it."""
 
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,21 +15,29 @@ from torch.overrides import TorchFunctionMode
 from widegauss._utils import checks
 from widegauss._utils.outputs import main_output
 from widegauss._utils.precision import widened
-from widegauss.ops.arguments import ArgumentChecker
+from widegauss._utils.progress import late_progress
 from widegauss.propagation.copies import copied
 from widegauss.propagation.inputs import Inputs
 from widegauss.propagation.modes import CallMode, OwnGenerators, traceable
+from widegauss.propagation.noise import SHARED, Independent, Noise
+from widegauss.propagation.records import storage_of
 
 Std = Tensor | float
-WeightStd = Std | Mapping[str, Std] | None
+WeightStd = Std | Mapping[str, Std | Noise] | None
 InputStd = Std | tuple[Any, ...] | Mapping[str, Any] | None
 Outputs = Callable[[Any], Tensor] | None
 Tensors = dict[str, Tensor]
 _DROPOUT = re.compile(r"aten::\w*dropout")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_LARGE = 2**16  # elements of a parameter that is worth not copying
 
 
-def _std(label: str, std: Std, owner: str, mean: Tensor) -> Tensor:
+def flat(outputs: Tensor) -> Tensor:
+    """[examples, q]"""
+    return outputs.reshape(len(outputs), math.prod(outputs.shape[1:]))
+
+
+def _noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> Noise:
     if not mean.is_floating_point():
         raise TypeError(
             f"{label} is given, but {owner} has dtype {mean.dtype}, so cannot have Gaussian noise"
@@ -36,28 +46,44 @@ def _std(label: str, std: Std, owner: str, mean: Tensor) -> Tensor:
         raise TypeError(
             f"{label} is given, but {owner} is sparse, and noise would fill it: pass it dense"
         )
-    if not isinstance(std, Tensor):
-        std = checks.positive(label, std, or_zero=True)
-    return ArgumentChecker(owner, mean).broadcastable(label, std, owner, mean.shape)
+    return (noise if isinstance(noise, Noise) else Independent(noise)).checked(label, owner, mean)
 
 
-def _check_values(stds: list[tuple[str, Tensor]]) -> None:
+def _check_values(noises: list[tuple[str, Noise]]) -> None:
     """With one read from the device for all of them."""
-    stds = [(label, std.detach()) for label, std in stds if std.numel()]
-    if not stds:
+    tensors = [
+        (label if noise.is_independent else f"{label}.{field}", field == "std", tensor.detach())
+        for label, noise in noises
+        for field, tensor in noise.tensors.items()
+        if tensor.numel() and tensor.is_floating_point()
+    ]
+    if not tensors:
         return
-    ends = torch.stack([torch.stack(std.aminmax()).to(stds[0][1].device) for _, std in stds])
-    for (label, _), (least, most) in zip(stds, ends.tolist(), strict=True):
-        if not 0 <= least <= most < torch.inf:
-            raise ValueError(f"{label} has an entry that is negative, infinite or NaN")
+    device = tensors[0][2].device
+    ends = torch.stack([torch.stack(tensor.aminmax()).to(device) for *_, tensor in tensors])
+    for (label, is_std, _), (least, most) in zip(tensors, ends.tolist(), strict=True):
+        if not -math.inf < least <= most < math.inf or (is_std and least < 0):
+            raise ValueError(f"{label} has an entry that is {'negative, ' * is_std}infinite or NaN")
+    sizes = {noise.shared_size: label for label, noise in noises if noise.shared_size}
+    if len(sizes) > 1:
+        found = " and ".join(f"{label} has {size}" for size, label in sizes.items())
+        raise ValueError(
+            f"every Factor of a call has the same z, so needs as many columns, but {found}: "
+            "add columns of zeros"
+        )
 
 
-def _weight_stds(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std]]:
+def _weight_stds(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std | Noise]]:
     """For each deviation: its name in an error, the name of its parameter, and its value."""
     parameters = dict(model.named_parameters())
     if weight_std is None:
         return []
     if not isinstance(weight_std, Mapping):
+        if isinstance(weight_std, Noise):
+            raise TypeError(
+                f"weight_std is a {type(weight_std).__name__}, which is for one parameter: pass a "
+                "dictionary with the names of model.named_parameters()"
+            )
         if isinstance(weight_std, Tensor) and weight_std.dim() > 0:
             raise ValueError(
                 f"weight_std has shape {tuple(weight_std.shape)}, but must be one number, or a "
@@ -97,6 +123,21 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(widened(tensor.dtype))
 
 
+def _not_worth_copying(parameters: Mapping[str, Tensor], means: Tensors) -> frozenset[str]:
+    """The large parameters that are as a copy would be: dense, and alone in their storage."""
+    large = [n for n, p in parameters.items() if type(p) is nn.Parameter and p.numel() >= _LARGE]
+    users = Counter(storage_of(means[name]) for name in large)
+    return frozenset(
+        name
+        for name in large
+        if (mean := means[name]).layout == torch.strided
+        and mean.is_contiguous()
+        and not mean.is_inference()
+        and mean.nbytes == mean.untyped_storage().nbytes()
+        and users[storage_of(mean)] == 1
+    )
+
+
 @dataclass(frozen=True)
 class Problem:
     """Parameters and buffers go by their names in the model, and inputs by those in `Inputs`."""
@@ -107,9 +148,12 @@ class Problem:
     inputs: Inputs
     originals: Tensors  # the parameters and buffers that `model` holds
     exact_parameters: frozenset[str]
+    not_copied: frozenset[str]  # parameters that the model is given as they are, to read
     kinds: frozenset[type]  # of the modules
     means: Tensors  # of the parameters, the buffers and the inputs
-    stds: Tensors  # of those that have noise
+    noises: dict[str, Noise]  # of those that have any
+    is_linear: bool = False  # whether the moments are those of the linearised model
+    shows_progress: bool = False
 
     @classmethod
     def checked(
@@ -137,35 +181,61 @@ class Problem:
         originals = parameters | dict(model.named_buffers("model"))
         means = {name: _widened(t) for name, t in (originals | inputs.tensors).items()}
         given = [(label, f"model.{n}", std) for label, n, std in _weight_stds(model, weight_std)]
-        given += inputs.stds(input_std)
-        stds = {
-            name: _std(label, std, name.removeprefix("model."), means[name])
-            for label, name, std in given
+        for label, name, std in inputs.stds(input_std):
+            if isinstance(std, Noise):
+                raise TypeError(f"{label} is a {type(std).__name__}, which is only for weight_std")
+            given.append((label, name, std))
+        noises = {
+            name: _noise(label, noise, name.removeprefix("model."), means[name])
+            for label, name, noise in given
         }
-        _check_values([(label, stds[name]) for label, name, _ in given])
+        _check_values([(label, noises[name]) for label, name, _ in given])
         kinds = frozenset(map(type, model.modules()))
         model, outputs = copied(model, outputs or main_output, lambda tensor: tensor)
-        exact = frozenset(parameters.keys() - stds.keys())
-        return cls(model, outputs, dropout, inputs, originals, exact, kinds, means, stds)
+        exact, large = frozenset(parameters.keys() - noises), _not_worth_copying(parameters, means)
+        return cls(model, outputs, dropout, inputs, originals, exact, large, kinds, means, noises)
 
     def _has(self, kind: type) -> bool:
         return any(issubclass(each, kind) for each in self.kinds)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*self.means.values(), *self.stds.values()]
+        of_noises = [tensor for noise in self.noises.values() for tensor in noise.tensors.values()]
+        return [*self.means.values(), *of_noises]
+
+    def own(self, name: str) -> Tensor:
+        """A tensor with this mean, for a model that may write to it."""
+        mean = self.means[name]
+        return mean.view_as(mean) if name in self.not_copied else mean.clone()
 
     def with_tensors(self, tensors: list[Tensor]) -> Self:
-        """With these in place of `tensors`, and its own copies of the exact parameters.
+        """With these in place of `tensors`, and its `own` exact parameters, which calls share."""
+        rest = iter(tensors)
+        new = replace(self, means={name: next(rest) for name in self.means})
+        new.means.update({name: new.own(name) for name in self.exact_parameters})
+        return replace(new, noises={n: each.with_tensors(rest) for n, each in self.noises.items()})
 
-        All calls share those copies, since they may be most of a large model.
-        """
-        means = {
-            name: tensor.clone() if name in self.exact_parameters else tensor
-            for name, tensor in zip(self.means, tensors, strict=False)
+    def without(self, names: Collection[str]) -> Self:
+        """With no noise on these parameters."""
+        return replace(self, noises={n: each for n, each in self.noises.items() if n not in names})
+
+    def empty_shared(self) -> Tensor:
+        """Room for the normals that every `Factor` shares."""
+        for name, noise in self.noises.items():
+            if noise.shared_size:
+                return self.means[name].new_empty(noise.shared_size)
+        return torch.empty(0, device="cpu")
+
+    def no_changes(self) -> Tensors:
+        """What `Draws.stacked` gives for no draws."""
+        changes = {
+            name: self.means[name].new_empty(0, *noise.coordinates(self.means[name]))
+            for name, noise in self.noises.items()
         }
-        stds = dict(zip(self.stds, tensors[len(means) :], strict=True))
-        return replace(self, means=means, stds=stds)
+        return changes | {SHARED: self.empty_shared()[None][:0]}
+
+    def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[float], None]]:
+        return late_progress(title, total, self.shows_progress)
 
     @property
     def rows(self) -> int:
@@ -180,12 +250,16 @@ class Problem:
         """With these rows of each input that has as many as the first."""
         if rows == slice(None):
             return self
-        means, stds = dict(self.means), dict(self.stds)
+        means, noises = dict(self.means), dict(self.noises)
         for name in filter(self.is_batched, self.inputs.tensors):
-            if name in stds:
-                stds[name] = stds[name].expand_as(means[name])[rows]
+            if name in noises:
+                noises[name] = Independent(noises[name].tensors["std"].expand_as(means[name])[rows])
             means[name] = means[name][rows]
-        return replace(self, means=means, stds=stds)
+        return replace(self, means=means, noises=noises)
+
+    def part_of_changes(self, changes: Tensors, rows: slice) -> Tensors:
+        """Stacked draws, for `part(rows)`."""
+        return {n: each[:, rows] if self.is_batched(n) else each for n, each in changes.items()}
 
     def call(
         self,
@@ -193,12 +267,12 @@ class Problem:
         generators: OwnGenerators | None,
         mode: TorchFunctionMode | None = None,
     ) -> tuple[Tensor, bool]:
-        """The outputs [rows, q] of a new copy of the model, and whether it applied dropout.
+        """The outputs [rows, ...] of a new copy of the model, and whether it applied dropout.
 
         It runs under `generators` and `mode`, with the tensors `given` in place of their means.
         """
         tensors = given | {
-            name: mean if name in self.exact_parameters else mean.clone()
+            name: mean if name in self.exact_parameters else self.own(name)
             for name, mean in self.means.items()
             if name not in given
         }
@@ -224,7 +298,7 @@ class Problem:
             result = outputs(model(*args, **kwargs))
         if not isinstance(result, Tensor):
             found = f"a {type(result).__name__}"
-        elif result.dim() != 2 or not result.is_floating_point():
+        elif result.dim() == 0 or not result.is_floating_point():
             found = f"a tensor of shape {tuple(result.shape)} and dtype {result.dtype}"
         else:
             return _widened(result), call_mode.met_dropout

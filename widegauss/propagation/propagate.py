@@ -1,6 +1,6 @@
-"""The public function: the closed form, then the draws that check it, then the answer."""
+"""The public function: its arguments, and which way of finding Q they call for."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,14 +8,21 @@ from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
-from widegauss.ops.arguments import is_diagonal
-from widegauss.propagation import check
-from widegauss.propagation.draws import Draws, checked_seed, plain_outputs
-from widegauss.propagation.gradients import with_gradients
-from widegauss.propagation.graph import NoClosedForm
-from widegauss.propagation.problem import InputStd, Outputs, Problem, Tensors, WeightStd
-from widegauss.propagation.report import combined, report_of
-from widegauss.propagation.run import ClosedForm, Run
+from widegauss.ops.low_rank import LowRank
+from widegauss.propagation.call import Call
+from widegauss.propagation.check import Verdict
+from widegauss.propagation.draws import checked_seed
+from widegauss.propagation.estimate import Estimate
+from widegauss.propagation.exact import entries
+from widegauss.propagation.nystrom import factored
+from widegauss.propagation.posteriors import noise_of
+from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
+from widegauss.propagation.report import report_of
+
+# The relative error that draws may leave in the variances of an estimate.
+_LOW_RANK_ERROR, _DIAGONAL_ERROR = 0.05, 0.025
+# With more outputs than this, that error takes fewer passes than the closed form of each variance.
+MOST_EXACT_VARIANCES = 1024
 
 
 def _checked_draws(draws: int | str) -> int | None:
@@ -28,92 +35,43 @@ def _checked_draws(draws: int | str) -> int | None:
     return int(draws)
 
 
-class _Call:
-    """One call of `propagate`. `pairs` is None where the check decides how many to draw."""
+def _check_form(covariance: str, joint: bool) -> None:
+    checks.choice("covariance", covariance, ("full", "diagonal", "low_rank"))
+    if not isinstance(joint, bool):
+        raise TypeError(f"joint is {joint!r}, but must be a bool")
+    if joint and covariance != "full":
+        raise ValueError(f'joint is True, so covariance must be "full", but it is {covariance!r}')
 
-    def __init__(self, problem: Problem, diagonal: bool, pairs: int | None, seed: int) -> None:
-        self.problem, self.diagonal = problem, diagonal
-        self.detached = problem.with_tensors([tensor.detach() for tensor in problem.tensors])
-        plain, is_random = plain_outputs(self.detached)
-        self.plain, self.holds_a_gradient = plain.detach(), plain.requires_grad
-        self.draws = Draws(self.detached, seed, is_random)
-        self.pairs = pairs if (problem.stds or is_random) and plain.numel() else 0
-        self.changes: Tensors = {}
-        if self.pairs != 0:
-            count = min(self.pairs or check.FIRST_PAIRS, check.FIRST_PAIRS)
-            first = [self.draws.changes(number) for number in range(count)]
-            self.changes = {n: torch.stack([each.pop(n) for each in first]) for n in problem.stds}
-        self.may_jump = False
-        self.obstacle: str | None = None
 
-    def _run(self, problem: Problem, differentiable: bool) -> Run:
-        return Run(problem, self.plain, self.changes, self.diagonal, differentiable)
-
-    def _closed_form(self) -> ClosedForm | None:
-        try:
-            if self.draws.is_random and not self.problem.dropout:
-                raise NoClosedForm("the model draws random numbers")
-            run = self._run(self.detached, differentiable=False)
-            closed = ClosedForm(*(tensor.detach() for tensor in run.whole()))
-        except NoClosedForm as error:
-            if self.pairs == 0:
-                raise ValueError(
-                    f'draws is 0, but there is no closed form, since {error}: pass draws="auto"'
-                ) from error
-            self.obstacle = str(error)
-            return None
-        self.may_jump = run.may_jump
-        return closed
-
-    def _draw(self, numbers: range) -> Tensor:
-        return torch.stack([pair.detach() for pair in self.draws.pairs(numbers, self.changes)])
-
-    def _closed_form_with_gradients(self, closed: ClosedForm) -> ClosedForm:
-        if self.holds_a_gradient:  # of a tensor that `outputs` holds, say, so the graph must stay
-            return self._run(self._attached(), differentiable=True).whole()
-
-        def pieces(problem: Problem) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
-            for rows, part in self._run(problem, differentiable=True).parts():
-                yield rows, part[:3]
-                del part
-
-        M, linear, remainder = with_gradients(self.problem, pieces, *closed[:3])
-        return ClosedForm(M, linear, remainder, closed.responses)
-
-    def _pairs_with_gradients(self, pairs: Tensor) -> Tensor:
-        seed, is_random, numbers = self.draws.seed, self.draws.is_random, range(len(pairs))
-
-        def again(problem: Problem) -> Iterator[Tensor]:
-            return Draws(problem, seed, is_random, differentiable=True).pairs(numbers)
-
-        def pieces(problem: Problem) -> Iterator[tuple[int, list[Tensor]]]:
-            return enumerate([pair] for pair in again(problem))
-
-        if self.holds_a_gradient:
-            return torch.stack(list(again(self._attached())))
-        return with_gradients(self.problem, pieces, pairs)[0]
-
-    def _attached(self) -> Problem:
-        return self.problem.with_tensors(self.problem.tensors)
-
-    def answer(self, differentiable: bool) -> tuple[Tensor, Tensor, check.Verdict]:
-        closed = self._closed_form()
-        verdict = check.judge(
-            closed, self._draw, self.pairs, self.may_jump, self.plain, self.detached
+def _answer(
+    call: Call, covariance: str, joint: bool, rank: int
+) -> tuple[Tensor, Tensor | LowRank, Verdict, int]:
+    """M and Q in their final shapes, the check's verdict, and the count of an estimate's draws."""
+    shape, q = call.shape, call.plain.shape[1] if call.plain.numel() else 0
+    is_low_rank, is_diagonal = covariance == "low_rank", covariance == "diagonal"
+    if covariance == "full" and not joint and len(shape) != 2:
+        raise ValueError(
+            f"the outputs are a tensor of shape {tuple(shape)}, but a full Q needs [examples, q]: "
+            "pass `outputs`, a function from the model's result to that, or "
+            'covariance="diagonal" or "low_rank"'
         )
-        pairs = verdict.pairs if verdict.worst != check.CLOSED else None
-        closed = closed if verdict.best != check.DRAWN else None
-        # The results' graph must not keep the draws alive. Empty ones still mark Q's linear part.
-        self.changes = {
-            name: each.new_empty(0, *each.shape[1:]) for name, each in self.changes.items()
-        }
-        del self.detached
-        if differentiable and closed is not None:
-            closed = self._closed_form_with_gradients(closed)
-        if differentiable and pairs is not None:
-            pairs = self._pairs_with_gradients(pairs)
-        del self.draws
-        return *combined(closed, pairs, verdict.ways, self.diagonal), verdict
+    is_too_long = is_diagonal and q > MOST_EXACT_VARIANCES and call.pairs is None
+    if q > rank and (is_low_rank or is_too_long):
+        error = _LOW_RANK_ERROR if is_low_rank else _DIAGONAL_ERROR
+        estimate = Estimate(call, rank, error, needs_factor=is_low_rank)
+        M, low_rank, verdict = estimate.answer()
+        Q, samples = low_rank.variance, estimate.samples
+    else:
+        (M, Q, verdict), samples = entries(call, is_diagonal, joint), 0
+        if is_low_rank:
+            low_rank = factored(Q, rank)
+    M = M.reshape(shape).clone()  # it may be a view of a parameter
+    if is_low_rank:
+        factor, diagonal = low_rank
+        return M, LowRank(factor.reshape(*shape, rank), diagonal.reshape(shape)), verdict, samples
+    if is_diagonal:
+        return M, Q.reshape(shape), verdict, samples
+    return M, Q[0] if joint else Q, verdict, samples
 
 
 def propagate(
@@ -125,11 +83,16 @@ def propagate(
     outputs: Outputs = None,
     covariance: str = "full",
     *,
+    method: str | None = None,
+    posterior: Any = None,
+    joint: bool = False,
+    rank: int = 32,
     draws: int | str = "auto",
     seed: int | None = 0,
     report: bool = False,
+    progress: bool = True,
 ) -> tuple[Any, ...]:
-    """The mean and covariance of a model's outputs, under independent Gaussian noise.
+    """The mean and covariance of a model's outputs, under Gaussian noise.
 
     It runs the model's own `forward` for a closed form, which averages each activation over its
     input's noise. Pairs of real draws then check that, and correct or replace it where it is off.
@@ -139,29 +102,51 @@ def propagate(
         model: a module, usually in evaluation mode. Only copies of it run.
         x: a tensor, an object that holds tensors, a tuple of arguments or a dictionary of keywords.
         weight_std: the deviation of the parameters about their values. One number for all, or a
-            dictionary from names in `model.named_parameters()` to numbers, or to tensors that
-            broadcast to them. A parameter that is not named has no noise.
+            dictionary from names in `model.named_parameters()` to numbers, to tensors that
+            broadcast to them, or to a `Kronecker` or a `Factor`. A parameter that is not named has
+            no noise.
         input_std: a number, or a tensor that broadcasts to `x`. If `x` has several floating-point
             tensors, tuples or dictionaries of those, nested like `x`, with None or no entry for an
             exact one. An object's attributes go by their names.
         dropout: whether the model's dropout counts as noise, in evaluation mode too.
-        outputs: a function from the model's result to a tensor [B, q]. By default that is the
-            result itself, its `logits`, or its first item. The time is linear in q.
-        covariance: "full" or "diagonal".
+        outputs: a function from the model's result to a tensor [B, q], or [B, ...] unless Q is a
+            full one for each example. By default that is the result itself, its `logits`, or its
+            first item.
+        covariance: "full", "diagonal" or "low_rank". The time of the first two is linear in q, but
+            above 1,024 outputs draws="auto" estimates a diagonal, to about 2.5%. "low_rank" takes
+            the same time for any q, and estimates the variances to about 5%.
+        method: "moments" gives those of the real noisy model. "linear" gives M = model(x) and
+            Q = J Σ J^T, and refuses if finite differences contradict J. None is "linear" with a
+            `posterior`, and otherwise "moments".
+        posterior: in place of `weight_std`, a fitted diagonal, Kronecker or full posterior of
+            laplace-torch, over all weights, the last layer or a subnetwork.
+        joint: whether Q is that of all the examples together, under one draw of the weights.
+        rank: the columns of a low-rank Q.
         draws: "auto" takes 4 to 256 pairs, as the check needs. A number takes that many, and 0
             gives the closed form, unchecked.
         seed: fixes the draws. None takes fresh ones, by a seed from torch's global generator.
         report: whether to return a `propagation.Report` as well.
+        progress: whether a step that takes over five seconds shows its progress, on standard error.
 
     Returns:
-        M [B, q], and Q [B, q, q] or its diagonal [B, q], in float32 for a 16-bit model. Both are
-        differentiable, once, in the input, the parameters and the deviations.
+        M [B, q] and Q, in float32 for a 16-bit model. Q is [B, q, q], variances of the shape of M,
+        a `LowRank`, or with `joint` [B q, B q], example by example. Both are differentiable, once,
+        in the input, the parameters and the noise.
     """
-    diagonal, pairs = is_diagonal(covariance), _checked_draws(draws)
-    differentiable = torch.is_grad_enabled()
+    _check_form(covariance, joint)
+    pairs, rank = _checked_draws(draws), checks.size("rank", rank, "classes")
+    if method is None:
+        method = "moments" if posterior is None else "linear"
+    is_linear = checks.choice("method", method, ("moments", "linear")) == "linear"
+    if posterior is not None and weight_std is not None:
+        raise ValueError("weight_std and posterior both give the noise on the weights: pass one")
+    with_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
+        if posterior is not None and isinstance(model, nn.Module):
+            weight_std = noise_of(posterior, model)
         problem = Problem.checked(model, x, weight_std, input_std, dropout, outputs)
+        problem = replace(problem, is_linear=is_linear, shows_progress=progress)
         with no_autocast(problem.tensors[0]):
-            call = _Call(problem, diagonal, pairs, checked_seed(seed))
-            M, Q, verdict = call.answer(differentiable)
-    return (M, Q, report_of(verdict, call.obstacle)) if report else (M, Q)
+            call = Call(problem, pairs, checked_seed(seed), with_graph)
+            M, Q, verdict, samples = _answer(call, covariance, joint, rank)
+    return (M, Q, report_of(verdict, call.obstacle, len(M), samples)) if report else (M, Q)

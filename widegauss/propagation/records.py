@@ -62,6 +62,9 @@ class Records:
 
     def put_variance(self, tensor: Tensor, variance: Tensor | None) -> None:
         """Elements of the storage that lie outside `tensor` keep theirs."""
+        if self.graph.is_linear:
+            self.put(tensor, Record())
+            return
         variance = tensor.new_zeros(()) if variance is None else variance.to(tensor.dtype)
         if not self.graph.differentiable:
             variance = variance.detach()

@@ -21,6 +21,7 @@ class Report:
         mean_error: [B], the estimated error of M, in deviations of the outputs.
         variance_error: [B], the estimated relative error of the trace of Q.
         obstacle: why the model has no closed form, or None if it has one.
+        samples: how many draws estimated the variances of many outputs, or else 0.
 
     Without draws, both errors are NaN.
     """
@@ -30,6 +31,7 @@ class Report:
     mean_error: Tensor
     variance_error: Tensor
     obstacle: str | None
+    samples: int = 0
 
 
 def _sum_of_squares(samples: Tensor, diagonal: bool) -> Tensor:
@@ -83,9 +85,11 @@ def _errors(verdict: Verdict) -> tuple[Tensor, Tensor]:
     return (mean / size).sqrt(), variance.sqrt() / size
 
 
-def report_of(verdict: Verdict, obstacle: str | None) -> Report:
-    ways = tuple(_WAYS[way] for way in verdict.ways.tolist())
+def report_of(verdict: Verdict, obstacle: str | None, rows: int, samples: int) -> Report:
+    """A joint verdict holds for each of the `rows`."""
+    ways = tuple(_WAYS[way] for way in verdict.ways.expand(rows).tolist())
     if verdict.pairs is None:
-        unknown = torch.full((len(ways),), torch.nan, device=verdict.ways.device)
-        return Report(ways, 0, unknown, unknown, obstacle)
-    return Report(ways, len(verdict.pairs), *_errors(verdict), obstacle)
+        unknown = torch.full((rows,), torch.nan, device=verdict.ways.device)
+        return Report(ways, 0, unknown, unknown, obstacle, samples)
+    of_mean, of_variance = (error.expand(rows) for error in _errors(verdict))
+    return Report(ways, len(verdict.pairs), of_mean, of_variance, obstacle, samples)

@@ -6,8 +6,9 @@ result, as [examples, outputs, *the example's share of that result].
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -42,39 +43,37 @@ class Use:
     def flat_jacobian(self, G: Tensor, layout: Layout) -> Tensor:
         return self.jacobian(G, layout).reshape(*G.shape[:2], -1)
 
-    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
-        """`flat_jacobian` in blocks of about `size` elements, each with its place in the last
-        dimension. A block is added to Q while it is in cache."""
-        yield slice(None), self.flat_jacobian(G, layout)
+    def has_factors(self, share: Sequence[int]) -> bool:
+        """Whether `factors` serves a result of which each example has this shape."""
+        return False
 
-    def split(self, like_weight: Tensor, layout: Layout) -> Tensor:
-        """[examples or 1, n]: a tensor of the weight's shape, in the order of `jacobian`."""
-        return like_weight.reshape(1, -1)
-
-    def split_draws(self, changes: Tensor, layout: Layout) -> Tensor:
-        """[examples or 1, draws, n]: `split` of each of the weight's `changes`."""
-        return changes.reshape(1, len(changes), self.weight.tensor.numel())
-
-    def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
-        """What the weight adds to each element of a result of this `shape`, if no element of the
-        weight reaches two elements of one example. Then no Jacobian is needed."""
-        return None
-
-    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
-        """[draws, *shape]: how the weight's `changes` move a result with independent elements."""
+    def factors(self, G: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """[examples, outputs, units, positions] and [examples, positions, features], whose product
+        is the Jacobian by the weight as a matrix."""
         raise NotImplementedError
 
+    def split(self, stack: Tensor, layout: Layout) -> Tensor:
+        """[examples or 1, len(stack), n]: tensors of the weight's shape, ordered as `jacobian`."""
+        return stack.reshape(1, len(stack), self.weight.tensor.numel())
 
-def _product_blocks(G: Tensor, inputs: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
-    """The Jacobian G @ inputs of a matrix of weights, a few of its rows at a time.
+    # The rest is about the operation's result, and broadcasts to it.
 
-    G is [examples, outputs, units, positions], and `inputs` [examples, positions, features].
-    """
-    (rows, q, units, _), features = G.shape, inputs.shape[2]
-    step = max(1, size // max(rows * q * features, 1))
-    for first in range(0, units, step):
-        J = G[:, :, first : first + step].flatten(1, 2) @ inputs
-        yield slice(first * features, (first + step) * features), J.view(rows, q, -1)
+    @property
+    def has_exact_variance(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def variance(self) -> Tensor:
+        """What the weight's noise adds to each element."""
+        raise NotImplementedError
+
+    def response(self, changes: Tensor) -> Tensor:
+        """[draws, ...]: what changes [draws, *the parameter's shape] add to each element."""
+        raise NotImplementedError
+
+    def groups(self) -> Tensor:
+        """A number for each element. Those with different numbers have no weight in common."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -99,67 +98,122 @@ class ElementwiseUse(Use):
         terms = G if self.factor is None else G * aligned(self.factor.to(G))
         return terms.sum_to_size(*G.shape[:2], *aligned(self.weight.fixed).shape[2:])
 
-    def split(self, like_weight: Tensor, layout: Layout) -> Tensor:
-        own = layout.split(like_weight)
-        return own.reshape(len(own), -1)
-
-    def split_draws(self, changes: Tensor, layout: Layout) -> Tensor:
-        own = layout.split(changes) if changes.dim() > -layout.dim else changes[None]
+    def split(self, stack: Tensor, layout: Layout) -> Tensor:
+        own = layout.split(stack) if stack.dim() > -layout.dim else stack[None]
         return own.reshape(*own.shape[:2], math.prod(own.shape[2:]))
 
-    def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
-        own = layout.split(self.weight.fixed)[0].numel()
-        if own * layout.rows != math.prod(shape) or not self.weight.is_distinct:
-            return None
-        variance = self.weight.variance
+    @property
+    def has_exact_variance(self) -> bool:
+        return self.weight.parameter.noise.is_exact_in(None)
+
+    @property
+    def variance(self) -> Tensor:
+        variance = self.weight.marginal_variance
         return variance if self.factor is None else variance * self.factor.square()
 
-    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
-        missing = [1] * (len(shape) + 1 - changes.dim())
-        changes = changes.reshape(len(changes), *missing, *changes.shape[1:])
-        return (changes if self.factor is None else changes * self.factor).expand(-1, *shape)
+    def response(self, changes: Tensor) -> Tensor:
+        each = self.weight.select(changes)
+        return each if self.factor is None else torch.stack([one * self.factor for one in each])
+
+    def groups(self) -> Tensor:
+        return self.weight.index
 
 
 @dataclass
-class DenseUse(Use):
-    """The result holds `input @ weight.T`, to whose elements the weight adds `variance`."""
+class LayerUse(Use):
+    """The result holds `apply(input, weight)`, which is linear in each."""
 
     input: Tensor
-    variance: Tensor
+
+    def apply(self, input: Tensor, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether each row of the weight gives one unit, from the same inputs."""
+        return True
+
+    @property
+    def is_product(self) -> bool:
+        """Whether that is so of the parameter itself."""
+        return self.is_matrix and self.weight.selection is None
+
+    def of_variances(self, input: Tensor, weight: Tensor) -> Tensor:
+        """`apply`, for tensors that are not negative. One unit stands for all that are alike."""
+        return self.apply(input, weight[:1] if self.is_matrix and weight.stride(0) == 0 else weight)
+
+    def of_independent(self, variance: Tensor) -> Tensor:
+        """The result's variances, from those of a parameter with independent elements."""
+        return self.of_variances(self.input.square(), self.weight.select(variance))
+
+    @property
+    def has_exact_variance(self) -> bool:
+        return self.weight.is_distinct and self.weight.parameter.noise.is_exact_in(self)
+
+    @cached_property
+    def variance(self) -> Tensor:
+        parameter = self.weight.parameter
+        variance = parameter.noise.layer_variance(self, parameter.mean)
+        if variance is None:
+            return self.of_variances(self.input.square(), self.weight.marginal_variance)
+        return variance
+
+    def response(self, changes: Tensor) -> Tensor:
+        each = self.weight.select(changes)
+        if not self.is_matrix:
+            return torch.stack([self.apply(self.input, one) for one in each])
+        together = self.apply(self.input, each.flatten(0, 1))
+        dim = -self.feature_dims
+        return together.unflatten(dim, each.shape[:2]).movedim(dim - 1, 0)
+
+    def groups(self) -> Tensor:
+        units = len(self.weight.tensor) if self.is_matrix else 1
+        return torch.arange(units, device=self.input.device).view(
+            -1, *[1] * (self.feature_dims - 1)
+        )
+
+
+@dataclass
+class DenseUse(LayerUse):
+    def apply(self, input: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(input, weight)
 
     def is_shared(self, rows: int) -> bool:
         return math.prod(self.input.shape[:-1]) != rows
 
-    def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
-        (rows, q), (units, features) = G.shape[:2], self.weight.tensor.shape
-        by_position = G.reshape(rows, q, -1, units).transpose(1, 2).flatten(2)
-        return by_position.mT @ layout.split(self.input).reshape(rows, -1, features)
+    def has_factors(self, share: Sequence[int]) -> bool:
+        return True
 
-    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
+    def factors(self, G: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         (rows, q), (units, features) = G.shape[:2], self.weight.tensor.shape
-        if rows * q * units * features <= size:
-            return super().blocks(G, layout, size)
         inputs = layout.split(self.input).reshape(rows, -1, features)
-        return _product_blocks(G.reshape(rows, q, -1, units).mT, inputs, size)
+        return G.reshape(rows, q, -1, units).mT, inputs
 
-    def independent_variance(self, shape: Sequence[int], layout: Layout) -> Tensor | None:
-        return None if self.is_shared(layout.rows) or not self.weight.is_distinct else self.variance
-
-    def moved(self, changes: Tensor, shape: Sequence[int]) -> Tensor:
-        moved = functional.linear(self.input, changes.flatten(0, 1))
-        return moved.view(*shape[:-1], len(changes), shape[-1]).movedim(-2, 0)
+    def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
+        G, inputs = self.factors(G, layout)
+        return G.flatten(1, 2) @ inputs
 
 
 @dataclass
-class ConvolutionUse(Use):
-    """The result holds a convolution of `input`. `padding` is that at the start of each axis."""
+class ConvolutionUse(LayerUse):
+    """`padding` is that at the start of each axis."""
 
-    input: Tensor
+    convolve: Callable[[Tensor, Tensor], Tensor]
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
-    groups: int
+    channel_groups: int
     transposed: bool
+
+    def apply(self, input: Tensor, weight: Tensor) -> Tensor:
+        return self.convolve(input, weight)
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.channel_groups == 1 and not self.transposed
+
+    def of_variances(self, input: Tensor, weight: Tensor) -> Tensor:
+        return super().of_variances(input, weight).clamp(min=0)  # Winograd's method can round below
 
     def _patches(self, image: Tensor, positions: Sequence[int]) -> Tensor:
         """[..., channels, *kernel, *positions]: a view of what the kernel covers at each place."""
@@ -180,7 +234,7 @@ class ConvolutionUse(Use):
         # An example may have several images, as a video has.
         input = input.reshape(rows, -1, *input.shape[channel_dim:])
         G = G.reshape(rows, q, -1, *G.shape[channel_dim:])
-        images, groups = input.shape[1], self.groups
+        images, groups = input.shape[1], self.channel_groups
         positions = input.shape[3:] if self.transposed else G.shape[4:]
         places = math.prod(positions)
         if self.transposed:
@@ -191,12 +245,12 @@ class ConvolutionUse(Use):
         G = G.reshape(rows, q, images, groups, -1, places)
         return torch.einsum("bqngop,bngkp->bqgok", G, patches)
 
-    def blocks(self, G: Tensor, layout: Layout, size: int) -> Iterator[tuple[slice, Tensor]]:
+    def has_factors(self, share: Sequence[int]) -> bool:
+        return self.is_matrix and math.prod(share[: -self.feature_dims]) == 1  # one image
+
+    def factors(self, G: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         (rows, q), image_dims = G.shape[:2], self.feature_dims
         units, *positions = G.shape[-image_dims:]
-        has_one_image = math.prod(G.shape[2:-image_dims]) == 1
-        if self.transposed or self.groups > 1 or not has_one_image:
-            return super().blocks(G, layout, size)
         input = layout.split(self.input).reshape(rows, *self.input.shape[-image_dims:])
         patches = self._patches(input, positions).reshape(rows, -1, math.prod(positions))
-        return _product_blocks(G.reshape(rows, q, units, -1), patches.mT, size)
+        return G.reshape(rows, q, units, -1), patches.mT

@@ -12,7 +12,7 @@ from widegauss.activations.table import TABLE
 from widegauss.ops.moments.layer import layer_moments
 from widegauss.propagation.operands import Noisy, Operand, Weight, has_noise, means, total
 from widegauss.propagation.rules.functions import named
-from widegauss.propagation.rules.registry import Function, register
+from widegauss.propagation.rules.registry import Function, decompose, register
 from widegauss.propagation.uses import ElementwiseUse
 
 # In deviations. Even steps suit a kink better than Gauss-Hermite's nodes do. The ops' own
@@ -66,10 +66,11 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
     return _smoothed(input, centre + shift, (square - shift.square()).clamp(min=0), slope)
 
 
-@register(*named("hardsigmoid"))
-def hardsigmoid(func: Function, input: Operand, inplace: bool = False) -> Any:
+@decompose(*named("hardsigmoid"))
+def hardsigmoid(func: Function, input: Tensor, inplace: bool = False) -> Tensor:
     """Torch's own has no second derivative, which the gradient of Q needs."""
-    return by_quadrature(lambda y: (y / 6 + 0.5).clamp(0, 1), input)
+    result = (input / 6 + 0.5).clamp(0, 1)
+    return input.copy_(result) if inplace else result
 
 
 @register(*_WITH_KERNELS)

@@ -19,6 +19,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 def product_variances(product: Product, a: Operand, b: Operand) -> tuple[Any, Any, Any]:
     """The variance that a bilinear `product` has from a's noise, from b's, and from both at once.
     None stands for zero."""
+    if a.graph.is_linear:
+        return None, None, None
     return (
         product(a.variance, b.fixed.square()) if a.is_noisy else None,
         product(a.fixed.square(), b.variance) if b.is_noisy else None,

@@ -13,9 +13,19 @@ from widegauss.propagation.operands import Noisy, Operand, Weight, total
 from widegauss.propagation.rules.arithmetic import bilinear, plus_bias, product_variances
 from widegauss.propagation.rules.functions import named
 from widegauss.propagation.rules.registry import Function, decompose, register
-from widegauss.propagation.uses import ConvolutionUse, DenseUse
+from widegauss.propagation.uses import ConvolutionUse, DenseUse, LayerUse
 
 Sizes = int | Sequence[int]
+
+
+def _with_noisy_weights(use: LayerUse, input: Operand, bias: Operand | None) -> Noisy:
+    weight, variance, new = use.weight, None, None
+    if not input.graph.is_linear:
+        variance = use.variance
+        if input.is_noisy:
+            new = use.of_variances(input.variance, weight.marginal_variance)
+            variance = use.of_variances(input.variance, weight.fixed.square()) + (variance + new)
+    return plus_bias(Noisy(use.apply(input.mean, weight.fixed), variance, new, [use]), bias)
 
 
 @register(functional.linear)
@@ -24,10 +34,7 @@ def linear(func: Function, input: Operand, weight: Operand, bias: Operand | None
         input = input.rearranged(Tensor.contiguous)
     if not isinstance(weight, Weight) or weight.tensor.dim() != 2:
         return plus_bias(bilinear(functional.linear, input, weight), bias)
-    inherited, own, new = product_variances(functional.linear, input, weight)
-    use = DenseUse(weight, input.fixed.clone(), own)
-    mean = functional.linear(input.mean, weight.fixed)
-    return plus_bias(Noisy(mean, total(inherited, own, new), new, [use]), bias)
+    return _with_noisy_weights(DenseUse(weight, input.fixed.clone()), input, bias)
 
 
 @register(*named("matmul __matmul__ mm bmm mv dot"))
@@ -72,20 +79,19 @@ def _convolved(
 
     if bias is not None:
         bias = bias.rearranged(lambda t: t.reshape(-1, *[1] * axes))
-    inherited, own, new = product_variances(of_variances, input, weight)
-    variance = total(inherited, own, new)
     if not isinstance(weight, Weight):
-        return plus_bias(Noisy(product(input.mean, weight.mean), variance, new), bias)
-    mean = product(input.mean, weight.fixed)
+        inherited, own, new = product_variances(of_variances, input, weight)
+        mean = product(input.mean, weight.mean)
+        return plus_bias(Noisy(mean, total(inherited, own, new), new), bias)
     stride, dilation = per_axis("stride"), per_axis("dilation")
     if options["padding"] == "same":
         kernel = weight.tensor.shape[2:]
         padding = [(size - 1) * gap // 2 for size, gap in zip(kernel, dilation, strict=True)]
     else:
         padding = [0] * axes if options["padding"] == "valid" else per_axis("padding")
-    groups, transposed = options["groups"], "output_padding" in options
-    use = ConvolutionUse(weight, input.fixed.clone(), stride, padding, dilation, groups, transposed)
-    return plus_bias(Noisy(mean, variance, new, [use]), bias)
+    geometry = stride, padding, dilation, options["groups"], "output_padding" in options
+    use = ConvolutionUse(weight, input.fixed.clone(), product, *geometry)
+    return _with_noisy_weights(use, input, bias)
 
 
 @register(*named("conv1d conv2d conv3d"))

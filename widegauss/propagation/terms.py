@@ -1,0 +1,88 @@
+"""The shares of Q that a source of noise gives. `rows` are the examples that a share is for."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+_CPU_TILE, _GPU_TILE = 2**20, 2**27  # the CPU's stays in cache
+
+
+def tile(like: Tensor) -> int:
+    """How many elements of a Jacobian to hold at once."""
+    return _CPU_TILE if like.is_cpu else _GPU_TILE
+
+
+class Term(NamedTuple):
+    """J diag(variance) J^T, for n independent noises.
+
+    `changes` are some draws of those noises, if the term belongs to the linear part of Q. A term
+    of the remainder has None.
+    """
+
+    rows: slice
+    J: Tensor  # [examples, outputs, n]
+    variance: Tensor  # [examples or 1, n]
+    changes: Tensor | None  # [examples or 1, draws, n]
+    is_shared: bool  # whether the examples meet the same noises, or each has its own
+
+    def terms(self) -> Iterator["Term"]:
+        yield self
+
+    def responses(self) -> Tensor:
+        """[examples, outputs, draws]: J times each of the `changes`."""
+        assert self.changes is not None
+        changes = self.changes.to(self.J).mT
+        return self.J @ (changes[0] if len(changes) == 1 else changes)
+
+
+class LayerTerm(NamedTuple):
+    """The same for a matrix of independent weights, whose Jacobian is G @ inputs."""
+
+    rows: slice
+    G: Tensor  # [examples, outputs, units, positions]
+    inputs: Tensor  # [examples, positions, features]
+    variance: Tensor  # [units, features]
+    changes: Tensor  # [draws, units, features]
+
+    @property
+    def units_are_alike(self) -> bool:
+        """Whether one row of `variance` stands for all."""
+        return self.variance.stride(0) == 0
+
+    def moved(self) -> Tensor:
+        """[examples, draws, units, positions]: what the `changes` add to the layer's result."""
+        moved = self.inputs @ self.changes.flatten(0, 1).T
+        return moved.unflatten(2, self.changes.shape[:2]).movedim(1, 3)
+
+    def units_at_once(self, size: int) -> int:
+        examples, outputs = self.G.shape[:2]
+        return max(1, size // max(examples * outputs * self.inputs.shape[2], 1))
+
+    def blocks(self, size: int) -> Iterator[Term]:
+        """The Jacobian, about `size` elements at a time, each to be used while it is in cache."""
+        step = self.units_at_once(size)
+        parts = self.G.split(step, 2), self.variance.split(step), self.changes.split(step, 1)
+        for G, variance, changes in zip(*parts, strict=True):
+            J = (G.flatten(1, 2) @ self.inputs).view(*G.shape[:2], -1)
+            yield Term(self.rows, J, variance.reshape(1, -1), changes.flatten(1)[None], True)
+
+    def terms(self) -> Iterator[Term]:
+        """At one position, the weights give each unit a noise of its own, with no Jacobian."""
+        if self.inputs.shape[1] > 1:
+            yield from self.blocks(tile(self.G))
+            return
+        weights = self.variance[:1] if self.units_are_alike else self.variance
+        variance = (self.inputs[:, 0].square() @ weights.T).expand(-1, self.G.shape[2])
+        yield Term(self.rows, self.G[..., 0], variance, self.moved()[..., 0], False)
+
+
+class Loadings(NamedTuple):
+    """A part of the Jacobian by z, the normals that every `Factor` shares. The parts are summed
+    before they are squared."""
+
+    rows: slice
+    J: Tensor  # [examples, outputs, k]
+
+
+Share = Term | LayerTerm | Loadings
