@@ -70,6 +70,7 @@ def _losses(ops, noise_var, M, Q):
     return (
         ops.expected_cross_entropy(M, Q, _labels(M), label_smoothing=0.1),
         ops.expected_cross_entropy(M, noise_var, _labels(M)),
+        ops.expected_cross_entropy(M, wg.LowRank(Q[..., :2], noise_var), _labels(M)),
         ops.expected_gaussian_nll(M, D, M.flip(1), noise_var),
     )
 

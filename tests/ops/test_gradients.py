@@ -6,6 +6,7 @@ import pytest
 import torch
 from op_cases import Random, both, leaves
 
+from widegauss import LowRank
 from widegauss.activations import ACTIVATIONS
 from widegauss.ops.kl_inverse import invkl_objective
 
@@ -93,6 +94,15 @@ def expected_cross_entropy(ops, random, covariance):
     (M, Q), soft = random.gaussians(2, 5), random.normal(2, 5).softmax(1)
     M[0] = 0  # ties
     return ops.expected_cross_entropy, [M, Q if covariance == "full" else Q.diagonal(0, 1, 2), soft]
+
+
+@check()
+def expected_cross_entropy_of_low_rank(ops, random):
+    def loss(M, factor, diagonal, soft):
+        return ops.expected_cross_entropy(M, LowRank(factor, diagonal), soft)
+
+    outputs = [random.normal(2, 5), random.normal(2, 5, 2), random.positive(2, 5)]
+    return loss, [*outputs, random.normal(2, 5).softmax(1)]
 
 
 @check()

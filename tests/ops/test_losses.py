@@ -100,6 +100,48 @@ def test_a_covariance_of_low_rank():
     assert_near(by_scale[:1], by_scale[1:], 0.02)
 
 
+@both
+@pytest.mark.parametrize(
+    ("classes", "rank", "scale"), [(2, 1, 1), (3, 7, 1), (10, 0, 1), (40, 3, 0), (40, 20, 1)]
+)
+def test_a_factor_and_a_diagonal(ops, classes, rank, scale, device):
+    random = Random("cpu")
+    M, target = 2 * random.normal(4, classes), random.labels(4, classes)
+    factor = random.normal(4, classes, rank) / max(rank, 1) ** 0.5
+    M[0, target[0] - 1], M[1, target[1] - 1], factor[..., 1:2] = -math.inf, -1e9, 0
+    Q = wg.LowRank(factor, scale * random.positive(4, classes))
+    expected = sampled_cross_entropy(M, Q.dense() + 1e-9 * torch.eye(classes), target, 20_000)
+    inputs = leaves([t.to(device).unflatten(0, (2, 2)) for t in (M, *Q)])
+    found = ops.expected_cross_entropy(
+        inputs[0], wg.LowRank(*inputs[1:]), target.to(device).view(2, 2)
+    )
+    assert_near([found.flatten().cpu()], [expected], 0.01)
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(found.sum(), inputs))
+
+
+def test_the_gaussian_loss_of_a_factor_and_a_diagonal(device):
+    random = Random(device)
+    M, Q = random.normal(4, 3), wg.LowRank(random.normal(4, 3, 2), random.positive(4, 3))
+    found, expected = (wg.expected_gaussian_nll(M, D, M.flip(0), 0.5) for D in (Q, Q.dense()))
+    assert_near([found], [expected])
+
+
+def test_errors_name_the_field_of_a_low_rank():
+    M, factor, labels = torch.ones(4, 3), torch.ones(4, 3, 2), torch.zeros(4, dtype=torch.long)
+    for fields, error, message in [
+        ((M, M), ValueError, r"D.factor has shape \(4, 3\), but M calls for \(4, 3, rank\)"),
+        ((factor, M[:2]), ValueError, r"D.diagonal has shape \(2, 3\)"),
+        ((factor.double(), M), TypeError, "D.factor has dtype torch.float64"),
+        ((factor, M.to("meta")), ValueError, "D.diagonal is on meta"),
+        ((None, M), TypeError, "D.factor is a NoneType"),
+    ]:
+        with pytest.raises(error, match=message):
+            wg.expected_cross_entropy(M, wg.LowRank(*fields), labels)
+    for op in (wg.error_probability, wg.log_correct_probability):
+        with pytest.raises(TypeError, match=r"Q.dense\(\)"):
+            op(M, wg.LowRank(factor, M), labels)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_with_no_variance_the_gradient_by_it_is_half_the_hessian(dtype, device):
     M, target = Random(device, dtype).normal(4, 5), torch.arange(4, device=device)
@@ -126,7 +168,7 @@ def test_ignored_rows_masked_classes_and_huge_logits(ops, device):
 @both
 def test_a_negative_variance_gives_nan(ops):
     M, D = torch.zeros(2, 2), torch.tensor([[2, -1.0], [1, 1]])
-    for spread in (D, torch.diag_embed(D)):
+    for spread in (D, torch.diag_embed(D), wg.LowRank(torch.ones(2, 2, 3), D)):
         assert ops.expected_gaussian_nll(M, spread, M, 1.0).isnan().tolist() == [True, False]
         assert ops.expected_cross_entropy(M, spread, M + 0.5).isnan().tolist() == [True, False]
 

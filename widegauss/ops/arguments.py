@@ -9,6 +9,8 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.precision import widened
 from widegauss.activations import Activation
+from widegauss.formulas.linear import nan_if_negative
+from widegauss.ops.low_rank import LowRank
 
 Operand = Tensor | float
 Seed = int | Tensor | None
@@ -59,6 +61,22 @@ class ArgumentChecker:
                 f"which does not broadcast to {owner}'s {tuple(shape)}"
             )
         return tensor
+
+    def low_rank(self, name: str, value: LowRank, shape: Sequence[int]) -> LowRank:
+        """The covariance of outputs of that shape, with NaN where its diagonal is negative."""
+        factor = self.tensor(f"{name}.factor", value.factor)
+        diagonal = self.tensor(f"{name}.diagonal", value.diagonal)
+        if factor.shape[:-1] != shape:
+            raise ValueError(
+                f"{name}.factor has shape {tuple(factor.shape)}, "
+                f"but {self.name} calls for ({', '.join(map(str, shape))}, rank)"
+            )
+        if diagonal.shape != shape:
+            raise ValueError(
+                f"{name}.diagonal has shape {tuple(diagonal.shape)}, "
+                f"but {self.name} calls for {tuple(shape)}"
+            )
+        return LowRank(factor, nan_if_negative(diagonal))
 
     def layer(
         self, names: tuple[str, str], mean: Tensor, std: Operand, below: str, inputs: int
@@ -172,6 +190,8 @@ def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[T
     classes = units("M", M)
     if classes < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
+    if isinstance(Q, LowRank):
+        raise TypeError("Q is a LowRank, but must be a tensor here: Q.dense() gives the matrix")
     Q = check.tensor("Q", Q)
     if Q.shape != (M.shape if Q.dim() == M.dim() else (*M.shape, classes)):
         raise ValueError(

@@ -17,6 +17,7 @@ from widegauss.activations import Activation
 from widegauss.formulas.diagonal import label_and_rivals
 from widegauss.formulas.orthant import margins_of_last, permuted
 from widegauss.ops.even_normals import mirrored_normals
+from widegauss.ops.low_rank import LowRank
 from widegauss.ops.moments.layer import LayerMoments
 from widegauss.ops.moments.maximum import not_negative
 
@@ -38,13 +39,44 @@ class _IndependentNoise:
 
     def at_points(self, lead: Tensor, weights: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
         """The leads' logsumexp and their mix's noise, both [rows, 2 pairs]."""
-        least = torch.finfo(lead.dtype).eps  # at 0, the root has no derivative
-        own_sigma, sigma = (self.own + least).sqrt(), (self.others + least).sqrt()
         normals = mirrored_normals(lead, pairs, lead.shape[1] + 1)
-        own_noise, normals = own_sigma * normals[:, 0], normals[:, 1:]
-        total = torch.addcmul(lead[:, None], sigma[:, None], normals).logsumexp(2)
-        mixed = (to_float64(weights * sigma) @ to_float64(normals).T).to(lead)
+        return self._at(lead[:, None], weights, normals[:, 0], normals[:, 1:])
+
+    def _at(
+        self, lead: Tensor, weights: Tensor, own: Tensor, others: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`at_points`, from each point's leads and its normals for the label and the rivals."""
+        least = torch.finfo(lead.dtype).eps  # at 0, the root has no derivative
+        own_noise, sigma = (self.own + least).sqrt() * own, (self.others + least).sqrt()
+        total = torch.addcmul(lead, sigma[:, None], others).logsumexp(2)
+        mixed = (to_float64(weights * sigma) @ to_float64(others).T).to(lead)
         return total - own_noise, mixed - own_noise
+
+
+class _LowRankNoise(_IndependentNoise):
+    """The same with a factor, whose columns move all the leads together."""
+
+    def __init__(self, Q: LowRank, label: Tensor, rivals: Tensor) -> None:
+        super().__init__(Q.diagonal, label, rivals)
+        rows = torch.arange(len(label), device=label.device)[:, None]
+        factor = Q.factor[rows, rivals] - Q.factor[rows, label]
+        self.variances = self.variances + factor.square().sum(2)
+        self.factor = to_float64(factor)
+
+    def _factor_of_mix(self, weights: Tensor) -> Tensor:
+        return (to_float64(weights)[:, None] @ self.factor)[:, 0]
+
+    def variance_of_mix(self, weights: Tensor) -> Tensor:
+        shared = self._factor_of_mix(weights).square().sum(1)
+        return super().variance_of_mix(weights) + shared.to(weights)
+
+    def at_points(self, lead: Tensor, weights: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
+        _, rivals, rank = self.factor.shape
+        normals = mirrored_normals(lead, pairs, 1 + rank + rivals)
+        shared = to_float64(normals[:, 1 : 1 + rank]).expand(len(lead), -1, -1)
+        moved = lead[:, None] + (shared @ self.factor.mT).to(lead)
+        total, mixed = self._at(moved, weights, normals[:, 0], normals[:, 1 + rank :])
+        return total, mixed + (shared @ self._factor_of_mix(weights)[..., None])[..., 0].to(lead)
 
 
 class _CorrelatedNoise:
@@ -70,11 +102,21 @@ class _CorrelatedNoise:
         return total, mixed.to(lead)
 
 
-def of_label(moments: LayerMoments, M: Tensor, spread: Tensor, label: Tensor, pairs: int) -> Tensor:
+def _noise(
+    spread: Tensor | LowRank, label: Tensor, rivals: Tensor
+) -> _IndependentNoise | _CorrelatedNoise:
+    if isinstance(spread, LowRank):
+        return _LowRankNoise(spread, label, rivals)
+    return (_IndependentNoise if spread.dim() == 2 else _CorrelatedNoise)(spread, label, rivals)
+
+
+def of_label(
+    moments: LayerMoments, M: Tensor, spread: Tensor | LowRank, label: Tensor, pairs: int
+) -> Tensor:
     """[rows], for M [rows, q] and its variances or covariances, on `pairs` pairs of points."""
     label, rivals = label_and_rivals(label, M.shape[1])
     lead = M.gather(1, rivals) - M.gather(1, label)
-    noise = (_IndependentNoise if spread.dim() == 2 else _CorrelatedNoise)(spread, label, rivals)
+    noise = _noise(spread, label, rivals)
     alone = moments(lead, noise.variances, _SOFTPLUS)[0]  # the loss against each rival
     if M.shape[1] == 2:
         return alone[:, 0]

@@ -10,30 +10,33 @@ from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
 from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops import cross_entropy
-from widegauss.ops.arguments import ArgumentChecker, Operand, units
+from widegauss.ops.arguments import ArgumentChecker, Operand, rows_of, units
+from widegauss.ops.low_rank import LowRank
 from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.moments.maximum import ABSENT
 
 
-def _outputs(M: Tensor, D: Operand) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | None]:
-    """M, its variances, and its full covariance if D is one."""
+def _outputs(
+    M: Tensor, D: Operand | LowRank
+) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | LowRank]:
+    """M, its variances, and D with one batch dimension."""
     check = ArgumentChecker("M", M)
-    outputs, M, D = units("M", M), check.tensor("M", M), check.tensor("D", D)
+    outputs, M = units("M", M), check.tensor("M", M)
     if outputs < 1:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least one output")
+    if isinstance(D, LowRank):
+        D = check.low_rank("D", D, M.shape)
+        return check, M, D.variance, LowRank(rows_of(D.factor, 2), rows_of(D.diagonal))
+    D = check.tensor("D", D)
     if D.dim() <= M.dim():
-        return (
-            check,
-            M,
-            nan_if_negative(check.broadcastable("D", D, "M", M.shape)).expand_as(M),
-            None,
-        )
+        variance = nan_if_negative(check.broadcastable("D", D, "M", M.shape)).expand_as(M)
+        return check, M, variance, rows_of(variance)
     if D.shape != (*M.shape, outputs):
         raise ValueError(
             f"D has shape {tuple(D.shape)}, but M calls for {tuple(M.shape)}, "
             f"or {(*M.shape, outputs)} for a full covariance"
         )
-    return check, M, nan_if_negative(D.diagonal(dim1=-2, dim2=-1)), D
+    return check, M, nan_if_negative(D.diagonal(dim1=-2, dim2=-1)), rows_of(D, 2)
 
 
 def _check_target(check: ArgumentChecker, target: Tensor) -> None:
@@ -44,12 +47,14 @@ def _check_target(check: ArgumentChecker, target: Tensor) -> None:
     check.same_device("target", target)
 
 
-def expected_gaussian_nll(M: Tensor, D: Operand, target: Tensor, noise_var: Operand) -> Tensor:
+def expected_gaussian_nll(
+    M: Tensor, D: Operand | LowRank, target: Tensor, noise_var: Operand
+) -> Tensor:
     """E[-log N(target; F, noise_var)] for each row, exactly, for Gaussian outputs F.
 
     Args:
         M: the outputs' means, [..., q].
-        D: their variances, which broadcast to M, or their covariance [..., q, q].
+        D: their variances, which broadcast to M, their covariance [..., q, q], or a `LowRank`.
         target: [..., q], or [...] where q is 1.
         noise_var: a positive number, or a tensor that broadcasts to M.
 
@@ -93,7 +98,7 @@ def _one_hot(target: Tensor, M: Tensor, ignore_index: int) -> tuple[Tensor, Tens
 
 def expected_cross_entropy(
     M: Tensor,
-    D: Operand,
+    D: Operand | LowRank,
     target: Tensor,
     *,
     label_smoothing: float = 0.0,
@@ -109,7 +114,7 @@ def expected_cross_entropy(
 
     Args:
         M: the logits' means, [..., q].
-        D: their variances, which broadcast to M, or their covariance [..., q, q].
+        D: their variances, which broadcast to M, their covariance [..., q, q], or a `LowRank`.
         target: integer labels [...], or probabilities [..., q].
         label_smoothing, ignore_index: as in torch. An ignored row has the loss 0.
         points: how many points. Time and memory grow as rows × points × q.
@@ -118,7 +123,7 @@ def expected_cross_entropy(
     Returns:
         [...], differentiable. A row whose D is not a covariance is NaN.
     """
-    check, M, variance, covariance = _outputs(M, D)
+    check, M, variance, spread = _outputs(M, D)
     _check_target(check, target)
     if M.shape[-1] < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
@@ -139,7 +144,6 @@ def expected_cross_entropy(
     # Counted from the likeliest class of the target, a small loss keeps its digits.
     logits = torch.where(variance.isnan(), math.nan, M.clamp(min=ABSENT))
     label, q = probabilities.argmax(-1, keepdim=True), M.shape[-1]
-    spread = variance.reshape(-1, q) if covariance is None else covariance.reshape(-1, q, q)
     with no_autocast(M):
         total = cross_entropy.of_label(
             layer_moments_for(use_kernels), logits.reshape(-1, q), spread, label.reshape(-1), pairs
