@@ -1,5 +1,7 @@
 """`class_probabilities` and `predict_proba`, against closed forms and draws."""
 
+import math
+
 import pytest
 import torch
 from tasks import blobs, small_cnn, trained
@@ -42,6 +44,47 @@ def test_independent_logits(q, link, device):
     std = 0.2 + 2 * torch.rand_like(M)
     expected = by_drawing(M, torch.diag_embed(std), link)
     torch.testing.assert_close(wg.class_probabilities(M, std**2, link), expected, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize(
+    ("q", "rank", "scale"), [(5, 2, 1), (5, 9, 0), (5, 0, 1), (70, 0, 1), (70, 3, 1), (70, 3, 0)]
+)
+def test_a_low_rank_covariance(q, rank, scale, link, device):
+    M = torch.randn(2, q, dtype=torch.float64, device=device)
+    factor, std = torch.randn(2, q, rank).to(M), 2 * scale * torch.rand_like(M)
+    M[0, 1], M[1, 2], factor[..., 1:2] = -torch.inf, -1e9, 0
+    expected = by_drawing(M, torch.cat([factor, torch.diag_embed(std)], 2), link)
+    Q = wg.LowRank(factor[None].float(), std[None].float() ** 2)
+    with torch.device("meta"):
+        p = wg.class_probabilities(M[None].float(), Q, link)
+    torch.testing.assert_close(p, expected[None].float(), rtol=0, atol=0.012)
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_classes_beyond_sobols_table_are_independent(link, device):
+    """The classes that count have the same place in three blocks of dimensions."""
+    M, live = torch.full((1, 2100), -1e9, dtype=torch.float64, device=device), [5, 1029, 2053]
+    Q = wg.LowRank(torch.randn(1, 2100, 2).to(M), torch.full_like(M, 4))
+    M[:, live] = M.new_tensor([0, 1, 2])
+    root = torch.linalg.cholesky(wg.LowRank(Q.factor[:, live], Q.diagonal[:, live]).dense())
+    state = torch.get_rng_state()
+    p = wg.class_probabilities(M, Q, link)
+    assert torch.equal(p, wg.class_probabilities(M, Q, link))
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(p[:, live], by_drawing(M[:, live], root, link), rtol=0, atol=0.02)
+
+
+def test_a_leader_against_a_vocabulary(device):
+    """Its rivals' exponentials sum to their mean, which leaves an integral in one dimension."""
+    M = torch.zeros(50_257, device=device)
+    Q = wg.LowRank(M.new_zeros(len(M), 2), torch.ones_like(M))
+    M[-1], Q.factor[-1, 0], Q.diagonal[-1] = 10, 1.2, 1.6**2
+    z = torch.linspace(-8, 8, 161)
+    shares = (10 + 2 * z - math.log(len(M) - 1) - 0.5).sigmoid()
+    expected = shares @ (-z * z / 2).softmax(0)
+    p = wg.class_probabilities(M, Q, "softmax", points=256)
+    assert p[-1].item() == pytest.approx(expected.item(), abs=0.02)
 
 
 def test_two_classes_have_a_closed_form(device):
@@ -90,6 +133,50 @@ def test_gradients(q, link, device):
         (M.requires_grad_(), root.requires_grad_()),
         fast_mode=True,
     )
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("q", [4, 66])
+def test_low_rank_gradients_a_few_points_at_a_time(q, link, device, monkeypatch):
+    def function(M, factor):  # one argument is made from another
+        return wg.class_probabilities(M, wg.LowRank(factor, M.exp()), link, points=16)
+
+    M, _, factor = gaussian(2, q, device, 2)
+    inputs, whole = (M.requires_grad_(), factor.requires_grad_()), function(M, factor)
+    monkeypatch.setattr("widegauss.ops.class_probabilities._ROW_VALUES", 5 * q)
+    torch.testing.assert_close(function(*inputs), whole)
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    mapped = torch.vmap(torch.func.grad(lambda *row: function(*row)[0], 1))(*inputs)
+    if q > 64 or link == "softmax":  # the lattice's shift depends on a row's place
+        torch.testing.assert_close(mapped, torch.autograd.grad(whole[:, 0].sum(), factor)[0])
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("q", [4, 70])
+@pytest.mark.parametrize(("size", "variance"), [(0, 0), (1, 0), (1, 1e-30), (1e4, 1)])
+def test_low_rank_logs_and_their_gradients_are_finite(size, variance, q, dtype, link, device):
+    M = 30 * torch.randn(2, q, dtype=dtype, device=device)
+    M[0, 1], M[1, 1] = -torch.inf, -1e9
+    inputs = M, size * torch.randn(2, q, 2).to(M), torch.full_like(M, variance)
+    M, *Q = (tensor.requires_grad_() for tensor in inputs)
+    logs = wg.class_probabilities(M, wg.LowRank(*Q), link, points=32).log()
+    gradients = torch.autograd.grad(logs.sum(), inputs)
+    assert all(tensor.isfinite().all() for tensor in (logs, *gradients))
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("q", [4, 70])
+def test_a_bad_low_rank(q, link, device):
+    M, _, factor = gaussian(3, q, device, 2)
+    D = torch.ones_like(M)
+    factor[0, 0, 0], D[1, 1] = torch.nan, -1e-3
+    p = wg.class_probabilities(M, wg.LowRank(factor, D), link)
+    assert p.isnan().sum(1).tolist() == [q, q, 0]
+    assert wg.class_probabilities(M[:0], wg.LowRank(factor[:0], D[:0]), link).shape == (0, q)
+    with pytest.raises(ValueError, match=rf"Q.factor has shape .* calls for \(3, {q}, rank\)"):
+        wg.class_probabilities(M, wg.LowRank(factor.mT, D), link)
 
 
 @pytest.mark.parametrize("link", LINKS)

@@ -10,16 +10,44 @@ from torch.quasirandom import SobolEngine
 
 from widegauss.ops._library import Op
 
+_CELLS = 2**SobolEngine.MAXBIT  # of the unit interval
+_TABLE = 2**20  # entries of the largest table of Sobol's points that is cached
 
-@functools.lru_cache(maxsize=4)
-def sobol_normals(points: int, dimensions: int) -> np.ndarray:
-    """[points, dimensions]. Those that Sobol's sequence has no dimension for are random."""
+
+def _sobol_cells(points: int, dimensions: int) -> np.ndarray:
+    """[points, dimensions]: the cell that each coordinate of Sobol's points lies in."""
     with torch.device("cpu"):
-        engine = SobolEngine(min(dimensions, SobolEngine.MAXDIM), scramble=True, seed=0)
-        even = engine.draw(points, dtype=torch.float64).numpy()
-    rest = np.random.default_rng(0).random((points, dimensions - even.shape[1]))
-    uniform = torch.from_numpy(np.hstack([even, rest]))
-    return torch.special.ndtri(uniform.clamp(2**-31, 1 - 2**-31)).numpy()
+        engine = SobolEngine(dimensions, scramble=True, seed=0)
+        return engine.draw(points, dtype=torch.float64).mul_(_CELLS).int().numpy()
+
+
+_cached_cells = functools.lru_cache(maxsize=4)(_sobol_cells)
+
+
+class SobolNormals:
+    """A table [points, dimensions] in float64, which makes its rows when they are asked for.
+
+    It holds up to 1,024 dimensions of Sobol's sequence, and the first are the most even. Each
+    further block of dimensions takes the same points in a random order, and flips random bits in
+    each column. That leaves a block as even as the first, and independent of the others.
+    """
+
+    def __init__(self, points: int, dimensions: int, device: torch.device) -> None:
+        width = min(dimensions, 1024, max(_TABLE // points, 128))
+        cells = (_cached_cells if points * width <= _TABLE else _sobol_cells)(points, width)
+        random = np.random.default_rng(0)
+        order = np.arange(points)[:, None].repeat(math.ceil(dimensions / width), 1)
+        order[:, 1:] = random.permuted(order[:, 1:], axis=0)
+        flips = random.integers(_CELLS, size=dimensions, dtype=np.int32)
+        flips[:width] = 0
+        self.cells, self.order, self.flips = (
+            torch.as_tensor(array, device=device) for array in (cells, order, flips)
+        )
+
+    def __getitem__(self, points: slice) -> Tensor:
+        cells = self.cells[self.order[points]].flatten(1)[:, : len(self.flips)] ^ self.flips
+        middles = cells.double().sub_((_CELLS - 1) / 2).mul_(2 / _CELLS)  # from -1 to 1
+        return middles.erfinv_().mul_(math.sqrt(2))
 
 
 def _latin_normals(pairs: int, dimensions: int) -> np.ndarray:
@@ -35,7 +63,8 @@ def _latin_normals(pairs: int, dimensions: int) -> np.ndarray:
 @functools.lru_cache(maxsize=4)
 def _mirrored(pairs: int, dimensions: int) -> np.ndarray:
     # In more dimensions than this, Sobol's points repeat their patterns.
-    first = sobol_normals(pairs, min(dimensions, max(pairs // 8, 1)))
+    cells = _sobol_cells(pairs, min(dimensions, max(pairs // 8, 1), SobolEngine.MAXDIM))
+    first = torch.special.ndtri(torch.from_numpy(cells.clip(min=0.5) / _CELLS)).numpy()
     left, _, right = np.linalg.svd(first, full_matrices=False)
     uncorrelated = left @ right * math.sqrt(pairs)
     half = np.hstack([uncorrelated, _latin_normals(pairs, dimensions - first.shape[1])])
