@@ -84,8 +84,8 @@ class Call:
         )
         return torch.stack([self.draws.outputs(0, one, scale, mode).detach() for one in each])
 
-    def verdict(self, closed: ClosedForm | None, view: View) -> check.Verdict:
-        """On a closed form of the `view` of the outputs."""
+    def verdict(self, closed: ClosedForm | None, view: View, **policy: bool) -> check.Verdict:
+        """On a closed form of the `view` of the outputs. See `check.Policy`."""
         plain, problem = view(self.plain), self.detached
         if closed is not None and problem.is_linear and self.pairs != 0:
             return checked_by_differences(closed, lambda s: view(self._at_scale(s)), plain, problem)
@@ -94,7 +94,9 @@ class Call:
             self.check_room(numbers.stop)
             return view(self.draw_pairs(numbers))
 
-        return check.judge(closed, draw, self.pairs, self.may_jump, plain, problem)
+        return check.judge(
+            closed, draw, check.Policy(self.pairs, self.may_jump, **policy), plain, problem
+        )
 
     def check_room(self, pairs: int) -> None:
         what = f"{pairs:,} pairs of {self.plain.numel():,} outputs (pass fewer examples)"

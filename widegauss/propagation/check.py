@@ -29,6 +29,15 @@ _MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
 MIXTURES = 8  # sums of outputs whose variances are checked too, for the rest of a full Q
 
 
+class Policy(NamedTuple):
+    """What the check is to allow for."""
+
+    pairs: int | None  # to draw, or None for as many as it takes
+    may_jump: bool  # then the first few prove nothing, since a jump may be rare
+    remainder_is_guessed: bool = False  # then it stands only if it is too small to matter
+    pairs_answer: bool = True  # where the closed form fails. Or else other draws do.
+
+
 class Verdict(NamedTuple):
     ways: Tensor  # [B]
     best: int  # the least of `ways`
@@ -185,15 +194,12 @@ def draws_can_show(closed: ClosedForm, plain: Tensor, problem: Problem) -> bool:
 def judge(
     closed: ClosedForm | None,
     draw: Callable[[range], Tensor],
-    count: int | None,
-    may_jump: bool,
+    policy: Policy,
     plain: Tensor,
     problem: Problem,
 ) -> Verdict:
-    """Draws `count` pairs, or with None as many as it takes.
-
-    If the model `may_jump`, the first few prove nothing, since a jump may be rare.
-    """
+    """`draw` gives the pairs with some numbers."""
+    count, may_jump, remainder_is_guessed, pairs_answer = policy
     ways = torch.full((len(plain),), CLOSED, device=plain.device)
     if count == 0:
         return Verdict(ways, CLOSED, CLOSED, closed, None)
@@ -204,7 +210,8 @@ def judge(
             "rounding: use float64, or larger deviations"
         )
     claims = None if closed is None else _Claims(closed, plain, error, size_over_noise)
-    stages = [count] if count else _STAGES[-1 if claims is None else int(may_jump) :]
+    first = int(may_jump) if claims is not None else -1 if pairs_answer else 1
+    stages = [count] if count else _STAGES[first:]
     pairs, best, worst = plain.new_empty(0, 2, *plain.shape), DRAWN, DRAWN
     for n in stages:
         pairs = torch.cat([pairs, draw(range(len(pairs), n))])
@@ -220,9 +227,9 @@ def judge(
             return Verdict(torch.zeros_like(ways), CLOSED, CLOSED, closed, pairs)
         if count is None and n == FIRST_PAIRS:
             continue
-        ways = comparison.ways()
+        ways = comparison.ways().clamp(min=CORRECTED if remainder_is_guessed else CLOSED)
         is_enough = comparison.remainder_share() <= _ENOUGH_FOR.get(n, math.inf)
         best, worst, enough = torch.stack([*ways.aminmax(), is_enough]).tolist()
-        if (worst != DRAWN and enough) or (worst == CLOSED and n >= 128):
+        if (enough if worst != DRAWN else not pairs_answer) or (worst == CLOSED and n >= 128):
             break
     return Verdict(ways, best, worst, closed, pairs)

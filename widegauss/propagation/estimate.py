@@ -1,34 +1,30 @@
 """Q of many outputs as a factor and a diagonal, at a cost that is the same for any q.
 
-The check runs on a few mixtures of the outputs. Noise in the last layer has its closed form. For
-the noise below it, the closed form gives Nyström's factor, and draws give the variance that the
-factor leaves.
+The check runs on a few mixtures of the outputs, and one way then serves the whole batch. Noise in
+the last layer has its closed form. For the noise below it, the closed form gives Nyström's factor,
+and samples give the variance that the factor leaves.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation import check, tangents
+from widegauss.propagation import check
 from widegauss.propagation.backward import Descent, fits_on
 from widegauss.propagation.call import Call
-from widegauss.propagation.draws import Draws
 from widegauss.propagation.gram import Gram
 from widegauss.propagation.graph import NoClosedForm
 from widegauss.propagation.last_layer import last_taps
 from widegauss.propagation.nystrom import Nystrom, basis_of, unexplained, with_variances
-from widegauss.propagation.problem import Problem, Tensors
-from widegauss.propagation.run import ClosedForm, Goal, Run
+from widegauss.propagation.problem import Tensors
+from widegauss.propagation.run import ClosedForm, Goal
+from widegauss.propagation.sampler import Sampler
 
 _COPIES = 16  # of the factor, that a call holds at once
-_SAMPLES_AT_ONCE, _WITH_A_GRAPH = 64, 8  # of the closed form, for one way up
-Piece = tuple[Any, list[Tensor]]
 
 
 class _Mixtures:
@@ -37,8 +33,7 @@ class _Mixtures:
     def __init__(self, plain: Tensor) -> None:
         self.plain, self.valid = plain, plain.isfinite()
         self.weights = check.mixtures(plain, check.MIXTURES) / math.sqrt(plain.shape[1])
-        sizes = plain.abs().where(self.valid, torch.nan)
-        self.centre = sizes.nanmedian(1, keepdim=True).values
+        self.centre = plain.abs().where(self.valid, torch.nan).nanmedian(1, keepdim=True).values
 
     def __call__(self, outputs: Tensor) -> Tensor:
         return (outputs - self.plain).where(self.valid, 0) @ self.weights + self.centre
@@ -48,7 +43,7 @@ class _Mixtures:
 
 
 class _LastLayer(NamedTuple):
-    """The last taps, whose variances need no draws."""
+    """The last taps, whose variances need no samples."""
 
     taps: int = 0
     names: frozenset[str] = frozenset()  # of their noisy parameters
@@ -56,17 +51,17 @@ class _LastLayer(NamedTuple):
     is_independent: bool = True
 
 
-def _last_layer(descent: Descent, changes: Tensors, most: float) -> tuple[_LastLayer, Tensor]:
+def _last_layer(descent: Descent, no_changes: Tensors, most: float) -> tuple[_LastLayer, Tensor]:
     """At `most` so many taps, and their variances.
 
-    Unless they are all, they are the ones that draws can leave out, by keeping some weights fixed.
+    Unless they are all, they are those that draws can leave out, by keeping some weights fixed.
     """
-    taps, found = descent.graph.taps, last_taps(descent, changes)
+    taps, found = descent.graph.taps, last_taps(descent, no_changes) if most else []
     is_all, variance = 0 < len(found) == len(taps), torch.zeros_like(descent.M)
     last = _LastLayer(is_all=is_all)
     for tap in found:
         names = {use.weight.parameter.name for use in taps[tap.number].uses}
-        if last.taps == most or not (is_all or (names and names <= changes.keys())):
+        if last.taps == most or not (is_all or (names and names <= no_changes.keys())):
             break
         variance = variance + tap.linear + tap.remainder
         is_independent = last.is_independent and tap.is_independent
@@ -74,188 +69,167 @@ def _last_layer(descent: Descent, changes: Tensors, most: float) -> tuple[_LastL
     return last, variance
 
 
-def _mean_and_last_layer(descent: Descent, changes: Tensors, taps: int) -> list[Tensor]:
-    return [descent.M, _last_layer(descent, changes, taps)[1]] if taps else [descent.M]
+def _mean_and_variances(no_changes: Tensors, taps: int, descent: Descent) -> list[Tensor]:
+    return [descent.M, _last_layer(descent, no_changes, taps)[1]]
 
 
-class _Sampler(NamedTuple):
-    """Samples [B, q, n] of the outputs less their mean, with no noise on the weights `fixed`."""
-
-    draws_of: Callable[..., Draws]
-    plain: Tensor
-    fixed: frozenset[str]
-    are_real: bool  # or else they are the closed form's
-
-    def _chunks(
-        self, numbers: range, problem: Problem, differentiable: bool, M: Tensor
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Some rows, some places among the `numbers`, and the samples there."""
-        problem, valid = problem.without(self.fixed), self.plain.isfinite()[..., None]
-        draws = self.draws_of(problem, differentiable=differentiable)
-        parts: Iterable[tuple[slice, list[Tensor]]]
-        step = 1 if self.are_real else _WITH_A_GRAPH if differentiable else _SAMPLES_AT_ONCE
-        with problem.progress("propagate: draws", len(numbers)) as advance:
-            for first in range(0, len(numbers), step):
-                places = slice(first, first + step)
-                if self.are_real:
-                    parts = [(slice(None), [(draws.single(numbers[first]) - M)[..., None]])]
-                else:
-                    find = partial(tangents.samples, draws, numbers[places])
-                    goal = Goal(find, len(numbers[places]), tangents.FEWEST_COLUMNS)
-                    quiet = replace(problem, shows_progress=False)
-                    parts = Run(quiet, self.plain, goal, differentiable).parts()
-                for rows, (samples,) in parts:
-                    yield rows, places, samples.where(valid[rows], 0)
-                advance(len(numbers[places]))
-
-    def each(self, numbers: range, *arguments: Any) -> Iterator[Piece]:
-        for rows, places, samples in self._chunks(numbers, *arguments):
-            yield (rows, slice(None), places), [samples]
-
-    def sum_of_unexplained(
-        self, numbers: range, problem: Problem, differentiable: bool, M: Tensor, *nystrom: Tensor
-    ) -> Iterator[Piece]:
-        """The squares of what a factor leaves. `nystrom` has that factor and its dual."""
-        for rows, _, samples in self._chunks(numbers, problem, differentiable, M):
-            yield rows, [unexplained(samples, *(t[rows] for t in nystrom)).square().sum(2)]
+def _unexplained_squares(samples: Tensor, factor: Tensor, dual: Tensor) -> Tensor:
+    return unexplained(samples, factor, dual).square().sum(2)
 
 
-def _products(
-    sampler: _Sampler, with_remainder: bool, problem: Problem, differentiable: bool, basis: Tensor
-) -> Iterator[Piece]:
-    problem, columns = problem.without(sampler.fixed), basis.shape[2]
-    step = _WITH_A_GRAPH if differentiable else columns
-    for first in range(0, columns, step):
-        places = slice(first, first + step)
-        find = partial(tangents.products, basis[..., places], with_remainder, problem.no_changes())
-        goal = Goal(find, basis[..., places].shape[2], tangents.FEWEST_COLUMNS)
-        for rows, product in Run(problem, sampler.plain, goal, differentiable).parts():
-            yield (rows, slice(None), places), product
+def _moments(samples: Tensor, basis: Tensor) -> Tensor:
+    """Side by side: the samples' sum, that of their squares, and of their outer products times
+    `basis`."""
+    sums = samples.sum(2, keepdim=True), samples.square().sum(2, keepdim=True)
+    return torch.cat([*sums, samples @ (samples.mT @ basis)], 2)
 
 
 class Estimate:
-    """Draws go on until the variances have about the relative `error`, unless the call has a
+    """Samples go on until the variances have about the relative `error`, unless the call has a
     number of pairs. Without `needs_factor`, only the variances count."""
 
     def __init__(self, call: Call, rank: int, error: float, needs_factor: bool) -> None:
         self.call, self.rank, self.error, self.needs_factor = call, rank, error, needs_factor
-        self.view, self.last_layers = _Mixtures(call.plain), set[_LastLayer]()
+        self.view, self.no_changes = _Mixtures(call.plain), call.problem.no_changes()
+        self.last_layers: set[_LastLayer] = set()  # as each part of the batch shows it
+        self.sampler = Sampler(call.draws_of, call.plain)
         self.samples = 0  # how many gave the variances
 
-    def _first_look(self, descent: Descent, changes: Tensors) -> list[Tensor]:
-        """M, the last layer's variances, and any closed form of the mixtures."""
-        changes = descent.cut(changes)
-        last, variance = _last_layer(descent, self.call.problem.no_changes(), math.inf)
+    def _first_look(self, changes: Tensors, descent: Descent) -> list[Tensor]:
+        """M, the last layer's variances, and for a check the closed form of the mixtures."""
+        last, variance = _last_layer(descent, self.no_changes, math.inf)
         self.last_layers.add(last)
         if self.call.pairs == 0:
             return [descent.M, variance]
         descent.reserve(check.MIXTURES)
-        gram = partial(Gram, descent.graph, self.view.start(descent.rows), changes, diagonal=True)
-        return [descent.M, variance, *descent.run(gram)]
+        start, changes = self.view.start(descent.rows), descent.cut(changes)
+        sums = descent.run(partial(Gram, descent.graph, start, changes, diagonal=True))
+        return [descent.M, variance, *sums]
 
     def _goal(self, changes: Tensors) -> Goal:
-        return Goal(partial(self._first_look, changes=changes), check.MIXTURES, check.MIXTURES)
+        return Goal(partial(self._first_look, changes), check.MIXTURES, check.MIXTURES)
 
     def answer(self) -> tuple[Tensor, LowRank, check.Verdict]:
         call = self.call
-        found = call.closed_form(self._goal)
-        closed = ClosedForm(self.view(found[0]), *found[2:]) if found and found[2:] else None
-        verdict = call.verdict(closed, self.view)
+        found = call.closed_form(self._goal) or []
+        mixtures = ClosedForm(self.view(found[0]), *found[2:]) if found[2:] else None
+        verdict = call.verdict(mixtures, self.view, pairs_answer=False)
+        verdict = verdict._replace(ways=torch.full_like(verdict.ways, verdict.worst))
         try:
-            if found and verdict.worst == check.CLOSED:
-                return *self._by_closed_form(found[0], found[1], closed), verdict
-            return *self._by_pairs(verdict.worst), verdict._replace(ways=_all(verdict.ways))
-        except NoClosedForm as error:  # the tangents need more of autograd than the check did
+            if verdict.worst == check.CLOSED:
+                return *self._by_closed_form(found[0], found[1], mixtures), verdict
+            if verdict.worst == check.CORRECTED:
+                return *self._corrected(), verdict
+        except NoClosedForm as error:  # the tangents ask more of autograd than the check did
             call.give_up(error)
-            verdict = call.verdict(None, self.view)
-            return *self._by_pairs(check.DRAWN), verdict
+            verdict = call.verdict(None, self.view, pairs_answer=False)
+        return *self._by_draws(), verdict
 
     def _by_closed_form(
         self, M: Tensor, known: Tensor, mixtures: ClosedForm | None
     ) -> tuple[Tensor, LowRank]:
         call = self.call
-        last = next(iter(self.last_layers)) if len(self.last_layers) == 1 else _LastLayer()
+        last = self.last_layers.pop() if len(self.last_layers) == 1 else _LastLayer()
         is_diagonal = last.is_independent or not self.needs_factor
-        last = last if is_diagonal or last.is_all else _LastLayer()
-        find = partial(_mean_and_last_layer, changes=call.problem.no_changes(), taps=last.taps)
-        M, known = call.attached_run(
-            Goal(find, 1, 0), [M, known if last.taps else torch.zeros_like(M)]
-        )
+        if not last.taps or not (is_diagonal or last.is_all):
+            last, known = _LastLayer(), torch.zeros_like(M)
+        goal = Goal(partial(_mean_and_variances, self.no_changes, last.taps), 1, 0)
+        M, known = call.attached_run(goal, [M, known])
         if (last.is_all and is_diagonal) or not (call.problem.noises or call.problem.dropout):
             return M, with_variances(M.new_zeros(*M.shape, self.rank * self.needs_factor), known)
-        are_real = not call.problem.is_linear and mixtures is not None
-        if mixtures is not None and are_real:
-            are_real = check.draws_can_show(mixtures, self.view(call.plain), call.detached)
+        self._check_room()
+        is_real = (
+            mixtures is not None
+            and not call.problem.is_linear
+            and check.draws_can_show(mixtures, self.view(call.plain), call.detached)
+        )
         fixed = frozenset() if last.is_all else last.names
-        sampler = _Sampler(call.draws_of, call.plain, fixed, are_real)
-        numbers = range(max(self.rank, len(call.drawn)))
-        self._check_room(len(numbers))
-        like = M.new_empty(*M.shape, len(numbers))
-        samples = call.found(partial(sampler.each, numbers), like, M)
+        sampler = self.sampler._replace(fixed=fixed, is_real=is_real)
+        numbers = range(max(self.rank, call.pairs or 0))
+        samples = call.found(
+            partial(sampler.samples, numbers), M.new_empty(*M.shape, len(numbers)), M
+        )
         basis, mixing = basis_of(samples[..., : self.rank])
-        product = call.found(partial(_products, sampler, True), basis, basis)
+        product = call.found(partial(sampler.products, True), basis, basis)
         nystrom = Nystrom(basis, product, samples.square().sum(1).mean(1))
-        if last.is_all:
-            return M, with_variances(nystrom.factor, known)
-        variance = self._variances(sampler, M, nystrom, samples, mixing, known, None)
-        return M, with_variances(nystrom.factor, variance)
+        if not last.is_all:
+            known = self._variances(sampler, M, nystrom, samples, mixing, known)
+        return M, with_variances(nystrom.factor, known)
 
-    def _by_pairs(self, way: int) -> tuple[Tensor, LowRank]:
-        """The even parts give the remainder. The odd parts are samples of the linear part."""
-        call, count = self.call, max(self.rank, len(self.call.drawn))
-        self._check_room(count)
-        even, odd = check.even_and_odd(call.attached_pairs(count))
+    def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """M, and as samples the even parts less M and the odd parts, of at least `rank` pairs."""
+        self._check_room()
+        count = max(self.rank, len(self.call.drawn), 2)
+        even, odd = check.even_and_odd(self.call.attached_pairs(count))
         M, valid = even.mean(0), self.view.valid
-        even, odd = (t.where(valid, 0).permute(1, 2, 0) for t in (even - M, odd))
-        even, size = even / math.sqrt(count - 1), (even.square() + odd.square()).sum(1).mean(1)
-        sampler = _Sampler(call.draws_of, call.plain, frozenset(), are_real=True)
-        basis, mixing = basis_of((odd if call.problem.noises else even)[..., : self.rank])
-        if way == check.CORRECTED:
-            product = linear = call.found(partial(_products, sampler, False), basis, basis)
-        else:
-            product, linear = odd @ (odd.mT @ basis) / count, torch.zeros_like(basis)
-        nystrom = Nystrom(basis, linear, size)
-        variance = self._variances(sampler, M, nystrom, odd, mixing, even.square().sum(2), even)
+        even = (even - M).where(valid, 0) * math.sqrt(count / (count - 1))
+        return M, even.permute(1, 2, 0), odd.where(valid, 0).permute(1, 2, 0)
+
+    def _corrected(self) -> tuple[Tensor, LowRank]:
+        """The closed form gives the linear part, and the even parts give the remainder."""
+        M, even, odd = self._pairs()
+        size, even = (even.square() + odd.square()).sum(1).mean(1), even / even.shape[2] ** 0.5
+        basis, mixing = basis_of((odd if self.call.problem.noises else even)[..., : self.rank])
+        product = self.call.found(partial(self.sampler.products, False), basis, basis)
+        linear = Nystrom(basis, product, size)
+        known = even.square().sum(2)
+        in_both = _unexplained_squares(even, linear.factor, linear.dual)
+        variance = self._variances(self.sampler, M, linear, odd, mixing, known, in_both)
         whole = Nystrom(basis, product + even @ (even.mT @ basis), size)
         return M, with_variances(whole.factor, variance)
 
-    def _variances(
-        self,
-        sampler: _Sampler,
-        M: Tensor,
-        nystrom: Nystrom,
-        samples: Tensor,
-        mixing: Tensor,
-        known: Tensor,
-        even: Tensor | None,
-    ) -> Tensor:
-        """The `known` variances, the factor's, and those that it leaves of `samples` and of any
-        further ones. Those also hold a remainder of the covariance `even @ even.mT`."""
-        factor, dual, count = nystrom.factor, nystrom.dual, samples.shape[2]
-        left, lost = nystrom.left_out(samples[..., : self.rank], mixing)
-        others = unexplained(samples[..., self.rank :], factor, dual)
-        squares = left.square().sum(2) + others.square().sum(2)
-        explained, total = known + factor.square().sum(2), squares - lost.square().sum(2)
-        twice = 0.0 if even is None else unexplained(even, factor, dual).square().sum(2)
-        self.samples = count
-        if not self.call.pairs:
-            share = ((squares / count + twice) / (explained + total / count)).detach()
-            worst = share.nan_to_num(0, 0, 0).clamp(0, 1).square().mean(1).amax()
-            self.samples = max(count, math.ceil(2 * float(worst) / self.error**2))
-        if further := range(count, self.samples):
-            pieces = partial(sampler.sum_of_unexplained, further)
-            total = total + self.call.found(pieces, M, M, factor, dual) - len(further) * twice
-        return (explained + total / self.samples).masked_fill(self.call.plain.isnan(), torch.nan)
+    def _by_draws(self) -> tuple[Tensor, LowRank]:
+        """Plain sampling, in which a pair counts as one draw."""
+        M, even, odd = self._pairs()
+        basis, _ = basis_of((even + odd)[..., : self.rank if self.needs_factor else 1])
+        sums = _moments(torch.cat([even + odd, even - odd], 2), basis) / 2
+        if further := self._further(even.shape[2], 1.0):
+            pieces = partial(self.sampler.sums, _moments, further)
+            sums = sums + self.call.found(pieces, sums, M, basis)
+        shift, squares, product = (sums / self.samples).tensor_split([1, 2], 2)
+        variance = (squares - shift.square())[..., 0]
+        whole = Nystrom(basis, product - shift @ (shift.mT @ basis), variance.sum(1))
+        return M + shift[..., 0], with_variances(whole.factor, self._nan_kept(variance))
 
-    def _check_room(self, samples: int) -> None:
+    def _further(self, count: int, share_squared: float) -> range:
+        """The numbers of the draws to add to `count`, where they find this share of a variance."""
+        wanted = 0 if self.call.pairs else math.ceil(2 * share_squared / self.error**2)
+        self.samples = max(count, wanted)
+        return range(count, self.samples)
+
+    def _check_room(self) -> None:
         plain = self.call.plain
         what = (
             f"a Q of rank {self.rank} for {len(plain):,} x {plain.shape[1]:,} outputs (pass fewer "
             "examples at a time, or a lower `rank`)"
         )
-        fits_on(plain.device, what, (_COPIES * self.rank + 2 * samples) * plain.nbytes)
+        fits_on(plain.device, what, _COPIES * self.rank * plain.nbytes)
 
+    def _nan_kept(self, variance: Tensor) -> Tensor:
+        return variance.masked_fill(self.call.plain.isnan(), torch.nan)
 
-def _all(ways: Tensor) -> Tensor:
-    """One way serves the whole batch."""
-    return ways.amax().expand_as(ways)
+    def _variances(
+        self,
+        sampler: Sampler,
+        M: Tensor,
+        nystrom: Nystrom,
+        samples: Tensor,
+        mixing: Tensor,
+        known: Tensor,
+        in_both: Tensor | float = 0.0,
+    ) -> Tensor:
+        """The `known` variances, the factor's, and what it leaves of `samples` and of further ones.
+
+        `in_both` is a part of `known` that it also leaves of those further ones.
+        """
+        factor, dual, count = nystrom.factor, nystrom.dual, samples.shape[2]
+        left, lost = nystrom.left_out(samples[..., : self.rank], mixing)
+        others = _unexplained_squares(samples[..., self.rank :], factor, dual)
+        squares, explained = left.square().sum(2) + others, known + factor.square().sum(2)
+        total = squares - lost.square().sum(2)
+        share = ((squares / count + in_both) / (explained + total / count)).detach()
+        worst = share.nan_to_num(0, 0, 0).clamp(0, 1).square().mean(1).amax()
+        if further := self._further(count, float(worst)):
+            pieces = partial(sampler.sums, _unexplained_squares, further)
+            total = total + self.call.found(pieces, M, M, factor, dual) - len(further) * in_both
+        return self._nan_kept(explained + total / self.samples)

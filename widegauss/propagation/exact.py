@@ -45,7 +45,11 @@ def entries(call: Call, diagonal: bool, joint: bool) -> tuple[Tensor, Tensor, ch
     goal = partial(_goal, call.plain.shape[1], diagonal, joint)
     view: View = _as_one_example if joint else lambda outputs: outputs
     found = call.closed_form(goal)
-    verdict = call.verdict(ClosedForm(*found) if found else None, view)
+    share_weights = len(call.plain) > 1 and call.problem.noises.keys() & call.problem.originals
+    is_guessed = joint and bool(share_weights)
+    verdict = call.verdict(
+        ClosedForm(*found) if found else None, view, remainder_is_guessed=is_guessed
+    )
     closed = pairs = None
     if found and verdict.best != check.DRAWN:
         M, linear, remainder = call.attached_run(goal(call.problem.no_changes()), found[:3])

@@ -1,7 +1,8 @@
 """The covariance of all the examples' outputs, which share one draw of the weights.
 
 The linear part is exact. The way up knows nothing between examples, so the remainder is joined up
-afterwards, with the square of the linear part's correlation, as for a quadratic function.
+afterwards, with the square of the linear part's correlation, as for a quadratic function. That is a
+guess, which draws replace wherever it matters.
 """
 
 from dataclasses import replace

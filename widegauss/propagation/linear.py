@@ -14,6 +14,7 @@ from widegauss.propagation.run import ClosedForm
 # Multiples of the step that suits most models. A smaller one meets fewer kinks, and a larger one
 # stands out from rounding. An output has to pass at one of them.
 _STEPS = (1, 1 / 16, 16, 1 / 256, 256)
+_FLOAT32_STEP = 2**14  # for a float64 model that computes a part in float32, as some norms do
 # Shares of an output's deviation.
 _ALLOWED, _MOST_ROUNDING, _MOST_FOR_KINKS = 0.01, 0.02, 0.8
 
@@ -35,7 +36,7 @@ def checked_by_differences(
     predicted = closed.responses.movedim(2, 0)
     variance = closed.linear if closed.linear.dim() == 2 else closed.linear.diagonal(0, 1, 2)
     sizes, is_open, slopes = check.output_sizes(plain), plain.isfinite(), predicted
-    for multiple in _STEPS:
+    for multiple in (*_STEPS, _FLOAT32_STEP) if error < 1e-12 else _STEPS:
         step = multiple * math.sqrt(error) * size_over_noise
         with full_precision():
             pairs = torch.stack([draw(step), draw(-step)], 1)

@@ -1,0 +1,83 @@
+"""`method="linear"`, and the finite differences that check it."""
+
+import pytest
+import torch
+from oracles import Model, linearised, relative_error, uneven_stds
+from torch import nn
+
+import widegauss as wg
+
+
+def linear(*arguments, **options):
+    return wg.propagate(*arguments, method="linear", **options)
+
+
+def convolutional(device, dtype):
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(36, 3), nn.Hardsigmoid())
+    return model.to(device, dtype).eval(), torch.randn(20, 1, 8, 8, device=device, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [1e-8, 0.1, 100.0])
+def test_it_is_the_jacobian_at_any_noise(scale, dtype, device):
+    model, x = convolutional(device, dtype)
+    stds = uneven_stds(model, scale)
+    M, Q, report = linear(model, x, stds, scale, report=True)
+    plain, expected = linearised(model, x, stds, scale)
+    torch.testing.assert_close(M, plain)
+    assert relative_error(Q.double(), expected.double()) < (1e-4 if x.is_cpu else 1e-2)
+    assert report.pairs == 4 and set(report.ways) == {"closed form"}
+
+
+def test_ties_in_a_maximum_are_no_mismatch(device):
+    model, x = convolutional(device, torch.float64)
+    model, x[..., :4] = model[:-1], 0.5
+    assert relative_error(linear(model, x, None, 0.1)[1], linearised(model, x, {}, 0.1)[1]) < 1e-9
+
+
+def test_dropout_is_linearised_at_its_mean(device):
+    model, x = nn.Sequential(nn.Dropout(0.2), nn.Linear(3, 2), nn.Tanh()), torch.randn(4, 3)
+    model, x = model.to(device).eval(), x.to(device)
+    found = linear(model, x, 0.1, dropout=True)
+    stds = dict.fromkeys(model.state_dict(), 0.1)
+    torch.testing.assert_close(found, linearised(model, x, stds, x.abs() / 2))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+MISMATCHES = {
+    "detached": lambda h: h + 0.1 * h.detach(),
+    "reversed": Reversed.apply,
+    "straight_through": lambda h: h + (h.round() - h).detach(),
+    "one_unit": lambda h: torch.cat([h[:, :1].detach(), h[:, 1:]], 1),
+    "one_example": lambda h: torch.cat([h[:1].detach(), h[1:]]),
+}
+
+
+@pytest.mark.parametrize("name", MISMATCHES)
+@pytest.mark.parametrize("options", [{}, {"draws": 0}, {"joint": True}, {"covariance": "low_rank"}])
+def test_a_mismatch_is_never_returned(name, options, device):
+    layers = {"a": nn.Linear(3, 8), "b": nn.Linear(8, 40)}
+    model = Model(lambda m, x: m.b(MISMATCHES[name](m.a(x)).tanh()), **layers).to(device)
+    with pytest.raises(ValueError, match=r'finite differences.*method="moments"'):
+        linear(model, torch.randn(5, 3, device=device), {"a.weight": 0.1}, **options)
+
+
+def test_a_random_model_is_refused():
+    with pytest.raises(ValueError, match="cannot be linearised, since the model draws random"):
+        linear(nn.RReLU(), torch.randn(2, 3), input_std=0.1)
+
+
+def test_it_is_differentiable_in_the_input(device):
+    model, x = convolutional(device, torch.float64)
+    x = x[:2].requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: linear(model, x, 0.3, 0.1), x, fast_mode=True)

@@ -1,0 +1,112 @@
+"""`posterior=`, against laplace-torch's own moments."""
+
+import copy
+
+import laplace
+import pytest
+import torch
+from oracles import Model, relative_error
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import widegauss as wg
+
+FORMS = [(subset, form) for subset in ("all", "last_layer") for form in ("diag", "kron", "full")]
+FORMS += [("subnetwork", "diag"), ("subnetwork", "full")]
+
+
+def fitted(subset, form, likelihood="classification", frozen=False, **options):
+    outputs = 3 if likelihood == "classification" else 1
+    layers = nn.Conv2d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 4), nn.ReLU()
+    model, x = nn.Sequential(*layers, nn.Linear(4, outputs)).eval(), torch.randn(24, 1, 3, 3)
+    model[0].requires_grad_(not frozen)
+    y = torch.randint(3, (24,)) if likelihood == "classification" else torch.randn(24, 1)
+    if subset == "subnetwork":
+        options["subnetwork_indices"] = torch.tensor([50, 3, 12, 8, 47, 20])
+    posterior = laplace.Laplace(
+        model, likelihood, subset_of_weights=subset, hessian_structure=form, **options
+    )
+    posterior.fit(DataLoader(TensorDataset(x, y), 12))
+    return model, posterior, x[:4]
+
+
+def assert_same_moments(model, posterior, x):
+    M, Q = posterior._glm_predictive_distribution(x)
+    found = wg.propagate(model, x, posterior=posterior)
+    torch.testing.assert_close(found[0], M)
+    assert relative_error(found[1][None], Q[None]) < 1e-4
+    joint = wg.propagate(model, x, posterior=posterior, joint=True)[1]
+    expected = posterior._glm_predictive_distribution(x, joint=True)[1]
+    assert relative_error(joint[None], expected[None]) < 1e-4
+
+
+@pytest.mark.parametrize(("subset", "form"), FORMS)
+@pytest.mark.parametrize("likelihood", ["classification", "regression"])
+def test_each_form_gives_the_librarys_moments_at_the_current_prior(subset, form, likelihood):
+    model, posterior, x = fitted(subset, form, likelihood, temperature=2.0)
+    assert_same_moments(model, posterior, x)
+    posterior.prior_precision = 0.05
+    assert_same_moments(model, posterior, x)
+
+
+@pytest.mark.parametrize("form", ["diag", "kron", "full"])
+def test_a_prior_for_each_layer_and_frozen_weights(form):
+    model, posterior, x = fitted("all", form, frozen=True)
+    posterior.prior_precision = torch.tensor([0.1, 3.0, 0.5, 2.0])
+    assert_same_moments(model, posterior, x)
+
+
+def test_a_damped_kronecker_posterior():
+    assert_same_moments(*fitted("all", "kron", damping=True))
+
+
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+def test_the_model_may_be_a_copy_or_a_wrapper(subset):
+    model, posterior, x = fitted(subset, "kron")
+    expected = wg.propagate(model, x, posterior=posterior)
+    for other in copy.deepcopy(model), Model(lambda m, x: m.net(x), net=model), posterior.model:
+        torch.testing.assert_close(wg.propagate(other, x, posterior=posterior), expected)
+
+
+@pytest.mark.parametrize(("subset", "form"), [("all", "kron"), ("subnetwork", "full")])
+def test_the_real_noisy_model_can_be_asked_for(subset, form):
+    model, posterior, x = fitted(subset, form, prior_precision=1e6)
+    _, linear = wg.propagate(model, x, posterior=posterior)
+    _, Q, report = wg.propagate(model, x, posterior=posterior, method="moments", report=True)
+    assert (
+        set(report.ways) == {"closed form"}
+        and relative_error(Q[None], linear.detach()[None]) < 0.05
+    )
+
+
+@pytest.mark.parametrize("form", ["diag", "kron", "full"])
+def test_the_prior_gets_a_gradient(form):
+    model, posterior, x = fitted("all", form)
+
+    def trace(precision):
+        posterior.prior_precision = precision
+        return wg.propagate(model, x, posterior=posterior, covariance="diagonal")[1].sum()
+
+    precision = torch.ones(1, requires_grad=True)
+    (slope,) = torch.autograd.grad(trace(precision), precision)
+    with torch.no_grad():
+        assert float(slope) == pytest.approx(float(trace(1.01) - trace(0.99)) / 0.02, rel=2e-3)
+
+
+def test_what_is_refused():
+    model, posterior, x = fitted("last_layer", "diag")
+    moved = copy.deepcopy(model)
+    moved[-1].bias.data += 0.01
+    functional = laplace.FunctionalLaplace(model, "classification", n_subset=4)
+    for other, given, message in [
+        (model, functional, "is a FunctionalLaplace, but propagate takes only"),
+        (model, {"0.weight": 0.1}, "is a dict, but must be laplace-torch's"),
+        (model, laplace.DiagLaplace(model, "classification"), "has not been fitted"),
+        (model, laplace.KronLLLaplace(model, "classification"), "has not been fitted"),
+        (moved, posterior, "not those at which the posterior was fitted"),
+        (model[:4], posterior, "over 5.weight of shape"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            wg.propagate(other, x, posterior=given)
+    with pytest.raises(ValueError, match="weight_std and posterior both"):
+        wg.propagate(model, x, 0.1, posterior=posterior)
