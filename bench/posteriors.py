@@ -21,7 +21,7 @@ from bench.depth import mnist
 from widegauss.bench.machine import write_json
 from widegauss.bench.timing import interleaved
 
-IMAGES, JOINT_IMAGES, FITTED_ON = 64, 8, 2000
+IMAGES, JOINT_IMAGES, FITTED_ON = 64, 8, 500
 FORMS = [("all", "diag"), ("all", "kron")]
 FORMS += [("last_layer", structure) for structure in ("diag", "kron", "full")]
 FORMS += [("subnetwork", "diag"), ("subnetwork", "full")]

@@ -34,15 +34,15 @@ x = random_points(8)
 y = branin(x)
 
 for _ in range(30):
-    target = (y - y.mean()) / y.std()
-    for _ in range(200):
+    target = (y.sqrt() - y.sqrt().mean()) / y.sqrt().std()
+    for _ in range(150):
         optimizer.zero_grad()
         (model(x) - target).square().mean().backward()
         optimizer.step()
     posterior = Laplace(model, "regression", "all", "full", sigma_noise=0.02, prior_precision=1.0)
     posterior.fit(DataLoader(TensorDataset(x, target), batch_size=len(x)))
 
-    candidates = random_points(1000)
+    candidates = random_points(600)
     with torch.no_grad():
         M, Q = wg.propagate(model, candidates, posterior=posterior, joint=True)
     Q += 1e-8 * torch.eye(len(Q))  # there are more candidates than weights, so Q is singular

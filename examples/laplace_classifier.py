@@ -26,7 +26,7 @@ y, y_valid, y_test = torch.tensor(digits.target)[order].split([900, 300, 597])
 
 model = nn.Sequential(
     *(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.ReLU()),
-    *(nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)),
+    *(nn.Flatten(), nn.Linear(256, 10)),
 )
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for _ in range(600):
@@ -51,12 +51,12 @@ def propagate(x: Tensor) -> Tensor:
 
 def laplace_probit(x: Tensor) -> Tensor:
     """The library's default."""
-    return torch.cat([posterior(part) for part in x.split(100)])
+    return torch.cat([posterior(part) for part in x.split(25)])
 
 
 def laplace_sampled(x: Tensor) -> Tensor:
     """It samples the Gaussian that `propagate` integrates."""
-    return torch.cat([posterior(part, link_approx="mc", n_samples=1000) for part in x.split(100)])
+    return torch.cat([posterior(part, link_approx="mc", n_samples=1000) for part in x.split(25)])
 
 
 def log_loss(p: Tensor, y: Tensor) -> float:
