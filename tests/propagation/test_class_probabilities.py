@@ -229,3 +229,12 @@ def test_gaussian_distance_takes_a_stochastic_body(device):
         assert net.sampled_body is not None
         distances.append(wg.diagnostics.gaussian_distance(net.to(device), x, draws=2000, seed=0))
     assert distances[0].max() < 0.035 and distances[1].min() > 0.06
+
+
+def test_the_first_call_may_be_under_vmap():
+    M, D = torch.randn(3, 2, 5), torch.rand(3, 2, 5)
+
+    def probabilities(M, D):
+        return wg.class_probabilities(M, D, "softmax", points=77)  # no other test has their table
+
+    torch.testing.assert_close(torch.vmap(probabilities)(M, D), probabilities(M, D))

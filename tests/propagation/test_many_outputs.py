@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from noise_cases import every_use, factor, kronecker
 from oracles import Model, closed_form, linearised, relative_error, sampled, uneven_stds
-from test_noise_forms import every_use, factor, kronecker
 from torch import nn
 from torch.nn import functional as F
 

@@ -2,7 +2,6 @@
 
 import copy
 
-import laplace
 import pytest
 import torch
 from oracles import Model, relative_error
@@ -10,6 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import widegauss as wg
+
+laplace = pytest.importorskip("laplace")  # the test extra has it
 
 FORMS = [(subset, form) for subset in ("all", "last_layer") for form in ("diag", "kron", "full")]
 FORMS += [("subnetwork", "diag"), ("subnetwork", "full")]

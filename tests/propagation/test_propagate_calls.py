@@ -101,11 +101,20 @@ def test_it_runs_without_gradients(mode, device):
     torch.testing.assert_close(found, expected)
 
 
-def test_the_default_device_and_autocast_change_nothing(device):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"joint": True, "draws": 4},
+        {"covariance": "low_rank", "rank": 1, "draws": 4},
+        {"covariance": "low_rank", "rank": 1, "method": "linear"},
+    ],
+)
+def test_the_default_device_and_autocast_change_nothing(options, device):
     model, x = small(device, torch.float32)
-    expected = wg.propagate(model, x, 0.1, 0.2)
+    expected = wg.propagate(model, x, 0.1, 0.2, **options)
     with torch.device("meta"), torch.autocast(device.type):
-        found = wg.propagate(model, x, 0.1, 0.2)
+        found = wg.propagate(model, x, 0.1, 0.2, **options)
     torch.testing.assert_close(found, expected)
 
 
@@ -126,6 +135,23 @@ def test_the_module_is_left_as_it_was(device):
         a is b and a.grad is None for a, b in zip(model.parameters(), parameters, strict=True)
     )
     assert not hasattr(model, "last") and model.training
+
+
+def test_a_large_parameter_is_copied_only_for_a_model_that_writes_to_it():
+    model, x, seen = nn.Sequential(nn.Linear(256, 256)), torch.randn(2, 256), set()
+    before, options = model[0].weight.detach().clone(), {"covariance": "diagonal", "draws": 0}
+    hook = model[0].register_forward_pre_hook(lambda m, _: seen.add(m.weight.data_ptr()))
+    wg.propagate(model, x, 0.1, **options)
+    assert seen == {model[0].weight.data_ptr()}
+    hook.remove()
+
+    def clip(layer, _):
+        layer.weight.data.clamp_(min=0)
+
+    model[0].register_forward_pre_hook(clip)
+    M, _ = wg.propagate(model, x, {"0.bias": 0.1}, covariance="diagonal")
+    torch.testing.assert_close(M, F.linear(x, before.relu(), model[0].bias), rtol=0, atol=1e-4)
+    assert torch.equal(model[0].weight, before)
 
 
 def test_noise_on_one_of_several_arguments(device):
@@ -243,6 +269,10 @@ BAD_ARGUMENTS = [
     ({"dropout": 0.5}, "dropout is 0.5"),
     ({"dropout": True}, "applies no dropout"),
     ({"covariance": "diag"}, "Did you mean 'diagonal'"),
+    ({"method": "linearised"}, "method is 'linearised'"),
+    ({"rank": 0}, "rank is 0"),
+    ({"joint": "yes"}, "joint is 'yes'"),
+    ({"input_std": wg.Factor(ones(1, 4, 2))}, "only for weight_std"),
     ({"model": torch.tanh}, "must be an nn.Module"),
     ({"model": nn.Tanh(), "weight_std": 0.1}, "has no parameters"),
     ({"model": nn.Sequential(nn.BatchNorm1d(2))}, "model.0 is a batch norm.*training mode"),

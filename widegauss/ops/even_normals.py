@@ -2,6 +2,7 @@
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -16,9 +17,14 @@ _TABLE = 2**20  # entries of the largest table of Sobol's points that is cached
 
 def _sobol_cells(points: int, dimensions: int) -> np.ndarray:
     """[points, dimensions]: the cell that each coordinate of Sobol's points lies in."""
-    with torch.device("cpu"):
-        engine = SobolEngine(dimensions, scramble=True, seed=0)
-        return engine.draw(points, dtype=torch.float64).mul_(_CELLS).int().numpy()
+
+    def draw() -> np.ndarray:
+        with torch.device("cpu"):
+            engine = SobolEngine(dimensions, scramble=True, seed=0)
+            return engine.draw(points, dtype=torch.float64).mul_(_CELLS).int().numpy()
+
+    with ThreadPoolExecutor(1) as outside_transforms:  # under torch.func, the engine does not run
+        return outside_transforms.submit(draw).result()
 
 
 _cached_cells = functools.lru_cache(maxsize=4)(_sobol_cells)

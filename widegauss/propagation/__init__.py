@@ -1,9 +1,10 @@
 """The mean and covariance of any torch model's output, under noise on its weights or its input.
 
 Going up (`forward`), the model's own code runs on means, and one of the `rules` gives each result
-a variance. Going down (`backward`), one backward pass adds J diag(r) J^T to Q for each source of
-noise that the rules recorded. Pairs of real `draws` then `check` that closed form, and correct or
-replace it. docs/propagate.md has the formulas.
+a variance. Going down (`backward`), each source of `noise` turns the gradient that reaches it into
+`terms` J diag(r) J^T, which `gram`, `joint` or `tangents` sums. Pairs of real `draws` then `check`
+that closed form, and correct or replace it. `entries` finds each entry of Q in this way, and
+`estimate` a Q of many outputs. docs/propagate.md has the formulas.
 """
 
 from widegauss.propagation.operands import Noisy, Operand

@@ -12,8 +12,8 @@ from widegauss.ops.low_rank import LowRank
 from widegauss.propagation.call import Call
 from widegauss.propagation.check import Verdict
 from widegauss.propagation.draws import checked_seed
+from widegauss.propagation.entries import entries
 from widegauss.propagation.estimate import Estimate
-from widegauss.propagation.exact import entries
 from widegauss.propagation.nystrom import factored
 from widegauss.propagation.posteriors import noise_of
 from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
