@@ -8,11 +8,10 @@ errors are measured against take most of the time, so they are kept in `--draws`
 
 import argparse
 import functools
-import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +19,9 @@ from torch.func import functional_call
 
 import widegauss as wg
 from bench import wide_models
-from widegauss.bench.machine import peak_bytes, write_json
+from bench.parts import Record, run_parts
+from widegauss.bench.machine import peak_bytes
 from widegauss.bench.timing import interleaved, seconds_per_call
-
-Record = dict[str, Any]
 
 
 class Case(NamedTuple):
@@ -163,19 +161,10 @@ PARTS = {"probabilities": probabilities, "last_layer": last_layer, "estimates": 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     models = list(dict.fromkeys(case.name for case in CASES))
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--models", nargs="+", choices=models, default=models)
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--draws", type=Path, default=Path("runs/real_draws"))
-    parser.add_argument("--out", type=Path, default=Path("runs/many_outputs.json"))
-    options, results = parser.parse_args(), {}
-    for part in options.only:
-        results[part] = []
-        with torch.no_grad():
-            for record in PARTS[part](options):
-                print(json.dumps(record), flush=True)
-                results[part].append(record)
-                write_json(options.out, results, options.device)
+    with torch.no_grad():
+        run_parts(parser, PARTS, "runs/many_outputs.json")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python -m bench.posteriors --data MNIST_FOLDER
 
 import argparse
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import widegauss as wg
 from bench import classifiers
 from bench.depth import mnist
-from widegauss.bench.machine import write_json
+from bench.parts import Record, run_parts
 from widegauss.bench.timing import interleaved
 
 IMAGES, JOINT_IMAGES, FITTED_ON = 64, 8, 500
 FORMS = [("all", "diag"), ("all", "kron")]
 FORMS += [("last_layer", structure) for structure in ("diag", "kron", "full")]
 FORMS += [("subnetwork", "diag"), ("subnetwork", "full")]
-Record = dict[str, Any]
 
 
 @functools.cache
@@ -55,23 +53,25 @@ def _beside_the_library(model: nn.Module, posterior: Any, x: Tensor) -> Record:
     return {**record, "seconds": seconds, "speed": seconds["laplace"] / seconds["propagate"]}
 
 
-def forms(folder: Path | None, device: str) -> Iterator[Record]:
+def forms(options: argparse.Namespace) -> Iterator[Record]:
     """On LeNet: the moments' relative errors, and the time to class probabilities for 64 images.
 
     The subnetwork is the thousand largest weights.
     """
+    folder, device = options.data, options.device
     model, x, y, test = _lenet(folder, device)
     largest = nn.utils.parameters_to_vector(model.parameters()).abs().topk(1000).indices
     for subset, structure in FORMS:
-        options = {"subnetwork_indices": largest} if subset == "subnetwork" else {}
-        posterior = Laplace(model, "classification", subset, structure, **options)
+        chosen = {"subnetwork_indices": largest} if subset == "subnetwork" else {}
+        posterior = Laplace(model, "classification", subset, structure, **chosen)
         posterior.fit(DataLoader(TensorDataset(x[:FITTED_ON], y[:FITTED_ON]), 50))
         record = _beside_the_library(model, posterior, test[:IMAGES])
         yield {"weights": subset, "structure": structure, **record}
 
 
-def joint(folder: Path | None, device: str) -> Iterator[Record]:
+def joint(options: argparse.Namespace) -> Iterator[Record]:
     """With a deviation for each weight, at some inputs and at ten times as many."""
+    folder, device = options.data, options.device
     lenet, *_, test = _lenet(folder, device)
     hidden = nn.Linear(6, 50), nn.Tanh(), nn.Linear(50, 50), nn.Tanh()
     mlp, points = nn.Sequential(*hidden, nn.Linear(50, 1)).to(device), torch.randn(4000, 6)
@@ -94,16 +94,7 @@ PARTS = {"forms": forms, "joint": joint}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--out", type=Path, default=Path("runs/posteriors.json"))
-    options, results = parser.parse_args(), {}
-    for part in options.only:
-        results[part] = []
-        for record in PARTS[part](options.data, options.device):
-            print(json.dumps(record), flush=True)
-            results[part].append(record)
-        write_json(options.out, results, options.device)
+    run_parts(parser, PARTS, "runs/posteriors.json")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,9 @@ python -m bench.propagate --data MNIST_FOLDER
 
 import argparse
 import functools
-import json
 import math
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torchvision
@@ -21,7 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import widegauss as wg
 from bench import classifiers
 from bench.depth import mnist
-from widegauss.bench.machine import peak_bytes, write_json
+from bench.parts import Record, run_parts
+from widegauss.bench.machine import peak_bytes
 from widegauss.bench.timing import interleaved, seconds_per_call
 from widegauss.diagnostics import MomentError
 from widegauss.propagation.forward import Forward
@@ -33,7 +31,6 @@ IMAGES, DRAWS = 16, 1500
 # A parameter's deviation is this share of its tensor's root mean square. "weights" leaves out the
 # biases and the norms' scales, and "parameters" does not. Pixels have variance 1.
 NOISES = [("weights", 0.1), ("weights", 0.3), ("parameters", 0.3), ("input", 0.3)]
-Record = dict[str, Any]
 Moments = tuple[Tensor, Tensor]
 
 
@@ -130,11 +127,12 @@ def _timed(case: Case, device: str) -> dict[str, float]:
     return {name: timing.median for name, timing in timings.items()}
 
 
-def comparison(folder: Path | None, device: str) -> list[Record]:
+def comparison(options: argparse.Namespace) -> list[Record]:
     """Times and errors for a batch of 16 images.
 
     Sampling gets as many draws as fit in the time of `propagate`.
     """
+    folder, device = options.data, options.device
     (x, y), records = _images(folder, device)[1], []
     for name in classifiers.CLASSIFIERS:
         model = _trained(name, folder, device)
@@ -160,8 +158,9 @@ def comparison(folder: Path | None, device: str) -> list[Record]:
     return records
 
 
-def resnet18(folder: Path | None, device: str) -> list[Record]:
+def resnet18(options: argparse.Namespace) -> list[Record]:
     """The closed form, with 10 outputs and noise on every parameter, on images of 224 x 224."""
+    device = options.device
     model, records = torchvision.models.resnet18(num_classes=10).to(device).eval(), []
     for batch in (2, 8):
         case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "parameters", 0.02)
@@ -175,25 +174,14 @@ def resnet18(folder: Path | None, device: str) -> list[Record]:
     return records
 
 
-PARTS: dict[str, Callable[[Path | None, str], list[Record]]] = {
-    "comparison": comparison,
-    "resnet18": resnet18,
-}
+PARTS = {"comparison": comparison, "resnet18": resnet18}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--out", type=Path, default=Path("runs/propagate.json"))
-    options, results = parser.parse_args(), {}
-    for part in options.only:
-        with torch.no_grad():
-            results[part] = PARTS[part](options.data, options.device)
-        write_json(options.out, results, options.device)
-        for record in results[part]:
-            print(json.dumps(record, default=vars), flush=True)
+    with torch.no_grad():
+        run_parts(parser, PARTS, "runs/propagate.json")
 
 
 if __name__ == "__main__":
