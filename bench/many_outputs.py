@@ -90,11 +90,12 @@ def errors(M: Tensor, Q: Tensor | wg.LowRank, real: Tensor, equal_draws: float) 
     }
     if isinstance(Q, wg.LowRank):
         factor, diagonal = Q.factor.flatten(0, -2), Q.diagonal.flatten()
-        gram = (centred @ centred.T).double()
+        some = centred[:4000]
+        gram, m = (some @ some.T).double(), len(some)
         fourth = gram.diagonal().square().mean()
-        size = (gram.square().sum() - n * fourth) / (n * (n - 1))  # of the true Q, squared
+        size = (gram.square().sum() - m * fourth) / (m * (m - 1))  # of the true Q, squared
         own = (factor.T @ factor).square().sum() + (diagonal * (2 * found - diagonal)).sum()
-        common = (centred @ factor).square().sum() / n + diagonal @ variance
+        common = (some @ factor).square().sum() / m + diagonal @ some.square().mean(0)
         record["Q"] = _root((own - 2 * common + size) / size)
         record["Q_by_sampling"] = _root((fourth / size - 1) / equal_draws)
     return record

@@ -66,7 +66,7 @@ MISMATCHES = {
 @pytest.mark.parametrize("name", MISMATCHES)
 @pytest.mark.parametrize("options", [{}, {"draws": 0}, {"joint": True}, {"covariance": "low_rank"}])
 def test_a_mismatch_is_never_returned(name, options, device):
-    layers = {"a": nn.Linear(3, 8), "b": nn.Linear(8, 40)}
+    layers = {"a": nn.Linear(3, 8), "b": nn.Linear(8, 70)}
     model = Model(lambda m, x: m.b(MISMATCHES[name](m.a(x)).tanh()), **layers).to(device)
     with pytest.raises(ValueError, match=r'finite differences.*method="moments"'):
         linear(model, torch.randn(5, 3, device=device), {"a.weight": 0.1}, **options)
@@ -81,3 +81,55 @@ def test_it_is_differentiable_in_the_input(device):
     model, x = convolutional(device, torch.float64)
     x = x[:2].requires_grad_()
     assert torch.autograd.gradcheck(lambda x: linear(model, x, 0.3, 0.1), x, fast_mode=True)
+
+
+def test_rounding_is_no_mismatch():
+    """Saturated probabilities, and outputs far from zero, leave float32 no step that suits."""
+    model, x = nn.Sequential(nn.Linear(3, 20), nn.ReLU(), nn.Linear(20, 4)), torch.randn(200, 3)
+
+    def in_a_buffer(y):
+        filled = torch.zeros(len(y), 4)
+        filled[:] = y.float() + 1000
+        return filled
+
+    stds = uneven_stds(model, 0.1)
+    for outputs in lambda y: (30 * y).softmax(1), in_a_buffer:
+        Q = linear(model, x, stds, outputs=outputs)[1]
+        assert relative_error(Q[None], linearised(model, x, stds, None, outputs)[1][None]) < 1e-5
+
+
+def test_a_model_without_float64_is_checked_in_its_own_precision():
+    def forward(m, x):
+        if x.dtype != torch.float32:
+            raise RuntimeError("only float32")
+        return m.change(m.a(x)) + 300
+
+    x = torch.randn(20, 3)
+    model = Model(forward, a=nn.Linear(3, 2), change=torch.clone)
+    stds = uneven_stds(model, 0.1)
+    assert relative_error(linear(model, x, stds)[1], linearised(model, x, stds)[1]) < 1e-5
+    model.change = Reversed.apply
+    with pytest.raises(ValueError, match="finite differences"):
+        linear(model, x, stds)
+
+
+def half_detached(h):
+    return (h + h.detach()) / 2
+
+
+HIDDEN_MISMATCHES = {
+    "among_ties": (lambda x: nn.MaxPool1d(2)(half_detached(x) - x.detach()), {"input_std": 0.1}),
+    "far_from_zero": (lambda x: (half_detached(x) - 1000).tanh(), {"input_std": 0.1}),
+    "after_dropout": (lambda x: nn.Dropout().eval()(x).detach(), {"dropout": True}),
+    "in_one_of_many_outputs": (
+        lambda x: torch.cat([x.repeat(1, 500), 1e-3 * half_detached(x[:, :1])], 1),
+        {"input_std": 0.1, "covariance": "low_rank"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_MISMATCHES)
+def test_a_mismatch_cannot_hide(name):
+    function, options = HIDDEN_MISMATCHES[name]
+    with pytest.raises(ValueError, match="finite differences"):
+        linear(Model(lambda m, x: function(x)), 1000 + torch.randn(3, 8), **options)

@@ -12,7 +12,7 @@ from widegauss._utils import progress
 from widegauss.propagation import backward, run
 
 
-def wide(outputs=60, hidden=40):
+def wide(outputs=70, hidden=40):
     return nn.Sequential(nn.Linear(5, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
@@ -122,7 +122,7 @@ def test_a_last_convolution_has_exact_variances_beside_its_factor():
     assert Q.factor.square().sum() > 0.1 * expected.sum()
 
 
-def detaches(outputs=60):
+def detaches(outputs=70):
     return wide(outputs).insert(1, Model(lambda m, h: h + h.detach()))
 
 
@@ -130,7 +130,7 @@ def is_random(outputs):
     return wide(outputs).insert(1, Model(lambda m, h: h + 0.1 * torch.randn_like(h)))
 
 
-def bends(outputs=60):
+def bends(outputs=70):
     """Its curvature moves the mean, and no rule follows it."""
     bent = Model(lambda m, h: h + h.cosh())
     model = nn.Sequential(nn.Linear(5, 40), bent, nn.Linear(40, outputs))
@@ -199,10 +199,10 @@ def test_few_outputs_are_factored_exactly(device):
 
 @torch.no_grad()
 def test_masked_outputs_and_a_nan_row_spoil_no_others():
-    model, x, stds = wide(60, 8), torch.randn(3, 5), {"0.weight": 0.01}
+    model, x, stds = wide(70, 8), torch.randn(3, 5), {"0.weight": 0.01}
     expected = closed_form(model, x, stds, covariance="diagonal")[1]
     x[1, 0] = torch.nan
-    mask = torch.zeros(60).index_fill(0, torch.tensor([7]), -torch.inf)
+    mask = torch.zeros(70).index_fill(0, torch.tensor([7]), -torch.inf)
     M, Q = low_rank(model, x, stds, outputs=lambda y: y + mask)
     assert Q.variance[1].isnan().all() and M[0, 7] == -torch.inf
     torch.testing.assert_close(Q.variance[::2, 8:], expected[::2, 8:], rtol=0.05, atol=0)
@@ -212,7 +212,7 @@ def test_no_noise_and_no_examples():
     model = wide()
     assert low_rank(model, torch.randn(2, 5))[1].variance.max() < 1e-30
     assert low_rank(model, torch.randn(2, 5), 0.0)[1].variance.max() < 1e-30
-    assert low_rank(model, torch.randn(0, 5), 0.1)[1].factor.shape == (0, 60, 32)
+    assert low_rank(model, torch.randn(0, 5), 0.1)[1].factor.shape == (0, 70, 32)
 
 
 @pytest.mark.parametrize("options", [{"draws": 0}, {"draws": 4}])
@@ -254,7 +254,7 @@ def test_gradients_equal_finite_differences(make, options, way, device):
 
 @torch.no_grad()
 def test_a_backward_pass_with_no_derivative_is_left_to_the_draws():
-    model = nn.Sequential(nn.Linear(5, 6), Model(lambda m, h: h + Once.apply(h)), nn.Linear(6, 40))
+    model = nn.Sequential(nn.Linear(5, 6), Model(lambda m, h: h + Once.apply(h)), nn.Linear(6, 70))
     arguments = model, torch.randn(2, 5), {"0.weight": 0.1}
     _, Q, report = low_rank(*arguments, draws=100, report=True)
     assert set(report.ways) == {"draws"} and "no derivative" in report.obstacle
@@ -280,3 +280,53 @@ def test_the_advice_for_a_q_that_is_too_large_works():
     D = wg.propagate(model, x, 0.1, covariance="diagonal")[1]
     torch.testing.assert_close(D, torch.full_like(D, 0.02))
     torch.testing.assert_close(low_rank(model, x, 0.1, rank=2)[1].variance, D)
+
+
+@torch.no_grad()
+def test_masked_outputs_do_not_cut_the_samples_short():
+    model, x, stds = wide(1000, 200), torch.randn(1, 5), {"0.weight": 0.002, "0.bias": 0.002}
+    is_masked = torch.arange(1000) >= 100
+    exact = closed_form(model, x, stds, outputs=lambda y: y[:, :100], covariance="diagonal")[1]
+    Q = low_rank(model, x, stds, outputs=lambda y: y.masked_fill(is_masked, -1e9), rank=4)[1]
+    assert (Q.variance[:, :100] / exact - 1).square().mean().sqrt() < 0.07
+
+
+def test_masked_outputs_leave_the_last_layer_diagonal(no_way_down):
+    is_masked = torch.arange(100) % 2 == 0
+    arguments = nn.Linear(3, 100), torch.randn(2, 3), 0.1
+    Q = low_rank(*arguments, outputs=lambda y: y.masked_fill(is_masked, -1e9), draws=0)[1]
+    assert not Q.factor.any() and Q.diagonal[:, 1::2].min() > 0.01
+
+
+def test_masked_outputs_give_the_draws_no_nan():
+    mask = torch.tensor([0, -torch.inf, 0])
+    M, Q = wg.propagate(detaches(3), torch.randn(2, 5), 0.1, outputs=lambda y: y + mask, draws=8)
+    assert (M[:, 1] == -torch.inf).all() and Q.isfinite().all()
+
+
+@torch.no_grad()
+def test_a_large_dense_layer_is_not_drawn_for_each_sample():
+    layer, x, calls = nn.Linear(600, 1000), torch.randn(1, 600), []
+    layer.register_forward_hook(lambda *_, add=calls.append: add(None))
+    _, Q, report = low_rank(layer, x, 0.01, outputs=lambda y: y - y.mean(), report=True)
+    assert len(calls) < 40 and report.samples > 500
+    expected = 1e-4 * (x.square().sum() + 1) * (1 - 1 / 1000)
+    assert (Q.variance / expected - 1).square().mean().sqrt() < 0.06
+
+
+def test_up_to_twice_the_rank_the_variances_are_exact():
+    model, x = wide(40), torch.randn(2, 5)
+    Q, expected = low_rank(model, x, 0.05, draws=0)[1], closed_form(model, x, 0.05)[1].detach()
+    torch.testing.assert_close(Q.variance, expected.diagonal(0, 1, 2))
+    assert Q.factor.shape == (2, 40, 32) and relative_error(Q.dense(), expected) < 0.05
+
+
+def test_noise_may_come_from_inference_mode():
+    model, x = wide(), torch.randn(2, 5)
+    with torch.inference_mode():
+        noise = {"0.weight": kronecker(model[0].weight, 0.01)}
+        Q = low_rank(model, x, noise, rank=8)[1]
+    assert (
+        relative_error(Q.variance, closed_form(model, x, noise, covariance="diagonal")[1].detach())
+        < 0.1
+    )

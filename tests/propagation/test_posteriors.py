@@ -98,6 +98,10 @@ def test_what_is_refused():
     model, posterior, x = fitted("last_layer", "diag")
     moved = copy.deepcopy(model)
     moved[-1].bias.data += 0.01
+    new_body = copy.deepcopy(model)
+    new_body[0].bias.data += 0.01
+    improper = fitted("all", "diag", prior_precision=0.0)
+    improper[1].H[0] = 0
     functional = laplace.FunctionalLaplace(model, "classification", n_subset=4)
     for other, given, message in [
         (model, functional, "is a FunctionalLaplace, but propagate takes only"),
@@ -105,6 +109,8 @@ def test_what_is_refused():
         (model, laplace.DiagLaplace(model, "classification"), "has not been fitted"),
         (model, laplace.KronLLLaplace(model, "classification"), "has not been fitted"),
         (moved, posterior, "not those at which the posterior was fitted"),
+        (new_body, posterior, "not those at which the posterior was fitted"),
+        (*improper[:2], "raise its prior_precision"),
         (model[:4], posterior, "over 5.weight of shape"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

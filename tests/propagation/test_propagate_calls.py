@@ -107,7 +107,8 @@ def test_it_runs_without_gradients(mode, device):
         {},
         {"joint": True, "draws": 4},
         {"covariance": "low_rank", "rank": 1, "draws": 4},
-        {"covariance": "low_rank", "rank": 1, "method": "linear"},
+        {"covariance": "low_rank", "rank": 1, "draws": 4, "outputs": lambda y: y.repeat(1, 2)},
+        {"method": "linear", "outputs": lambda y: y + 1e4},
     ],
 )
 def test_the_default_device_and_autocast_change_nothing(options, device):
@@ -137,21 +138,33 @@ def test_the_module_is_left_as_it_was(device):
     assert not hasattr(model, "last") and model.training
 
 
-def test_a_large_parameter_is_copied_only_for_a_model_that_writes_to_it():
-    model, x, seen = nn.Sequential(nn.Linear(256, 256)), torch.randn(2, 256), set()
-    before, options = model[0].weight.detach().clone(), {"covariance": "diagonal", "draws": 0}
-    hook = model[0].register_forward_pre_hook(lambda m, _: seen.add(m.weight.data_ptr()))
-    wg.propagate(model, x, 0.1, **options)
-    assert seen == {model[0].weight.data_ptr()}
-    hook.remove()
+WRITES = {
+    "in_place": lambda weight: weight.data.clamp_(min=0),
+    "out": lambda weight: torch.clamp(weight.data, min=0, out=weight.data),
+    "aten": lambda weight: torch.ops.aten.relu_.default(weight.detach()),
+    "numpy": lambda weight: weight.detach().numpy().clip(0, out=weight.detach().numpy()),
+}
 
-    def clip(layer, _):
-        layer.weight.data.clamp_(min=0)
 
-    model[0].register_forward_pre_hook(clip)
-    M, _ = wg.propagate(model, x, {"0.bias": 0.1}, covariance="diagonal")
-    torch.testing.assert_close(M, F.linear(x, before.relu(), model[0].bias), rtol=0, atol=1e-4)
-    assert torch.equal(model[0].weight, before)
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("draws", [0, 4])
+def test_a_model_that_writes_to_a_large_parameter_gets_a_copy(name, draws):
+    def forward(m, x):
+        WRITES[name](m.layer.weight)
+        return m.layer(x)
+
+    layer, x = nn.Linear(256, 256).cpu(), torch.randn(2, 256, device="cpu")
+    before, model = layer.weight.detach().clone(), Model(forward, layer=layer)
+    M, _ = wg.propagate(model, x, {"layer.bias": 0.1}, covariance="diagonal", draws=draws)
+    torch.testing.assert_close(M, F.linear(x, before.relu(), layer.bias))
+    assert torch.equal(layer.weight, before)
+
+
+def test_the_closed_form_alone_copies_no_large_parameter():
+    layer, seen = nn.Linear(256, 256), []
+    layer.register_forward_pre_hook(lambda m, _: seen.append(m.weight))
+    closed_form(layer, torch.randn(2, 256), 0.1, covariance="diagonal")
+    assert {weight.data_ptr() for weight in seen} == {layer.weight.data_ptr()}
 
 
 def test_noise_on_one_of_several_arguments(device):

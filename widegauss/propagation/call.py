@@ -1,7 +1,6 @@
 """One call of `propagate`: the closed form, the draws that check it, and their gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from widegauss.propagation import check
 from widegauss.propagation.backward import fits_on
-from widegauss.propagation.draws import Draws, first_call
+from widegauss.propagation.draws import Draws, plain_outputs
 from widegauss.propagation.gradients import Pieces, summed, with_gradients
 from widegauss.propagation.graph import NoClosedForm
 from widegauss.propagation.linear import checked_by_differences
-from widegauss.propagation.modes import WithoutDropout
 from widegauss.propagation.problem import Problem, Tensors, flat
 from widegauss.propagation.run import ClosedForm, Goal, Run
 
@@ -24,8 +22,8 @@ class Call:
     """`pairs` is None where the check decides how many to draw."""
 
     def __init__(self, problem: Problem, pairs: int | None, seed: int, with_graph: bool) -> None:
-        self.detached, plain, is_random = first_call(problem)
-        self.problem = replace(problem, not_copied=self.detached.not_copied)
+        self.problem, self.detached = problem, problem.detached()
+        plain, is_random = plain_outputs(self.detached)
         self.shape, self.plain = plain.shape, flat(plain.detach())
         self.with_graph, self.holds_a_gradient = with_graph, plain.requires_grad
         self.draws_of = partial(Draws, seed=seed, is_random=is_random)
@@ -76,19 +74,12 @@ class Call:
                 advance(1)
         return torch.stack(self.drawn[numbers.start : numbers.stop])
 
-    def _at_scale(self, scale: float) -> Tensor:
-        mode = WithoutDropout() if self.problem.dropout else None
-        each = (
-            {name: stacked[number] for name, stacked in self.changes.items()}
-            for number in range(check.FIRST_PAIRS)
-        )
-        return torch.stack([self.draws.outputs(0, one, scale, mode).detach() for one in each])
-
     def verdict(self, closed: ClosedForm | None, view: View, **policy: bool) -> check.Verdict:
         """On a closed form of the `view` of the outputs. See `check.Policy`."""
         plain, problem = view(self.plain), self.detached
         if closed is not None and problem.is_linear and self.pairs != 0:
-            return checked_by_differences(closed, lambda s: view(self._at_scale(s)), plain, problem)
+            arguments = self.draws, self.changes, self.plain, view, self.may_jump
+            return checked_by_differences(closed, *arguments)
 
         def draw(numbers: range) -> Tensor:
             self.check_room(numbers.stop)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from widegauss._utils import checks
-from widegauss.propagation.modes import Generators, OwnGenerators, ReadOnly, SavingCopies
+from widegauss.propagation.modes import Generators, OwnGenerators, SavingCopies
 from widegauss.propagation.noise import SHARED
 from widegauss.propagation.problem import Problem, Tensors, flat
 
 # The streams of random numbers of one draw.
-_GAUSSIAN, _OF_THE_MODEL, _OF_THE_REMAINDER = range(3)
+_GAUSSIAN, _OF_THE_MODEL, _OF_THE_CLOSED_FORM = range(3)
 
 
 def checked_seed(seed: int | None) -> int:
@@ -34,31 +33,13 @@ def _generators(*key: int) -> Generators:
     return on
 
 
-def plain_outputs(problem: Problem, generators: OwnGenerators | None = None) -> tuple[Tensor, bool]:
+def plain_outputs(problem: Problem) -> tuple[Tensor, bool]:
     """The outputs with no noise added, and whether the model draws random numbers."""
-    generators = generators or OwnGenerators(_generators(0))
+    generators = OwnGenerators(_generators(0))
     outputs, met_dropout = problem.call({}, generators)
     if problem.dropout and not met_dropout:
         raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
     return outputs, generators.count > 0
-
-
-def first_call(problem: Problem) -> tuple[Problem, Tensor, bool]:
-    """The problem with detached tensors, and its `plain_outputs`.
-
-    If the model tries to write to a parameter that was not copied, all are copied from now on.
-    """
-    tensors = [tensor.detach() for tensor in problem.tensors]
-    detached = problem.with_tensors(tensors)
-    guard = ReadOnly(_generators(0), [detached.means[name] for name in problem.not_copied])
-    try:
-        found = plain_outputs(detached, guard)
-    except Exception:
-        if not guard.stopped_a_write:
-            raise
-    if guard.stopped_a_write:
-        return first_call(replace(problem, not_copied=frozenset()))
-    return detached, *found
 
 
 class Draws:
@@ -88,21 +69,29 @@ class Draws:
         return {name: torch.stack([one.pop(name) for one in each]) for name in list(each[0])}
 
     def normals(self, numbers: range, source: tuple[int, ...], like: Tensor) -> Tensor:
-        """[len(numbers), *like.shape], for one `source` of the closed form's remainder."""
+        """[len(numbers), *like.shape], for one `source` of noise in the closed form."""
         normals = like.new_empty(len(numbers), *like.shape)
         for number, row in zip(numbers, normals, strict=True):
-            generators = _generators(self.seed, number, _OF_THE_REMAINDER, *source)
+            generators = _generators(self.seed, number, _OF_THE_CLOSED_FORM, *source)
             row.normal_(generator=generators(like.device))
         return normals
 
     def outputs(
-        self, number: int, changes: Tensors, scale: float = 1, mode: TorchFunctionMode | None = None
+        self,
+        number: int,
+        changes: Tensors,
+        scale: Tensor | float = 1,
+        mode: TorchFunctionMode | None = None,
     ) -> Tensor:
         """[B, q], with `scale` times the changes. Every scale has the same dropout masks."""
         noisy = {}
         for name, noise in self.problem.noises.items():
             mean = self.problem.means[name]
-            noisy[name] = mean.add(noise.change(changes[name], changes[SHARED], mean), alpha=scale)
+            change = noise.change(changes[name], changes[SHARED], mean)
+            if isinstance(scale, Tensor):
+                noisy[name] = mean + scale * change
+            else:
+                noisy[name] = mean.add(change, alpha=scale)
         generators = OwnGenerators(_generators(self.seed, number, _OF_THE_MODEL))
         mode = SavingCopies() if self.differentiable else mode
         return flat(self.problem.call(noisy, generators if self.is_random else None, mode)[0])
@@ -127,7 +116,7 @@ class Draws:
 
 def draw_outputs(problem: Problem, count: int, seed: int | None) -> Tensor:
     """[count, B, q]: independent draws, none of which `propagate` makes with this seed."""
-    problem, _, is_random = first_call(problem)
-    draws = Draws(problem, checked_seed(seed), is_random)
+    problem = problem.detached()
+    draws = Draws(problem, checked_seed(seed), plain_outputs(problem)[1])
     numbers = range(checks.LIMITS["draws"], checks.LIMITS["draws"] + count)
     return torch.stack([draws.single(number).detach() for number in numbers])

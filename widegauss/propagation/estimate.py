@@ -25,6 +25,9 @@ from widegauss.propagation.run import ClosedForm, Goal
 from widegauss.propagation.sampler import Sampler
 
 _COPIES = 16  # of the factor, that a call holds at once
+# In bytes of noise. Beyond that, a sample of the closed form may be far cheaper than a real draw,
+# since a dense layer's takes a normal for each unit, and not for each weight.
+_CHEAP_DRAW = 2**21
 
 
 class _Mixtures:
@@ -93,12 +96,14 @@ class Estimate:
         self.view, self.no_changes = _Mixtures(call.plain), call.problem.no_changes()
         self.last_layers: set[_LastLayer] = set()  # as each part of the batch shows it
         self.sampler = Sampler(call.draws_of, call.plain)
+        self.gradient_bytes = 0  # of one pass down
         self.samples = 0  # how many gave the variances
 
     def _first_look(self, changes: Tensors, descent: Descent) -> list[Tensor]:
         """M, the last layer's variances, and for a check the closed form of the mixtures."""
         last, variance = _last_layer(descent, self.no_changes, math.inf)
         self.last_layers.add(last)
+        self.gradient_bytes += sum(descent.graph.sizes)
         if self.call.pairs == 0:
             return [descent.M, variance]
         descent.reserve(check.MIXTURES)
@@ -138,12 +143,14 @@ class Estimate:
         if (last.is_all and is_diagonal) or not (call.problem.noises or call.problem.dropout):
             return M, with_variances(M.new_zeros(*M.shape, self.rank * self.needs_factor), known)
         self._check_room()
+        fixed = frozenset() if last.is_all else last.names
+        drawn = sum(call.problem.means[name].nbytes for name in call.problem.noises.keys() - fixed)
         is_real = (
             mixtures is not None
             and not call.problem.is_linear
+            and drawn < max(_CHEAP_DRAW, 20 * self.gradient_bytes)
             and check.draws_can_show(mixtures, self.view(call.plain), call.detached)
         )
-        fixed = frozenset() if last.is_all else last.names
         sampler = self.sampler._replace(fixed=fixed, is_real=is_real)
         numbers = range(max(self.rank, call.pairs or 0))
         samples = call.found(
@@ -228,7 +235,8 @@ class Estimate:
         squares, explained = left.square().sum(2) + others, known + factor.square().sum(2)
         total = squares - lost.square().sum(2)
         share = ((squares / count + in_both) / (explained + total / count)).detach()
-        worst = share.nan_to_num(0, 0, 0).clamp(0, 1).square().mean(1).amax()
+        share = share.nan_to_num(0, 0, 0).clamp(0, 1)
+        worst = (share.square().sum(1) / share.count_nonzero(1).clamp(min=1)).amax()
         if further := self._further(count, float(worst)):
             pieces = partial(sampler.sums, _unexplained_squares, further)
             total = total + self.call.found(pieces, M, M, factor, dual) - len(further) * in_both

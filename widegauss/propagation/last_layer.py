@@ -59,9 +59,10 @@ def _selection(descent: Descent, tap: Tap) -> tuple[Tensor, Tensor] | None:
     return (index, slope) if fits.all() & is_whole else None
 
 
-def _differ(numbers: Tensor) -> bool:
-    """Whether no row holds a number twice."""
-    return bool(numbers.sort(1).values.diff(dim=1).all())
+def _differ(numbers: Tensor, slope: Tensor) -> bool:
+    """Whether no row holds a number twice, among the outputs that have a slope."""
+    numbers = numbers.masked_fill(slope == 0, -1).sort(1).values
+    return bool(((numbers.diff(dim=1) > 0) | (numbers[:, 1:] < 0)).all())
 
 
 def _share(
@@ -87,10 +88,10 @@ def _share(
                 drawn = zip(changes[parameter.name], changes[SHARED], strict=True)
                 moves = [parameter.noise.change(*each, parameter.mean) for each in drawn]
                 responses += torch.stack([*map(at_outputs, use.response(torch.stack(moves)))], 2)
-    is_independent = _differ(index) and all(
+    is_independent = _differ(index, slope) and all(
         use.weight.parameter.noise.is_independent
         and use.weight.is_distinct
-        and _differ(at_outputs(use.groups()))
+        and _differ(at_outputs(use.groups()), slope)
         for use in tap.uses
     )
     squares, responses = slope.square(), slope.detach()[..., None] * responses

@@ -24,8 +24,13 @@ _ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_att
 Generators = Callable[[torch.device], torch.Generator]
 
 
+class WritesToParameter(BaseException):
+    """The model is about to write to a parameter that was not copied. It cannot catch this."""
+
+
 class CallMode(TorchFunctionMode):
-    """Runs 16-bit operations in float32, and makes dropout act if it is `with_dropout`.
+    """Runs 16-bit operations in float32, or all `in_float64`, and makes dropout act if it is
+    `with_dropout`. It raises `WritesToParameter` before any write to the tensors `read_only`.
 
     `replaced` maps the ids of the user's tensors to those of this call, for code that reaches the
     original model by some way of its own. Any mode also keeps torch's transformer layers off their
@@ -39,18 +44,23 @@ class CallMode(TorchFunctionMode):
         with_dropout: bool,
         like: Tensor,
         generators: AbstractContextManager[Any],
+        read_only: Iterable[Tensor],
+        in_float64: bool,
     ) -> None:
         super().__init__()
         self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
         self.generators, self.met_dropout = generators, False
+        self.read_only = set(map(storage_of, read_only))
+        self.dtype = torch.float64 if in_float64 else torch.float32
+        self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             value = self.replaced.get(id(value), value)
-            return value.float() if value.dtype in HALVES else value
+            return value.to(self.dtype) if value.dtype in self.narrower else value
         if type(value) in (tuple, list) and any(isinstance(each, Tensor) for each in value):
             return tree_map(self._argument, value)
-        return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+        return self.dtype if isinstance(value, torch.dtype) and value in self.narrower else value
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -58,9 +68,14 @@ class CallMode(TorchFunctionMode):
         func, kwargs = functions.eager_form(func), kwargs or {}
         if func is Tensor.view and isinstance(args[-1], torch.dtype):  # it reads the same bits
             return func(*args, **kwargs)
-        func = Tensor.float if func is Tensor.half or func is Tensor.bfloat16 else func
+        if func is Tensor.half or func is Tensor.bfloat16 or func is Tensor.float:
+            func = Tensor.float if self.dtype == torch.float32 else Tensor.double
         args = tuple(map(self._argument, args))
         kwargs = {key: self._argument(value) for key, value in kwargs.items()}
+        if self.read_only and functions.may_write(func, kwargs):
+            tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+            if not self.read_only.isdisjoint(map(storage_of, tensors)):
+                raise WritesToParameter
         if func in _ATTENTION and dropout.in_attention(func, args, kwargs) > 0:
             if self.with_dropout and func is functional.multi_head_attention_forward:
                 kwargs["training"] = True
@@ -71,7 +86,10 @@ class CallMode(TorchFunctionMode):
             args, kwargs, rate = dropout.switched(func, args, kwargs, self.with_dropout)
             self.met_dropout |= rate > 0
         with no_autocast(self.like), self.generators:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        # A new tensor has torch's default dtype, and the model may go on to write to it.
+        may_be_narrow = self.dtype == torch.float64 and isinstance(result, Tensor)
+        return self._argument(result) if may_be_narrow else result
 
 
 class SavingCopies(TorchFunctionMode):
@@ -86,13 +104,23 @@ class SavingCopies(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-class WithoutDropout(TorchFunctionMode):
-    """Each dropout mask is at its mean."""
+class GaussianDropout(SavingCopies):
+    """Each dropout mask is its mean, plus `scale` times Gaussian noise of its variance."""
+
+    def __init__(self, scale: Tensor | float) -> None:
+        super().__init__()
+        self.scale = scale
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return args[0] if func in dropout.FUNCTIONS else func(*args, **(kwargs or {}))
+        if func in dropout.FUNCTIONS:
+            rate, shape, in_place = dropout.mask_of(func, *args, **(kwargs or {}))
+            if 0 < rate < 1:
+                noise = args[0].new_empty(shape).normal_(0, (rate / (1 - rate)) ** 0.5)
+                func = Tensor.mul_ if in_place else Tensor.mul
+                args, kwargs = (args[0], 1 + self.scale * noise), None
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -142,25 +170,6 @@ class OwnGenerators(TorchDispatchMode):
             )
         before = [each.name for each in seeded._schema.arguments].index("generator")
         return seeded(*args[:before], **{**kwargs, "generator": generator})
-
-
-class ReadOnly(OwnGenerators):
-    """It also raises an error, before the operation runs, if one would write to the `tensors`."""
-
-    def __init__(self, generators: Generators, tensors: Iterable[Tensor]) -> None:
-        super().__init__(generators)
-        self.storages, self.stopped_a_write = set(map(storage_of, tensors)), False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.storages and op._schema.is_mutable:
-            arguments = op._schema.arguments
-            given = dict(zip((each.name for each in arguments), args, strict=False))
-            given |= kwargs or {}
-            written = tree_leaves([given.get(each.name) for each in arguments if each.is_write])
-            if any(isinstance(t, Tensor) and storage_of(t) in self.storages for t in written):
-                self.stopped_a_write = True
-                raise RuntimeError(f"{op} writes to a parameter that propagate has not copied")
-        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class _Switch:

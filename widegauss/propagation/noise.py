@@ -46,14 +46,15 @@ class Layer(Protocol):
 
 def _checked_std(label: str, std: Tensor | float, owner: str, mean: Tensor) -> Tensor:
     if not isinstance(std, Tensor):
-        std = checks.positive(label, std, or_zero=True)
-    return ArgumentChecker(owner, mean).tensor(label, std)
+        return mean.new_full((), checks.positive(label, std, or_zero=True))
+    return _checked_tensor(label, std, owner, mean)
 
 
 def _checked_tensor(label: str, value: Tensor, owner: str, mean: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{label} is a {type(value).__name__}, but must be a tensor")
-    return ArgumentChecker(owner, mean).tensor(label, value)
+    value = ArgumentChecker(owner, mean).tensor(label, value)
+    return value.clone() if value.is_inference() else value  # or autograd could not keep it
 
 
 class Noise:

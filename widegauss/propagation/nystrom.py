@@ -13,6 +13,7 @@ from torch import Tensor
 
 from widegauss._utils.precision import to_float64
 from widegauss.ops.low_rank import LowRank
+from widegauss.propagation.check import mixtures
 
 
 def _identity(like: Tensor) -> Tensor:
@@ -79,7 +80,15 @@ def with_variances(factor: Tensor, variance: Tensor) -> LowRank:
 
 
 def factored(Q: Tensor, rank: int) -> LowRank:
-    """A full Q of at most `rank` outputs."""
-    variance = Q.diagonal(0, 1, 2)
-    factor = Nystrom(_identity(Q).expand_as(Q), Q, variance.sum(1)).factor if Q.numel() else Q
-    return with_variances(torch.nn.functional.pad(factor, (0, rank - Q.shape[2])), variance)
+    """From a full Q, with its variances. Up to `rank` outputs, that is all of it."""
+    variance, q = Q.diagonal(0, 1, 2), Q.shape[2]
+    factor = Q[..., :rank]
+    if Q.numel():
+        basis = _identity(Q).expand_as(Q)
+        if q > rank:  # first take out what the diagonal can hold, or the factor would smear it
+            scale = variance.clamp(min=torch.finfo(Q.dtype).tiny).rsqrt()
+            correlation = (scale[..., None] * Q * scale[:, None]).nan_to_num(0, 0, 0)
+            Q = Q - (torch.linalg.eigvalsh(correlation)[:, :1].clamp(min=0) * variance).diag_embed()
+            basis, _ = basis_of((Q @ mixtures(variance, rank)).nan_to_num(0, 0, 0))
+        factor = Nystrom(basis, Q @ basis, variance.sum(1)).factor
+    return with_variances(torch.nn.functional.pad(factor, (0, max(rank - q, 0))), variance)

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from widegauss._utils.precision import to_float64
 from widegauss.propagation.noise import Factor, Independent, Kronecker, Noise, SparseFactor
 
 _FORMS = "diagonal, Kronecker or full Laplace posterior"
+_IMPROPER = "the posterior's precision is not positive definite: raise its prior_precision"
+# A full posterior's last precision and its factor, which takes cubic time.
+_FACTORED: WeakKeyDictionary[Any, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
 def _covered(posterior: Any, laplace: Any) -> tuple[nn.Module, list[Tensor]]:
@@ -44,14 +48,28 @@ def _names(model: nn.Module, own_model: nn.Module, covered: list[Tensor]) -> lis
     return names
 
 
-def _check_centre(posterior: Any, parameters: list[Tensor]) -> None:
-    now = torch.cat([parameter.detach().flatten() for parameter in parameters])
-    then = posterior.mean.detach().to(now)
-    if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-5, atol=0):
-        raise ValueError(
-            "the model's weights are not those at which the posterior was fitted: pass that "
-            "model, or fit the posterior again"
+def _check_weights(
+    posterior: Any, covered: list[Tensor], pairs: list[tuple[Tensor, Tensor]]
+) -> None:
+    """That the `covered` parameters are at the posterior's mean, and that the `pairs` are equal."""
+    now = torch.cat([parameter.detach().flatten() for parameter in covered])
+    for ours, theirs in [(now, posterior.mean), *pairs]:
+        is_same = ours is theirs or (
+            ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), atol=0)
         )
+        if not is_same:
+            raise ValueError(
+                "the model's weights are not those at which the posterior was fitted: pass that "
+                "model, or fit the posterior again"
+            )
+
+
+def _copies(model: nn.Module, own_model: nn.Module, name: str) -> list[tuple[Tensor, Tensor]]:
+    """The parameters of `model` beside the posterior's own. `name` is that of one of them."""
+    given, own = dict(model.named_parameters()), dict(own_model.named_parameters())
+    ends = [each for each in own if f".{name}".endswith(f".{each}")]
+    prefix = name.removesuffix(max(ends, key=len, default=name))
+    return [(given[prefix + each], p) for each, p in own.items() if ends and prefix + each in given]
 
 
 def _kronecker(precision: Any) -> Iterator[Kronecker]:
@@ -66,15 +84,19 @@ def _kronecker(precision: Any) -> Iterator[Kronecker]:
             yield Kronecker(vectors[0], vectors[1], (values[0].outer(values[1]) + prior).rsqrt())
 
 
-def _columns(precision: Tensor) -> Tensor:
+def _columns(posterior: Any, precision: Tensor) -> Tensor:
     """[k, n], with `columns.T @ columns` the inverse of `precision`."""
+    if posterior in _FACTORED and not precision.requires_grad:
+        before, columns = _FACTORED[posterior]
+        if before.device == precision.device and torch.equal(before, precision):
+            return columns
     root, failed = torch.linalg.cholesky_ex(to_float64(precision))
     if failed:
-        raise ValueError(
-            "the posterior's precision is not positive definite: raise its prior_precision"
-        )
+        raise ValueError(_IMPROPER)
     identity = torch.eye(len(root), dtype=root.dtype, device=root.device)
-    return torch.linalg.solve_triangular(root, identity, upper=False).to(precision)
+    columns = torch.linalg.solve_triangular(root, identity, upper=False).to(precision)
+    _FACTORED[posterior] = precision.detach(), columns.detach()
+    return columns
 
 
 def _of_subnetwork(
@@ -82,7 +104,7 @@ def _of_subnetwork(
 ) -> Iterator[Noise | None]:
     indices, first = posterior.backend.subnetwork_indices.to(parameters[0].device), 0
     precision = posterior.posterior_precision
-    spread = precision.rsqrt() if is_diagonal else _columns(precision)
+    spread = precision.rsqrt() if is_diagonal else _columns(posterior, precision)
     for parameter in parameters:
         inside = (first <= indices) & (indices < first + parameter.numel())
         places, first = indices[inside] - first, first + parameter.numel()
@@ -103,7 +125,7 @@ def _noises(posterior: Any, laplace: Any, parameters: list[Tensor]) -> Iterator[
     if isinstance(posterior, laplace.KronLaplace):
         return _kronecker(precision)
     shapes = [parameter.shape for parameter in parameters]
-    spread = precision.rsqrt() if is_diagonal else _columns(precision)
+    spread = precision.rsqrt() if is_diagonal else _columns(posterior, precision)
     parts = zip(spread.split([math.prod(shape) for shape in shapes], -1), shapes, strict=True)
     form = Independent if is_diagonal else Factor
     return (form(part.reshape((*part.shape[:-1], *shape))) for part, shape in parts)
@@ -122,12 +144,16 @@ def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
     own_model, covered = _covered(posterior, laplace)
     names = _names(model, own_model, covered)
     parameters: list[Tensor] = [model.get_parameter(name) for name in names]
-    _check_centre(posterior, parameters)
+    _check_weights(posterior, parameters, _copies(model, own_model, names[0]))
     noises = zip(names, parameters, _noises(posterior, laplace, parameters), strict=True)
-    return {
+    found = {
         name: noise.with_tensors(
             t.to(like) if t.is_floating_point() else t for t in noise.tensors.values()
         )
         for name, like, noise in noises
         if noise is not None
     }
+    stds = [noise.std.sum() for noise in found.values() if isinstance(noise.std, Tensor)]
+    if stds and not torch.stack(stds).isfinite().all():
+        raise ValueError(_IMPROPER)
+    return found

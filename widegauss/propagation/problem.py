@@ -123,21 +123,6 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(widened(tensor.dtype))
 
 
-def _not_worth_copying(parameters: Mapping[str, Tensor], means: Tensors) -> frozenset[str]:
-    """The large parameters that are as a copy would be: dense, and alone in their storage."""
-    large = [n for n, p in parameters.items() if type(p) is nn.Parameter and p.numel() >= _LARGE]
-    users = Counter(storage_of(means[name]) for name in large)
-    return frozenset(
-        name
-        for name in large
-        if (mean := means[name]).layout == torch.strided
-        and mean.is_contiguous()
-        and not mean.is_inference()
-        and mean.nbytes == mean.untyped_storage().nbytes()
-        and users[storage_of(mean)] == 1
-    )
-
-
 @dataclass(frozen=True)
 class Problem:
     """Parameters and buffers go by their names in the model, and inputs by those in `Inputs`."""
@@ -148,10 +133,11 @@ class Problem:
     inputs: Inputs
     originals: Tensors  # the parameters and buffers that `model` holds
     exact_parameters: frozenset[str]
-    not_copied: frozenset[str]  # parameters that the model is given as they are, to read
     kinds: frozenset[type]  # of the modules
     means: Tensors  # of the parameters, the buffers and the inputs
     noises: dict[str, Noise]  # of those that have any
+    not_copied: frozenset[str] = frozenset()  # parameters that calls are given as they are, to read
+    in_float64: bool = False  # whether calls widen every operation to that
     is_linear: bool = False  # whether the moments are those of the linearised model
     shows_progress: bool = False
 
@@ -192,8 +178,32 @@ class Problem:
         _check_values([(label, noises[name]) for label, name, _ in given])
         kinds = frozenset(map(type, model.modules()))
         model, outputs = copied(model, outputs or main_output, lambda tensor: tensor)
-        exact, large = frozenset(parameters.keys() - noises), _not_worth_copying(parameters, means)
-        return cls(model, outputs, dropout, inputs, originals, exact, large, kinds, means, noises)
+        exact = frozenset(parameters.keys() - noises)
+        return cls(model, outputs, dropout, inputs, originals, exact, kinds, means, noises)
+
+    def sparing_copies(self) -> Self:
+        """Its calls get the large parameters themselves, and may raise `WritesToParameter`.
+
+        Those must be as a copy would be: dense, and alone in their storage.
+        """
+        if self._has(torch.jit.ScriptModule):  # whose writes no mode sees
+            return self
+        large = {
+            name: self.means[name]
+            for name, tensor in self.originals.items()
+            if type(tensor) is nn.Parameter and tensor.numel() >= _LARGE
+        }
+        users = Counter(map(storage_of, large.values()))
+        names = frozenset(
+            name
+            for name, mean in large.items()
+            if mean.layout == torch.strided
+            and mean.is_contiguous()
+            and not mean.is_inference()
+            and mean.nbytes == mean.untyped_storage().nbytes()
+            and users[storage_of(mean)] == 1
+        )
+        return replace(self, not_copied=names)
 
     def _has(self, kind: type) -> bool:
         return any(issubclass(each, kind) for each in self.kinds)
@@ -214,6 +224,9 @@ class Problem:
         new = replace(self, means={name: next(rest) for name in self.means})
         new.means.update({name: new.own(name) for name in self.exact_parameters})
         return replace(new, noises={n: each.with_tensors(rest) for n, each in self.noises.items()})
+
+    def detached(self) -> Self:
+        return self.with_tensors([tensor.detach() for tensor in self.tensors])
 
     def without(self, names: Collection[str]) -> Self:
         """With no noise on these parameters."""
@@ -246,7 +259,7 @@ class Problem:
     def is_batched(self, name: str) -> bool:
         return name in self.inputs.tensors and self.means[name].shape[:1] == (self.rows,)
 
-    def part(self, rows: slice) -> Self:
+    def part(self, rows: slice | list[int]) -> Self:
         """With these rows of each input that has as many as the first."""
         if rows == slice(None):
             return self
@@ -281,7 +294,10 @@ class Problem:
         def own(tensor: Tensor) -> Tensor:
             if id(tensor) in replaced:
                 return replaced[id(tensor)]
-            return _widened(tensor).clone() if type(tensor) is Tensor else tensor
+            if type(tensor) is not Tensor:
+                return tensor
+            is_wide = self.in_float64 and tensor.is_floating_point()
+            return tensor.to(torch.float64 if is_wide else widened(tensor.dtype), copy=True)
 
         model, outputs = copied(self.model, self.outputs, own)
         args, kwargs = self.inputs.filled(tensors)
@@ -292,7 +308,8 @@ class Problem:
         if self._has(torch.jit.ScriptModule):
             around_each, around_all = around_all, around_each
         like = self.tensors[0]
-        call_mode = CallMode(replaced, self.dropout, like, around_each)
+        read_only = [self.means[name] for name in self.not_copied]
+        call_mode = CallMode(replaced, self.dropout, like, around_each, read_only, self.in_float64)
         recurrent_on_gpu = like.is_cuda and self._has(nn.RNNBase)
         with traceable(recurrent_on_gpu), around_all, mode or nullcontext(), call_mode:
             result = outputs(model(*args, **kwargs))

@@ -1,5 +1,6 @@
 """The public function: its arguments, and which way of finding Q they call for."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from widegauss.propagation.check import Verdict
 from widegauss.propagation.draws import checked_seed
 from widegauss.propagation.entries import entries
 from widegauss.propagation.estimate import Estimate
+from widegauss.propagation.modes import WritesToParameter
 from widegauss.propagation.nystrom import factored
 from widegauss.propagation.posteriors import noise_of
 from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
@@ -56,7 +58,7 @@ def _answer(
             'covariance="diagonal" or "low_rank"'
         )
     is_too_long = is_diagonal and q > MOST_EXACT_VARIANCES and call.pairs is None
-    if q > rank and (is_low_rank or is_too_long):
+    if q > 2 * rank and (is_low_rank or is_too_long):
         error = _LOW_RANK_ERROR if is_low_rank else _DIAGONAL_ERROR
         estimate = Estimate(call, rank, error, needs_factor=is_low_rank)
         M, low_rank, verdict = estimate.answer()
@@ -146,7 +148,15 @@ def propagate(
             weight_std = noise_of(posterior, model)
         problem = Problem.checked(model, x, weight_std, input_std, dropout, outputs)
         problem = replace(problem, is_linear=is_linear, shows_progress=progress)
-        with no_autocast(problem.tensors[0]):
-            call = Call(problem, pairs, checked_seed(seed), with_graph)
+        seed = checked_seed(seed)
+
+        def answer(problem: Problem) -> tuple[Any, ...]:
+            call = Call(problem, pairs, seed, with_graph)
             M, Q, verdict, samples = _answer(call, covariance, joint, rank)
-    return (M, Q, report_of(verdict, call.obstacle, len(M), samples)) if report else (M, Q)
+            return (M, Q, report_of(verdict, call.obstacle, len(M), samples)) if report else (M, Q)
+
+        with no_autocast(problem.tensors[0]):
+            if pairs == 0:  # with so few passes, a copy of the weights would be much of the time
+                with suppress(WritesToParameter):
+                    return answer(problem.sparing_copies())
+            return answer(problem)

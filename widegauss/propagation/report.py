@@ -48,9 +48,11 @@ def combined(
     if pairs is None:
         assert closed is not None
         return closed.M, closed.linear + closed.remainder
-    even, odd = even_and_odd(pairs)
+    is_masked = pairs[0, 0].isinf()
+    even, odd = even_and_odd(pairs.masked_fill(is_masked, 0))
     M = even.mean(0)
     of_even = _sum_of_squares(even - M, diagonal) / (len(pairs) - 1)
+    M = M.where(~is_masked, pairs[0, 0])
     of_odd = _sum_of_squares(odd, diagonal) / len(pairs)
     if closed is None:
         return M, of_odd + of_even

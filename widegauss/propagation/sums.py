@@ -132,6 +132,7 @@ class Sums:
             self.source = (len(self.graph.taps), place)
             self._add_parameter(parameter, uses)
         if self.loadings is not None:
+            self.source = (len(self.graph.taps) + 1, 0)
             ones = self.loadings.new_ones(1, self.loadings.shape[2])
             self.add(Term(slice(None), self.loadings, ones, self.changes[SHARED][None], True))
         return self.results()

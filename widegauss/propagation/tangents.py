@@ -4,7 +4,7 @@ Each is the sum of J^T t over the sources of noise, for some tangent t at each. 
 is linear in its start, its own backward pass carries all those tangents up at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -19,6 +19,7 @@ from widegauss.propagation.terms import LayerTerm, Term, tile
 
 FEWEST_COLUMNS, _MOST_COLUMNS = 4, 32  # go down at once
 _COLUMN_BYTES = 2**26  # of gradients, for all of those
+Normals = Callable[[tuple[int, int], Tensor], Tensor]
 
 
 class _Tangents(Sums):
@@ -90,23 +91,31 @@ class _LinearProducts(_Products):
 
 
 class _Samples(_Tangents):
-    """J times the `draws` with these `numbers`, and likewise for noise in the remainder."""
+    """J times normals, which `normals` gives for a source of noise and a tensor of their shape.
+
+    The examples share them, so that no cut of the batch shows.
+    """
 
     def __init__(
-        self, draws: Draws, numbers: range, descent: Descent, start: Tensor, guess: bool
+        self, normals: Normals, graph: Graph, start: Tensor, changes: dict[str, Tensor], guess: bool
     ) -> None:
-        super().__init__(descent.graph, start, descent.cut(draws.stacked(numbers)), guess)
-        self.normals = partial(draws.normals, numbers)
+        super().__init__(graph, start, changes, guess)
+        self.normals = normals
+
+    def _drawn(self, variance: Tensor) -> Tensor:
+        """[examples or 1, samples, ...], for a `variance` [examples or 1, ...]."""
+        std = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
+        return std[:, None] * self.normals(self.source, std[0])
 
     def add(self, term: Term) -> None:
-        changes = term.changes
-        if changes is None:  # the examples share the normals, so that no cut of the batch shows
-            std = term.variance.clamp(min=torch.finfo(term.variance.dtype).tiny).sqrt()
-            changes = std[:, None] * self.normals(self.source, std[0])
-        self.pairs.append((term.J, changes.to(term.J)))
+        self.pairs.append((term.J, self._drawn(term.variance).to(term.J)))
 
     def add_layer(self, layer: LayerTerm) -> None:
-        self.pairs.append((layer.G, layer.moved()))
+        if layer.inputs.shape[1] == 1:
+            super().add_layer(layer)
+        else:
+            changes = self._drawn(layer.variance[None])[0]
+            self.pairs.append((layer.G, layer._replace(changes=changes).moved()))
 
 
 def _columns(descent: Descent, count: int) -> Iterator[slice]:
@@ -131,9 +140,10 @@ def products(
 
 def samples(draws: Draws, numbers: range, descent: Descent) -> list[Tensor]:
     """[rows, q, len(numbers)], each with the closed form's covariance."""
-    parts = []
+    parts, changes = [], descent.cut(draws.problem.no_changes())
     for some in _columns(descent, len(numbers)):
         start = descent.M.new_zeros(len(numbers[some]), *descent.M.shape)
         start.uniform_(generator=torch.Generator(start.device).manual_seed(0))  # for the probe
-        parts += descent.run(partial(_Samples, draws, numbers[some], descent, start))
+        normals = partial(draws.normals, numbers[some])
+        parts += descent.run(partial(_Samples, normals, descent.graph, start, changes))
     return [torch.cat(parts, 2)]

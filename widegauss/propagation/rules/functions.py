@@ -42,6 +42,7 @@ _FIRST_IS_A_TEMPLATE = (
 )
 _REST_ARE_TEMPLATES = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _KEEP_THEIR_VALUES = {"squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_"}
+_EXPOSE_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage"}
 _OPERATORS = {"__setitem__", "__ipow__", "__idiv__", "__itruediv__", "__imod__", "__ifloordiv__"}
 
 
@@ -90,6 +91,14 @@ def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     """Whether the call writes to its first argument."""
     by_name = name.endswith("_") and not name.endswith("__") and name not in _KEEP_THEIR_VALUES
     return by_name or name in _OPERATORS or bool(kwargs.get("inplace"))
+
+
+def may_write(func: Function, kwargs: dict[str, Any]) -> bool:
+    """Whether the call may write to any argument, or hands its memory to code that may."""
+    name, schema = name_of(func), getattr(func, "_schema", None)
+    has_target = kwargs.get("out") is not None or kwargs.get("max_norm") is not None
+    is_custom = hasattr(func, "overloads") or (schema is not None and schema.is_mutable)
+    return has_target or is_custom or name in _EXPOSE_MEMORY or is_in_place(name, kwargs)
 
 
 def out_of_place(func: Function, name: str) -> Function | None:
