@@ -9,6 +9,7 @@ errors are measured against take most of the time, so they are kept in `--draws`
 import argparse
 import functools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,7 @@ import widegauss as wg
 from bench import wide_models
 from bench.parts import Record, run_parts
 from widegauss.bench.machine import peak_bytes
-from widegauss.bench.timing import interleaved, seconds_per_call
+from widegauss.bench.timing import Work, interleaved, seconds_per_call
 
 
 class Case(NamedTuple):
@@ -101,6 +102,14 @@ def errors(M: Tensor, Q: Tensor | wg.LowRank, real: Tensor, equal_draws: float) 
     return record
 
 
+def _turn(work: Work, rivals: dict[str, Work], device: str) -> list[float]:
+    """How many calls of each rival, just before and after, take the time of `work`; and that."""
+    before = interleaved(rivals, seconds=1, device=device)
+    seconds = seconds_per_call(work, device=device)
+    after = interleaved(rivals, seconds=1, device=device)
+    return [*(2 * seconds / (before[name].median + after[name].median) for name in rivals), seconds]
+
+
 def estimates(options: argparse.Namespace) -> Iterator[Record]:
     for case in (case for case in CASES if case.name in options.models):
         noisy = Noisy(case, options.device)
@@ -110,14 +119,12 @@ def estimates(options: argparse.Namespace) -> Iterator[Record]:
         propagate = functools.partial(wg.propagate, *arguments, **settings)
         M, Q, report = propagate()
         rivals = {"plain": functools.partial(noisy.model, noisy.x), "draw": noisy.draw}
-        before = interleaved(rivals, device=options.device)
-        seconds = seconds_per_call(propagate, device=options.device)
-        after = interleaved(rivals, device=options.device)
-        plain, draw = ((before[name].median + after[name].median) / 2 for name in rivals)
+        turns = [_turn(propagate, rivals, options.device) for _ in range(3)]
+        passes, draws, seconds = map(statistics.median, zip(*turns, strict=True))
         record = {"model": case.name, "noise": case.noisy or "all", "level": case.level}
         record |= {"covariance": case.covariance, "way": report.ways[0], "pairs": report.pairs}
-        record |= {"samples": report.samples, "seconds": seconds, "passes": seconds / plain}
-        yield record | errors(M, Q, real, seconds / draw)
+        record |= {"samples": report.samples, "seconds": seconds, "passes": passes}
+        yield record | errors(M, Q, real, draws)
 
 
 def last_layer(options: argparse.Namespace) -> Iterator[Record]:

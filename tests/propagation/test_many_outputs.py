@@ -330,3 +330,23 @@ def test_noise_may_come_from_inference_mode():
         relative_error(Q.variance, closed_form(model, x, noise, covariance="diagonal")[1].detach())
         < 0.1
     )
+
+
+@pytest.mark.parametrize("method", ["linear", "moments"])
+@pytest.mark.parametrize("noisy", [{}, {"1.weight": 1e-7}])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"stride": (3, 2), "padding": (0, 2), "groups": 2},
+        {"stride": 2, "dilation": 3, "padding": 1},
+        {"padding": "same"},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_tangents_of_a_convolution(geometry, noisy, method, device):
+    layers = nn.Tanh(), nn.Conv2d(2, 2, (2, 3), **geometry), nn.Flatten(), nn.LazyLinear(2)
+    x = torch.randn(2, 2, 7, 8, dtype=torch.float64, device=device)
+    model = nn.Sequential(*layers, nn.Linear(2, 9)).to(x)
+    model(x)
+    Q = low_rank(model, x, noisy, 1e-7, rank=4, method=method, draws=0)[1]
+    assert relative_error(Q.dense(), linearised(model, x, noisy, 1e-7)[1]) < 1e-5

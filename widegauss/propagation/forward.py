@@ -16,7 +16,7 @@ from widegauss.propagation.noise import Independent
 from widegauss.propagation.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.records import Record, Records, storage_of
-from widegauss.propagation.rules import DECOMPOSITIONS, RULES, dropout, functions
+from widegauss.propagation.rules import DECOMPOSITIONS, RULES, dropout, functions, layers
 from widegauss.propagation.rules.registry import Function
 
 
@@ -122,7 +122,8 @@ class Forward(TorchFunctionMode):
         """The result, or None if no rule takes these arguments."""
         if func is None or func not in RULES:
             return None
-        if self.graph.is_linear and not self._has_weight(_tensors((args, kwargs))):
+        saves_time = self.graph.has_tangents and func in layers.CONVOLUTIONS
+        if self.graph.is_linear and not (saves_time or self._has_weight(_tensors((args, kwargs)))):
             return None
         if (call := functions.fit(RULES[func], args, kwargs)) is None:
             return None

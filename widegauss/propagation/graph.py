@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.uses import Use
 
+Transpose = Callable[[Tensor, Tensor], Tensor]
 _LAST_LAYER_TENSORS = 4  # so few may all be in the last layer, and then nothing goes down
 
 
@@ -40,13 +41,19 @@ class TooLarge(Exception):
 
 class Graph:
     """`differentiable` says whether M and Q need gradients, and `is_linear` that the model is
-    linearised. `budget` is in bytes, for going down with `outputs` gradients at once."""
+    linearised. `budget` is in bytes, for going down with `outputs` gradients at once.
+    `has_tangents` says that the way down will itself be differentiated, by its start."""
 
     def __init__(
-        self, differentiable: bool, budget: float, outputs: int = 1, is_linear: bool = False
+        self,
+        differentiable: bool,
+        budget: float,
+        outputs: int = 1,
+        is_linear: bool = False,
+        has_tangents: bool = False,
     ) -> None:
         self.differentiable, self.budget, self.outputs = differentiable, budget, outputs
-        self.is_linear = is_linear
+        self.is_linear, self.has_tangents = is_linear, has_tangents
         self.taps: list[Tap] = []
         self.use_counts: Counter[Parameter] = Counter()
         # Every tap depends on this, so asking for its gradient runs them all.
@@ -64,7 +71,13 @@ class Graph:
 
     def with_slope(self, input: Tensor, result: Tensor, slope: Tensor) -> Tensor:
         """`result`, whose elementwise derivative by `input` is `slope` on the way down."""
-        return _WithSlope.apply(self, input, result, slope)
+        return self.with_transpose(input, result, torch.mul, slope)
+
+    def with_transpose(
+        self, input: Tensor, result: Tensor, transpose: Transpose, constant: Tensor
+    ) -> Tensor:
+        """`result`, which gives `input` the gradient `transpose(grad, constant)` going down."""
+        return _WithTranspose.apply(self, transpose, input, result, constant)
 
     def count(self, nbytes: int, copies: int) -> None:
         """Notes a tensor that gets a gradient, and about how many like it autograd keeps.
@@ -123,19 +136,26 @@ class _Hold(torch.autograd.Function):
         return None, grad if ctx.graph.listener is None else None
 
 
-class _WithSlope(torch.autograd.Function):
+class _WithTranspose(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: Graph, input: Tensor, result: Tensor, slope: Tensor) -> Tensor:
-        ctx.graph = graph
+    def forward(
+        ctx: Any,
+        graph: Graph,
+        transpose: Transpose,
+        input: Tensor,
+        result: Tensor,
+        constant: Tensor,
+    ) -> Tensor:
+        ctx.graph, ctx.transpose = graph, transpose
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(slope)
+        ctx.save_for_backward(constant)
         return result.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or ctx.graph.listener is None:
-            return None, None, grad, None
-        return None, grad * ctx.saved_tensors[0], None, None
+            return None, None, None, grad, None
+        return None, None, ctx.transpose(grad, ctx.saved_tensors[0]), None, None
 
 
 class _Tap(torch.autograd.Function):

@@ -119,7 +119,7 @@ def checked_by_differences(
     doubted = (doubted | is_unseen) & plain.isfinite()
     try:
         is_right = not doubted.any() or _agrees_in_float64(draws, plain, doubted, size)
-    except (RuntimeError, TypeError):  # the model or the device has no float64, or no room for it
+    except Exception:  # the model or the device has no float64, or no room for it
         left = missed
         for multiple in _OTHER_STEPS:
             left = left & misses(multiple)[0] if left.any() else left

@@ -18,6 +18,7 @@ from widegauss._utils.precision import HALVES, no_autocast
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.records import storage_of
 from widegauss.propagation.rules import DECOMPOSITIONS, dropout, functions
+from widegauss.propagation.rules.attention import is_causal_bias
 from widegauss.propagation.rules.registry import Function
 
 _ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
@@ -57,7 +58,8 @@ class CallMode(TorchFunctionMode):
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             value = self.replaced.get(id(value), value)
-            return value.to(self.dtype) if value.dtype in self.narrower else value
+            is_narrow = value.dtype in self.narrower and not is_causal_bias(value)
+            return value.to(self.dtype) if is_narrow else value
         if type(value) in (tuple, list) and any(isinstance(each, Tensor) for each in value):
             return tree_map(self._argument, value)
         return self.dtype if isinstance(value, torch.dtype) and value in self.narrower else value

@@ -22,7 +22,7 @@ from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
 from widegauss.propagation.report import report_of
 
 # The relative error that draws may leave in the variances of an estimate.
-_LOW_RANK_ERROR, _DIAGONAL_ERROR = 0.05, 0.025
+_LOW_RANK_ERROR, _DIAGONAL_ERROR = 0.045, 0.025
 # With more outputs than this, that error takes fewer passes than the closed form of each variance.
 MOST_EXACT_VARIANCES = 1024
 
@@ -116,7 +116,7 @@ def propagate(
             first item.
         covariance: "full", "diagonal" or "low_rank". The time of the first two is linear in q, but
             above 1,024 outputs draws="auto" estimates a diagonal, to about 2.5%. "low_rank" takes
-            the same time for any q, and estimates the variances to about 5%.
+            the same time for any q, and estimates the variances to about 4.5%.
         method: "moments" gives those of the real noisy model. "linear" gives M = model(x) and
             Q = J Σ J^T, and refuses if finite differences contradict J. None is "linear" with a
             `posterior`, and otherwise "moments".

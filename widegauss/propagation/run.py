@@ -39,6 +39,7 @@ class Goal(NamedTuple):
     outputs: int  # how many sums of outputs go down
     at_once: int  # and the fewest that do so together
     needs_whole_batch: bool = False
+    has_tangents: bool = False  # as in `Graph`
 
 
 def _budget(device: torch.device) -> float:
@@ -86,7 +87,8 @@ class Run:
         and goes down once for each example if they cannot be told apart.
         """
         budget = math.inf if must_finish else self.budget
-        graph = Graph(self.differentiable, budget, 1 + self.goal.at_once, self.problem.is_linear)
+        kinds = self.problem.is_linear, self.goal.has_tangents
+        graph = Graph(self.differentiable, budget, 1 + self.goal.at_once, *kinds)
         try:
             M, parameters = self._go_up(graph, rows)
             cut = partial(self.problem.part_of_changes, rows=rows)

@@ -34,7 +34,7 @@ class Sampler(NamedTuple):
     def _run(
         self, problem: Problem, find: Callable[..., list[Tensor]], count: int, differentiable: bool
     ) -> Iterator[tuple[slice, list[Tensor]]]:
-        goal = Goal(find, count, tangents.FEWEST_COLUMNS)
+        goal = Goal(find, count, tangents.FEWEST_COLUMNS, has_tangents=True)
         return Run(problem, self.plain, goal, differentiable).parts()
 
     def products(

@@ -15,7 +15,7 @@ from widegauss.propagation.draws import Draws
 from widegauss.propagation.graph import Graph, NoClosedForm
 from widegauss.propagation.layout import tolerance
 from widegauss.propagation.sums import Sums
-from widegauss.propagation.terms import LayerTerm, Term, tile
+from widegauss.propagation.terms import LayerTerm, Term, as_lines, tile
 
 FEWEST_COLUMNS, _MOST_COLUMNS = 4, 32  # go down at once
 _COLUMN_BYTES = 2**26  # of gradients, for all of those
@@ -68,11 +68,11 @@ class _Products(_Tangents):
         lines = columns * units
         if layer.units_are_alike and positions * (features + lines) < 2 * lines * features:
             between_positions = (inputs * layer.variance[0]) @ inputs.mT
-            self.pairs.append((layer.G, (G.flatten(1, 2) @ between_positions).view(G.shape)))
+            self.pairs.append((layer.G, (as_lines(G) @ between_positions).view(G.shape)))
             return
         step, parts = layer.units_at_once(tile(G)), []
         for some, variance in zip(G.split(step, 2), layer.variance.split(step), strict=True):
-            J = (some.flatten(1, 2) @ inputs).view(rows, columns, -1, features).mul_(variance)
+            J = (as_lines(some) @ inputs).view(rows, columns, -1, features).mul_(variance)
             parts.append((J.flatten(1, 2) @ inputs.mT).view(some.shape))
         self.pairs.append((layer.G, torch.cat(parts, 2) if len(parts) > 1 else parts[0]))
 

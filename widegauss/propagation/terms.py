@@ -13,6 +13,11 @@ def tile(like: Tensor) -> int:
     return _CPU_TILE if like.is_cpu else _GPU_TILE
 
 
+def as_lines(G: Tensor) -> Tensor:
+    """[examples, outputs x units, positions], by the copy that keeps neighbours together."""
+    return G.movedim(3, 1).flatten(2).mT if G.stride(2) == 1 else G.flatten(1, 2)
+
+
 class Term(NamedTuple):
     """J diag(variance) J^T, for n independent noises.
 
@@ -64,7 +69,7 @@ class LayerTerm(NamedTuple):
         step = self.units_at_once(size)
         parts = self.G.split(step, 2), self.variance.split(step), self.changes.split(step, 1)
         for G, variance, changes in zip(*parts, strict=True):
-            J = (G.flatten(1, 2) @ self.inputs).view(*G.shape[:2], -1)
+            J = (as_lines(G) @ self.inputs).view(*G.shape[:2], -1)
             yield Term(self.rows, J, variance.reshape(1, -1), changes.flatten(1)[None], True)
 
     def terms(self) -> Iterator[Term]:

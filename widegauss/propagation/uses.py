@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from widegauss.propagation.layout import Layout
 from widegauss.propagation.parameters import Elements
+from widegauss.propagation.terms import as_lines
 
 
 @dataclass
@@ -191,7 +192,7 @@ class DenseUse(LayerUse):
 
     def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
         G, inputs = self.factors(G, layout)
-        return G.flatten(1, 2) @ inputs
+        return as_lines(G) @ inputs
 
 
 @dataclass

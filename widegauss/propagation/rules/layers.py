@@ -1,6 +1,8 @@
 """Dense layers, convolutions and embeddings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,17 @@ from widegauss.propagation.rules.registry import Function, decompose, register
 from widegauss.propagation.uses import ConvolutionUse, DenseUse, LayerUse
 
 Sizes = int | Sequence[int]
+CONVOLUTIONS = named("conv1d conv2d conv3d")
 
 
-def _with_noisy_weights(use: LayerUse, input: Operand, bias: Operand | None) -> Noisy:
+def _with_noisy_weights(use: LayerUse, input: Operand) -> Noisy:
     weight, variance, new = use.weight, None, None
     if not input.graph.is_linear:
         variance = use.variance
         if input.is_noisy:
             new = use.of_variances(input.variance, weight.marginal_variance)
             variance = use.of_variances(input.variance, weight.fixed.square()) + (variance + new)
-    return plus_bias(Noisy(use.apply(input.mean, weight.fixed), variance, new, [use]), bias)
+    return Noisy(use.apply(input.mean, weight.fixed), variance, new, [use])
 
 
 @register(functional.linear)
@@ -34,7 +37,7 @@ def linear(func: Function, input: Operand, weight: Operand, bias: Operand | None
         input = input.rearranged(Tensor.contiguous)
     if not isinstance(weight, Weight) or weight.tensor.dim() != 2:
         return plus_bias(bilinear(functional.linear, input, weight), bias)
-    return _with_noisy_weights(DenseUse(weight, input.fixed.clone()), input, bias)
+    return plus_bias(_with_noisy_weights(DenseUse(weight, input.fixed.clone()), input), bias)
 
 
 @register(*named("matmul __matmul__ mm bmm mv dot"))
@@ -62,6 +65,33 @@ def add_matrix_product(
     return product if beta == 0 else torch.add(product, input, alpha=beta)
 
 
+def _with_quick_tangents(
+    input: Operand,
+    weight: Operand,
+    mean: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    """A convolution's `mean`, whose way down is a transposed convolution.
+
+    Torch's own takes three times as long to differentiate, since that always finds a gradient by
+    the kernel as well.
+    """
+    kernel, axes = weight.tensor.shape[2:], len(stride)
+    each_axis = input.tensor.shape[-axes:], mean.shape[-axes:], kernel, stride, padding, dilation
+    spare = [
+        length + 2 * pad - (places - 1) * step - (size - 1) * gap - 1
+        for length, places, size, step, pad, gap in zip(*each_axis, strict=True)
+    ]
+    if min(spare) < 0:  # "same" has padded one side more
+        return mean
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    back = partial(getattr(functional, f"conv_transpose{axes}d"), output_padding=spare, **options)
+    return input.graph.with_transpose(input.mean, mean, back, weight.fixed)
+
+
 def _convolved(
     func: Function, input: Operand, weight: Operand, bias: Operand | None, **options: Any
 ) -> Noisy:
@@ -79,22 +109,27 @@ def _convolved(
 
     if bias is not None:
         bias = bias.rearranged(lambda t: t.reshape(-1, *[1] * axes))
-    if not isinstance(weight, Weight):
-        inherited, own, new = product_variances(of_variances, input, weight)
-        mean = product(input.mean, weight.mean)
-        return plus_bias(Noisy(mean, total(inherited, own, new), new), bias)
-    stride, dilation = per_axis("stride"), per_axis("dilation")
+    stride, dilation, kernel = per_axis("stride"), per_axis("dilation"), weight.tensor.shape[2:]
     if options["padding"] == "same":
-        kernel = weight.tensor.shape[2:]
         padding = [(size - 1) * gap // 2 for size, gap in zip(kernel, dilation, strict=True)]
     else:
         padding = [0] * axes if options["padding"] == "valid" else per_axis("padding")
-    geometry = stride, padding, dilation, options["groups"], "output_padding" in options
-    use = ConvolutionUse(weight, input.fixed.clone(), product, *geometry)
-    return _with_noisy_weights(use, input, bias)
+    groups, transposed = options["groups"], "output_padding" in options
+    if isinstance(weight, Weight):
+        geometry = stride, padding, dilation, groups, transposed
+        use = ConvolutionUse(weight, input.fixed.clone(), product, *geometry)
+        result = _with_noisy_weights(use, input)
+    else:
+        inherited, own, new = product_variances(of_variances, input, weight)
+        result = Noisy(product(input.mean, weight.mean), total(inherited, own, new), new)
+    has_fixed_kernel = isinstance(weight, Weight) or not weight.is_noisy
+    if input.graph.has_tangents and input.is_noisy and has_fixed_kernel and not transposed:
+        mean = _with_quick_tangents(input, weight, result.mean, stride, padding, dilation, groups)
+        result = replace(result, mean=mean)
+    return plus_bias(result, bias)
 
 
-@register(*named("conv1d conv2d conv3d"))
+@register(*CONVOLUTIONS)
 def convolution(
     func: Function,
     input: Operand,
