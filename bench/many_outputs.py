@@ -148,7 +148,8 @@ def last_layer(options: argparse.Namespace) -> Iterator[Record]:
         found = {"full": lambda Q: Q.diagonal(0, 1, 2), "low_rank": lambda Q: Q.variance}
         error = (found.get(covariance, torch.clone)(Q) / exact - 1).abs().max()
         rivals = {"plain": functools.partial(model, x), "propagate": propagate}
-        plain, ours = (t.median for t in interleaved(rivals, device=options.device).values())
+        timings = interleaved(rivals, rounds=15, device=options.device)
+        plain, ours = (timing.median for timing in timings.values())
         record = {"outputs": exact[0].numel(), "batch": len(x), "covariance": covariance}
         yield record | {"passes": ours / plain, "largest_error": float(error)}
 

@@ -133,3 +133,18 @@ def test_a_mismatch_cannot_hide(name):
     function, options = HIDDEN_MISMATCHES[name]
     with pytest.raises(ValueError, match="finite differences"):
         linear(Model(lambda m, x: function(x)), 1000 + torch.randn(3, 8), **options)
+
+
+def test_a_last_layer_needs_no_check_unless_a_hook_changes_its_gradient():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(5, 3)
+    stds = {"2.weight": 0.1, "2.bias": 0.2}
+    _, Q, report = linear(model, x, stds, report=True)
+    assert report.pairs == 0 and relative_error(Q, linearised(model, x, stds)[1]) < 1e-6
+
+    def hooked(y):
+        if y.requires_grad:
+            y.register_hook(lambda grad: 2 * grad)
+        return y
+
+    with pytest.raises(ValueError, match="finite differences"):
+        linear(model, x, stds, outputs=hooked)

@@ -43,8 +43,8 @@ def test_the_last_layer_needs_no_way_down(name, method, device, no_way_down):
     stds = {key: std for key, std in uneven_stds(model, 0.3).items() if key.startswith("2.")}
     if name == "convolution":
         stds["2.weight"] = kronecker(model[2].weight.detach(), 0.3)
-    options = {"outputs": outputs, "covariance": "diagonal", "method": method, "report": True}
-    M, D, report = wg.propagate(model, x, stds, **options)
+    options = {"outputs": outputs, "covariance": "diagonal", "method": method, "draws": 4}
+    M, D, report = wg.propagate(model, x, stds, report=True, **options)
     plain, Q = linearised(model, x, stds, outputs=outputs)
     torch.testing.assert_close((M, D), (plain, Q.diagonal(0, 1, 2).view(plain.shape)))
     assert report.pairs == 4 and report.variance_error.max() < 1e-6

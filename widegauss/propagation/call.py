@@ -60,6 +60,8 @@ class Call:
             self.give_up(error)
             return None
         self.may_jump = run.may_jump
+        if self.problem.is_linear and run.is_direct and not self.may_jump and self.pairs is None:
+            self.pairs = 0  # autograd had no part in it, so there is nothing to check
         if self.problem.is_linear and self.may_jump and self.pairs == 0:
             self.pairs = None  # autograd may be wrong here, so it is checked even unasked
             return self.closed_form(goal)

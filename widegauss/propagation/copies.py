@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 _CONSTANTS = {type(None), bool, int, float, str}
+_CONTAINERS = {dict, OrderedDict, defaultdict, list, deque, set}
 _CALLABLES = (FunctionType, MethodType, partial)
 
 
@@ -48,7 +49,7 @@ class _Copier:
         kind = type(value)
         if id(value) in self.copies:
             return self.copies[id(value)]
-        if kind in (dict, OrderedDict, defaultdict, list, deque, set):
+        if kind in _CONTAINERS:
             new = self.copies[id(value)] = value.copy()
             if value and kind is not set:
                 self._fill(new)
@@ -73,7 +74,9 @@ class _Copier:
     def _fill(self, container: Any) -> None:
         entries = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in list(entries):
-            if isinstance(value, _CALLABLES):
+            if type(value) in _CONTAINERS and not value:  # a module has a dozen, for its hooks
+                container[key] = self.copies.setdefault(id(value), value.copy())
+            elif isinstance(value, _CALLABLES):
                 self.callables.append((container, key))
             elif type(value) not in _CONSTANTS:
                 container[key] = self.copy(value)

@@ -141,7 +141,8 @@ class Estimate:
         goal = Goal(partial(_mean_and_variances, self.no_changes, last.taps), 1, 0)
         M, known = call.attached_run(goal, [M, known])
         if (last.is_all and is_diagonal) or not (call.problem.noises or call.problem.dropout):
-            return M, with_variances(M.new_zeros(*M.shape, self.rank * self.needs_factor), known)
+            factor = M.new_zeros(*M.shape, self.rank * self.needs_factor)
+            return M, LowRank(factor, known.clamp(min=torch.finfo(M.dtype).tiny))
         self._check_room()
         fixed = frozenset() if last.is_all else last.names
         drawn = sum(call.problem.means[name].nbytes for name in call.problem.noises.keys() - fixed)

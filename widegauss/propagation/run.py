@@ -60,6 +60,7 @@ class Run:
         self.differentiable = differentiable
         self.budget = _budget(problem.tensors[0].device)
         self.may_jump = False  # whether a noisy value was rounded, compared or detached
+        self.is_direct = True  # whether the outputs are the one noisy layer's own result
         self.parameters = [
             Parameter(name, problem.own(name).contiguous(), noise)
             for name, noise in problem.noises.items()
@@ -76,9 +77,10 @@ class Run:
             mean = problem.means[name].clone()
             given[name] = forward.noisy_input(name, mean, problem.noises[name].own_variance(mean))
         generators = OwnGenerators(_no_generator) if problem.dropout else None
-        M = flat(forward.finish(problem.call(given, generators, forward)[0]))
+        M = forward.finish(problem.call(given, generators, forward)[0])
         self.may_jump |= forward.may_jump
-        return M, forward.parameters
+        self.is_direct &= [tap.edge.node for tap in graph.taps] == [M.grad_fn]
+        return flat(M), forward.parameters
 
     def _moments(self, rows: slice, must_finish: bool) -> tuple[list[Tensor], int]:
         """The goal's tensors, and about how many bytes they took.

@@ -14,14 +14,14 @@ from widegauss.propagation.rules.registry import RULES, Function
 
 _NAMESPACES = (functional, torch, Tensor, torch.special)
 
-# These make steps, or hand a tensor's values to Python. Autograd misses what noise does there.
+# These make steps, or hand a tensor's values or gradient to Python. Autograd may then be wrong.
 JUMPS = (
     {
         name + end
         for name in ("round", "floor", "ceil", "trunc", "fix", "floor_divide", "heaviside", "frac")
         for end in ("", "_")
     }
-    | {"remainder", "fmod", "sign", "item", "tolist", "numpy"}
+    | {"remainder", "fmod", "sign", "item", "tolist", "numpy", "register_hook"}
     | {f"__{name}__" for name in ("floordiv", "mod", "bool", "int", "float", "array", "dlpack")}
 )
 # Torch also takes NumPy's names for its arguments.
