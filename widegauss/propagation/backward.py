@@ -19,6 +19,7 @@ from widegauss.propagation.parameters import Parameter
 from widegauss.propagation.sums import Sums
 
 DIAGONAL_OUTPUTS = 16  # go down at once, where Q is diagonal and so needs no pairs of them
+SMALLER = "pass fewer examples, or smaller ones"
 MANY_OUTPUTS = 'pass covariance="low_rank" or "diagonal", or pick fewer with `outputs`'
 # Under vmap, torch's backward pass of these gives wrong numbers and no error.
 _WRONG_UNDER_VMAP = ("Cdist", "Pdist")
@@ -127,19 +128,14 @@ class Descent:
             self._add(sums, number, torch.stack(seen.pop(number)))
         return {i: torch.stack([each[i] for each in passes]) for i in passes[0]}
 
-    def reserve(self, outputs: int, keeps_gradients: bool = False) -> None:
+    def reserve(self, outputs: int, advice: str = SMALLER, keeps_gradients: bool = False) -> None:
         """Raises `TooLarge` if a run with so many outputs is over the budget, and `MemoryError`
         if it cannot fit at all."""
-        rows, q = self.M.shape
-        peak = self.graph.peak_bytes(rows, outputs + 1, keeps_gradients)
+        peak = self.graph.peak_bytes(len(self.M), outputs + 1, keeps_gradients)
         self.peak = max(self.peak, peak)
         if peak > self.graph.budget:
             raise TooLarge
-        if outputs < q or q <= DIAGONAL_OUTPUTS:
-            advice = "pass fewer examples, or a smaller input"
-        else:
-            advice = MANY_OUTPUTS
-        fits_on(self.M.device, f"the way down for {outputs:,} outputs ({advice})", peak)
+        fits_on(self.M.device, f"the covariance of {outputs:,} outputs at once ({advice})", peak)
 
     def run(self, new_sums: Callable[[bool], Sums], guess: bool | None = None) -> list[Tensor]:
         """`new_sums` takes `Probe`'s `guess`. Several rows of M may raise `ExamplesMixed`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from widegauss.ops.descent import weighted_gram
-from widegauss.propagation.backward import DIAGONAL_OUTPUTS, Descent
+from widegauss.propagation.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS, SMALLER, Descent
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.last_layer import last_taps
 from widegauss.propagation.sums import Sums
@@ -65,7 +65,7 @@ def covariance(descent: Descent, diagonal: bool, changes: dict[str, Tensor]) -> 
         sums = [M.new_zeros(shape), M.new_zeros(shape), M.new_zeros(rows, q, draws)]
     else:
         at_once = min(q, DIAGONAL_OUTPUTS) if diagonal else q
-        descent.reserve(at_once)
+        descent.reserve(at_once, MANY_OUTPUTS if at_once > DIAGONAL_OUTPUTS else SMALLER)
         gram = partial(Gram, skipped=[tap.number for tap in last], diagonal=diagonal)
         parts = [
             descent.run(partial(gram, graph, one_hot(chosen, M), changes))

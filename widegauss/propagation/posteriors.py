@@ -64,12 +64,13 @@ def _check_weights(
             )
 
 
-def _copies(model: nn.Module, own_model: nn.Module, name: str) -> list[tuple[Tensor, Tensor]]:
-    """The parameters of `model` beside the posterior's own. `name` is that of one of them."""
+def _copies(
+    model: nn.Module, own_model: nn.Module, name: str, covered: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """The parameters of `model` beside the posterior's own, of which `covered` has that `name`."""
     given, own = dict(model.named_parameters()), dict(own_model.named_parameters())
-    ends = [each for each in own if f".{name}".endswith(f".{each}")]
-    prefix = name.removesuffix(max(ends, key=len, default=name))
-    return [(given[prefix + each], p) for each, p in own.items() if ends and prefix + each in given]
+    prefix = name.removesuffix(next(key for key, each in own.items() if each is covered))
+    return [(given[prefix + key], each) for key, each in own.items() if prefix + key in given]
 
 
 def _kronecker(precision: Any) -> Iterator[Kronecker]:
@@ -144,7 +145,7 @@ def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
     own_model, covered = _covered(posterior, laplace)
     names = _names(model, own_model, covered)
     parameters: list[Tensor] = [model.get_parameter(name) for name in names]
-    _check_weights(posterior, parameters, _copies(model, own_model, names[0]))
+    _check_weights(posterior, parameters, _copies(model, own_model, names[0], covered[0]))
     noises = zip(names, parameters, _noises(posterior, laplace, parameters), strict=True)
     found = {
         name: noise.with_tensors(

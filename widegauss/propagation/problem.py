@@ -1,7 +1,6 @@
 """A model with its input and its noise, checked, and calls of copies of it."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -12,111 +11,32 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from widegauss._utils import checks
 from widegauss._utils.outputs import main_output
 from widegauss._utils.precision import widened
 from widegauss._utils.progress import late_progress
+from widegauss.propagation.arguments import (
+    Std,
+    WeightStd,
+    check_modules,
+    check_values,
+    checked_noise,
+    weight_noises,
+)
 from widegauss.propagation.copies import copied
 from widegauss.propagation.inputs import Inputs
 from widegauss.propagation.modes import CallMode, OwnGenerators, traceable
 from widegauss.propagation.noise import SHARED, Independent, Noise
 from widegauss.propagation.records import storage_of
 
-Std = Tensor | float
-WeightStd = Std | Mapping[str, Std | Noise] | None
 InputStd = Std | tuple[Any, ...] | Mapping[str, Any] | None
 Outputs = Callable[[Any], Tensor] | None
 Tensors = dict[str, Tensor]
-_DROPOUT = re.compile(r"aten::\w*dropout")
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGE = 2**16  # elements of a parameter that is worth not copying
 
 
 def flat(outputs: Tensor) -> Tensor:
     """[examples, q]"""
     return outputs.reshape(len(outputs), math.prod(outputs.shape[1:]))
-
-
-def _noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> Noise:
-    if not mean.is_floating_point():
-        raise TypeError(
-            f"{label} is given, but {owner} has dtype {mean.dtype}, so cannot have Gaussian noise"
-        )
-    if mean.layout != torch.strided:
-        raise TypeError(
-            f"{label} is given, but {owner} is sparse, and noise would fill it: pass it dense"
-        )
-    return (noise if isinstance(noise, Noise) else Independent(noise)).checked(label, owner, mean)
-
-
-def _check_values(noises: list[tuple[str, Noise]]) -> None:
-    """With one read from the device for all of them."""
-    tensors = [
-        (label if noise.is_independent else f"{label}.{field}", field == "std", tensor.detach())
-        for label, noise in noises
-        for field, tensor in noise.tensors.items()
-        if tensor.numel() and tensor.is_floating_point()
-    ]
-    if not tensors:
-        return
-    device = tensors[0][2].device
-    ends = torch.stack([torch.stack(tensor.aminmax()).to(device) for *_, tensor in tensors])
-    for (label, is_std, _), (least, most) in zip(tensors, ends.tolist(), strict=True):
-        if not -math.inf < least <= most < math.inf or (is_std and least < 0):
-            raise ValueError(f"{label} has an entry that is {'negative, ' * is_std}infinite or NaN")
-    sizes = {noise.shared_size: label for label, noise in noises if noise.shared_size}
-    if len(sizes) > 1:
-        found = " and ".join(f"{label} has {size}" for size, label in sizes.items())
-        raise ValueError(
-            f"every Factor of a call has the same z, so needs as many columns, but {found}: "
-            "add columns of zeros"
-        )
-
-
-def _weight_stds(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std | Noise]]:
-    """For each deviation: its name in an error, the name of its parameter, and its value."""
-    parameters = dict(model.named_parameters())
-    if weight_std is None:
-        return []
-    if not isinstance(weight_std, Mapping):
-        if isinstance(weight_std, Noise):
-            raise TypeError(
-                f"weight_std is a {type(weight_std).__name__}, which is for one parameter: pass a "
-                "dictionary with the names of model.named_parameters()"
-            )
-        if isinstance(weight_std, Tensor) and weight_std.dim() > 0:
-            raise ValueError(
-                f"weight_std has shape {tuple(weight_std.shape)}, but must be one number, or a "
-                "dictionary with the names of model.named_parameters()"
-            )
-        if not parameters:
-            raise ValueError("weight_std is given, but the model has no parameters")
-        return [("weight_std", name, weight_std) for name in parameters]
-    if unknown := [name for name in weight_std if name not in parameters]:
-        name = unknown[0]
-        tied = dict(model.named_parameters(remove_duplicate=False)).get(name)
-        first = [f" It is tied to {own!r}." for own, p in parameters.items() if p is tied]
-        raise ValueError(
-            f"weight_std names {name!r}, which is not in model.named_parameters()."
-            + (first[0] if first else checks.nearest(name, parameters))
-        )
-    return [(f"weight_std[{name!r}]", name, std) for name, std in weight_std.items()]
-
-
-def _check_modules(model: nn.Module, dropout: bool) -> None:
-    for path, module in model.named_modules(prefix="model"):
-        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
-            cure = "call model.eval()" if module.training else "give it running statistics"
-            raise ValueError(
-                f"{path} is a batch norm that uses the batch's statistics, as in training mode, "
-                f"which ties the examples together: {cure}"
-            )
-        scripted = isinstance(module, torch.jit.ScriptModule) and (dropout or module.training)
-        if scripted and _DROPOUT.search(str(getattr(module, "inlined_graph", ""))):
-            raise ValueError(
-                f"{path} applies dropout inside compiled code, where propagate cannot draw it: "
-                "pass the eager module, or call model.eval() and pass dropout=False"
-            )
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -161,21 +81,21 @@ class Problem:
         if outputs is not None and not callable(outputs):
             raise TypeError(f"outputs is {outputs!r}, but must be a function of the model's result")
         inputs = Inputs(x)
-        _check_modules(model, dropout)
+        check_modules(model, dropout)
         # With the prefix, no parameter can have the name of an input.
         parameters = dict(model.named_parameters("model"))
         originals = parameters | dict(model.named_buffers("model"))
         means = {name: _widened(t) for name, t in (originals | inputs.tensors).items()}
-        given = [(label, f"model.{n}", std) for label, n, std in _weight_stds(model, weight_std)]
+        given = [(label, f"model.{n}", std) for label, n, std in weight_noises(model, weight_std)]
         for label, name, std in inputs.stds(input_std):
             if isinstance(std, Noise):
                 raise TypeError(f"{label} is a {type(std).__name__}, which is only for weight_std")
             given.append((label, name, std))
         noises = {
-            name: _noise(label, noise, name.removeprefix("model."), means[name])
+            name: checked_noise(label, noise, name.removeprefix("model."), means[name])
             for label, name, noise in given
         }
-        _check_values([(label, noises[name]) for label, name, _ in given])
+        check_values([(label, noises[name]) for label, name, _ in given])
         kinds = frozenset(map(type, model.modules()))
         model, outputs = copied(model, outputs or main_output, lambda tensor: tensor)
         exact = frozenset(parameters.keys() - noises)

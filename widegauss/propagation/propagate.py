@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss.ops.low_rank import LowRank
+from widegauss.propagation.arguments import WeightStd
 from widegauss.propagation.call import Call
 from widegauss.propagation.check import Verdict
 from widegauss.propagation.draws import checked_seed
@@ -18,7 +19,7 @@ from widegauss.propagation.estimate import Estimate
 from widegauss.propagation.modes import WritesToParameter
 from widegauss.propagation.nystrom import factored
 from widegauss.propagation.posteriors import noise_of
-from widegauss.propagation.problem import InputStd, Outputs, Problem, WeightStd
+from widegauss.propagation.problem import InputStd, Outputs, Problem
 from widegauss.propagation.report import report_of
 
 # The relative error that draws may leave in the variances of an estimate.
