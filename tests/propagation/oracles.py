@@ -25,6 +25,21 @@ class Model(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+def gradient_times(factor):
+    """The identity, with a backward pass that multiplies the gradient by `factor`."""
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return factor * grad
+
+    return Scaled.apply
+
+
 def uneven_stds(model, scale):
     """A different deviation for each weight, so that a misplaced one shows."""
     return {name: scale * (0.5 + torch.rand_like(p)) for name, p in model.named_parameters()}

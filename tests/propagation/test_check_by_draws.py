@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracles import Model, closed_form, linearised, sampled, uneven_stds
+from oracles import Model, closed_form, gradient_times, linearised, sampled, uneven_stds
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -40,18 +40,6 @@ def test_weak_noise_takes_four_pairs_even_below_rounding(std, device):
     assert report.pairs == 4 and report.ways == ("closed form",) * 3
 
 
-class Halved(torch.autograd.Function):
-    """The identity, with half its gradient."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / 2
-
-
 def stores_a_detached_value(x):
     out = x.new_zeros(x.shape)
     out[:, 0] = x.detach()[:, 0]
@@ -72,7 +60,7 @@ BEYOND_THE_CLOSED_FORM = {
     "round": lambda x: (3 * x).round(),
     "floor_": lambda x: (3 * x).floor_(),
     "comparison": lambda x: (x > 0).float(),
-    "backward": Halved.apply,
+    "backward": gradient_times(0.5),
     "two_activations": lambda x: x.relu() + (-x).relu(),
     "softmax": lambda x: (6 * x).softmax(1),
     "torch_func": lambda x: torch.func.grad(lambda y: y.sin().square().sum())(x),
@@ -95,7 +83,7 @@ def test_a_fault_in_one_small_output_of_one_example_is_found(device):
     x = torch.randn(20, 4, device=device)
     faulty = torch.zeros_like(x, dtype=torch.bool)
     faulty[7, 2], scale = True, x.new_tensor([1, 1, 0.01, 1])
-    model = of(lambda x: scale * torch.where(faulty, Halved.apply(x), x))
+    model = of(lambda x: scale * torch.where(faulty, gradient_times(0.5)(x), x))
     _, D, report = wg.propagate(model, x, input_std=1.0, covariance="diagonal", report=True)
     assert report.ways == ("closed form",) * 7 + ("draws",) + ("closed form",) * 12
     torch.testing.assert_close(D / scale**2, torch.ones_like(D), rtol=0.3, atol=0)
@@ -195,7 +183,7 @@ def test_noise_that_draws_cannot_show_is_refused_where_there_is_no_closed_form()
 
 def test_masked_logits_do_not_blind_the_check(device):
     mask = torch.tensor([0, 0, 0, -1e9, -torch.inf], device=device)
-    model, x = of(lambda x: Halved.apply(x) + mask), torch.randn(3, 5, device=device)
+    model, x = of(lambda x: gradient_times(0.5)(x) + mask), torch.randn(3, 5, device=device)
     _, D = wg.propagate(model, x, input_std=1.0, covariance="diagonal")
     assert float(D[:, :3].mean()) == pytest.approx(1, abs=0.1)
 

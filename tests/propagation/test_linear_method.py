@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracles import Model, linearised, relative_error, uneven_stds
+from oracles import Model, gradient_times, linearised, relative_error, uneven_stds
 from torch import nn
 
 import widegauss as wg
@@ -44,19 +44,9 @@ def test_dropout_is_linearised_at_its_mean(device):
     torch.testing.assert_close(found, linearised(model, x, stds, x.abs() / 2))
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 MISMATCHES = {
     "detached": lambda h: h + 0.1 * h.detach(),
-    "reversed": Reversed.apply,
+    "reversed": gradient_times(-1),
     "straight_through": lambda h: h + (h.round() - h).detach(),
     "one_unit": lambda h: torch.cat([h[:, :1].detach(), h[:, 1:]], 1),
     "one_example": lambda h: torch.cat([h[:1].detach(), h[1:]]),
@@ -108,7 +98,7 @@ def test_a_model_without_float64_is_checked_in_its_own_precision():
     model = Model(forward, a=nn.Linear(3, 2), change=torch.clone)
     stds = uneven_stds(model, 0.1)
     assert relative_error(linear(model, x, stds)[1], linearised(model, x, stds)[1]) < 1e-5
-    model.change = Reversed.apply
+    model.change = gradient_times(-1)
     with pytest.raises(ValueError, match="finite differences"):
         linear(model, x, stds)
 

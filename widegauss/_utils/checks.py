@@ -6,6 +6,8 @@ import numbers
 import os
 from collections.abc import Collection
 
+import torch
+
 # Past these, a setting is a slip of the hand: no machine would finish.
 LIMITS = {
     "candidates": 10**6,
@@ -69,18 +71,26 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value
 
 
-def fits_in_memory(what: str, needed: int) -> None:
-    """Refuses `needed` bytes at once, where the system might start and then kill the process."""
+def _host_memory() -> float:
     try:
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):
-        return
+        return math.inf
     try:
         with open("/sys/fs/cgroup/memory.max") as file:
             limit = min(limit, int(file.read()))
     except (OSError, ValueError):
         pass
+    return limit
+
+
+def fits_in_memory(what: str, needed: int, device: torch.device | None = None) -> None:
+    """Refuses `needed` bytes at once, where the system might start and then kill the process."""
+    if device is not None and device.type == "cuda":
+        owner, limit = str(device), float(torch.cuda.get_device_properties(device).total_memory)
+    else:
+        owner, limit = "this machine", _host_memory()
     if needed > limit:
         raise MemoryError(
-            f"{what} needs {needed / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
+            f"{what} needs {needed / 2**30:,.1f} GiB, but {owner} has {limit / 2**30:,.1f} GiB"
         )

@@ -53,16 +53,6 @@ def _is_wrong_under_vmap(M: Tensor) -> bool:
     return False
 
 
-def fits_on(device: torch.device, what: str, needed: int) -> None:
-    """Raises `MemoryError` if the device has under `needed` bytes in all."""
-    if device.type != "cuda":
-        checks.fits_in_memory(what, needed)
-    elif needed > (total := torch.cuda.get_device_properties(device).total_memory):
-        raise MemoryError(
-            f"{what} needs {needed / 2**30:,.1f} GiB, but {device} has {total / 2**30:,.1f} GiB"
-        )
-
-
 def _reads_are_slow(M: Tensor) -> bool:
     return not M.is_cpu
 
@@ -83,7 +73,7 @@ class Descent:
     advance: Callable[[float], None]
 
     def __post_init__(self) -> None:
-        self.peak = self.graph.peak_bytes(len(self.M), 0, False)
+        self.peak = self.graph.peak_bytes(len(self.M), 0)
         self.can_vmap = not _is_wrong_under_vmap(self.M)
         self.is_summing = False  # an error while this is set is ours, and not the model's
 
@@ -101,10 +91,10 @@ class Descent:
             warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
             return torch.autograd.grad(self.M, inputs, grad_M, **options)
 
-    def _backward(self, sums: Sums, grad_M: Tensor) -> dict[int, Tensor]:
+    def _backward(self, grad_M: Tensor) -> dict[int, Tensor]:
         """Runs every tap, and returns the gradients that reached `parameters`."""
         inputs = [self.graph.anchor, *(parameter.stand_in for parameter in self.parameters)]
-        create_graph = self.graph.differentiable or sums.keeps_gradients
+        create_graph = self.graph.differentiable or self.graph.has_tangents
         _, *gradients = self.gradients(grad_M, inputs, create_graph)
         return {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
 
@@ -118,24 +108,26 @@ class Descent:
         self.graph.listener = lambda number, grad: _OutsideVmap.apply(
             grad, partial(self._add, sums, number)
         )
-        return torch.func.vmap(partial(self._backward, sums))(sums.start)
+        return torch.func.vmap(self._backward)(sums.start)
 
     def _in_turn(self, sums: Sums) -> dict[int, Tensor]:
         seen = defaultdict(list)
         self.graph.listener = lambda number, grad: seen[number].append(grad.to_dense())
-        passes = [self._backward(sums, grad_M) for grad_M in sums.start]
+        passes = [self._backward(grad_M) for grad_M in sums.start]
         for number in list(seen):
             self._add(sums, number, torch.stack(seen.pop(number)))
         return {i: torch.stack([each[i] for each in passes]) for i in passes[0]}
 
-    def reserve(self, outputs: int, advice: str = SMALLER, keeps_gradients: bool = False) -> None:
+    def reserve(self, outputs: int, advice: str = SMALLER) -> None:
         """Raises `TooLarge` if a run with so many outputs is over the budget, and `MemoryError`
         if it cannot fit at all."""
-        peak = self.graph.peak_bytes(len(self.M), outputs + 1, keeps_gradients)
+        peak = self.graph.peak_bytes(len(self.M), outputs + 1)
         self.peak = max(self.peak, peak)
         if peak > self.graph.budget:
             raise TooLarge
-        fits_on(self.M.device, f"the covariance of {outputs:,} outputs at once ({advice})", peak)
+        checks.fits_in_memory(
+            f"the covariance of {outputs:,} outputs at once ({advice})", peak, self.M.device
+        )
 
     def run(self, new_sums: Callable[[bool], Sums], guess: bool | None = None) -> list[Tensor]:
         """`new_sums` takes `Probe`'s `guess`. Several rows of M may raise `ExamplesMixed`."""

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from widegauss._utils import checks
 from widegauss.propagation import check
-from widegauss.propagation.backward import fits_on
 from widegauss.propagation.draws import Draws, plain_outputs
 from widegauss.propagation.gradients import Pieces, summed, with_gradients
 from widegauss.propagation.graph import NoClosedForm
@@ -93,7 +93,7 @@ class Call:
 
     def check_room(self, pairs: int) -> None:
         what = f"{pairs:,} pairs of {self.plain.numel():,} outputs (pass fewer examples)"
-        fits_on(self.plain.device, what, 12 * pairs * self.plain.nbytes)
+        checks.fits_in_memory(what, 12 * pairs * self.plain.nbytes, self.plain.device)
 
     def attached(self, pieces: Pieces, results: Sequence[Tensor], *further: Tensor) -> list[Tensor]:
         """`results`, with gradients if they are wanted. `pieces` finds them again.

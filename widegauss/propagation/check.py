@@ -51,16 +51,19 @@ def even_and_odd(pairs: Tensor) -> tuple[Tensor, Tensor]:
     return (plus + minus) / 2, (plus - minus) / 2
 
 
-def real_tensors(problem: Problem, plain: Tensor) -> list[Tensor]:
-    """Those whose dtypes set the precision of a pass."""
-    return [t for t in (plain, *problem.tensors) if t.is_floating_point() and t.dim()]
+def _dtypes(problem: Problem, plain: Tensor) -> set[torch.dtype]:
+    return {t.dtype for t in (plain, *problem.tensors) if t.is_floating_point() and t.dim()}
+
+
+def error_of_a_pass(problem: Problem, plain: Tensor) -> float:
+    """The relative one, at full precision."""
+    return 16 * max(torch.finfo(dtype).eps for dtype in _dtypes(problem, plain))
 
 
 def rounding(problem: Problem, plain: Tensor) -> tuple[float, Tensor]:
     """The relative error of a pass, and the size of the noisy tensors over that of their noise."""
-    dtypes = {tensor.dtype for tensor in real_tensors(problem, plain)}
-    error = 16 * max(torch.finfo(dtype).eps for dtype in dtypes)
-    if not plain.is_cpu and torch.float32 in dtypes:
+    error = error_of_a_pass(problem, plain)
+    if not plain.is_cpu and torch.float32 in _dtypes(problem, plain):
         error = 1e-3  # TF32
     size = noise = plain.new_zeros(())
     for name, each in problem.noises.items():

@@ -4,8 +4,9 @@ from functools import partial
 
 from torch import Tensor
 
+from widegauss._utils import checks
 from widegauss.propagation import check
-from widegauss.propagation.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS, fits_on
+from widegauss.propagation.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS
 from widegauss.propagation.call import Call, View
 from widegauss.propagation.gram import covariance
 from widegauss.propagation.joint import joint_covariance
@@ -35,7 +36,7 @@ def _check_room(plain: Tensor, joint: bool) -> None:
         what = f"a full Q of {q:,} outputs ({MANY_OUTPUTS})"
     else:
         what = f"a full Q for {rows:,} examples (pass fewer at a time)"
-    fits_on(plain.device, what, _COPIES * plain.nbytes * (rows * q if joint else q))
+    checks.fits_in_memory(what, _COPIES * plain.nbytes * (rows * q if joint else q), plain.device)
 
 
 def entries(call: Call, diagonal: bool, joint: bool) -> tuple[Tensor, Tensor, check.Verdict]:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from widegauss._utils import checks
 from widegauss.ops.low_rank import LowRank
 from widegauss.propagation import check
-from widegauss.propagation.backward import Descent, fits_on
+from widegauss.propagation.backward import Descent
 from widegauss.propagation.call import Call
 from widegauss.propagation.gram import Gram
 from widegauss.propagation.graph import NoClosedForm
@@ -211,7 +212,7 @@ class Estimate:
             f"a Q of rank {self.rank} for {len(plain):,} x {plain.shape[1]:,} outputs (pass fewer "
             "examples at a time, or a lower `rank`)"
         )
-        fits_on(plain.device, what, _COPIES * self.rank * plain.nbytes)
+        checks.fits_in_memory(what, _COPIES * self.rank * plain.nbytes, plain.device)
 
     def _nan_kept(self, variance: Tensor) -> Tensor:
         return variance.masked_fill(self.call.plain.isnan(), torch.nan)

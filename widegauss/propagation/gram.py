@@ -10,6 +10,7 @@ from widegauss.ops.descent import weighted_gram
 from widegauss.propagation.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS, SMALLER, Descent
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.last_layer import last_taps
+from widegauss.propagation.noise import SHARED
 from widegauss.propagation.sums import Sums
 from widegauss.propagation.terms import Term
 
@@ -30,7 +31,7 @@ class Gram(Sums):
         self.diagonal = diagonal
         shape = (self.rows, *[self.outputs] * (1 if diagonal else 2))
         self.linear, self.remainder = start.new_zeros(shape), start.new_zeros(shape)
-        self.responses = start.new_zeros(self.rows, self.outputs, self.draws)
+        self.responses = start.new_zeros(self.rows, self.outputs, len(changes[SHARED]))
 
     def add_responses(self, term: Term) -> None:
         if term.changes is not None and self.responses.numel():
@@ -57,7 +58,7 @@ def one_hot(outputs: Tensor, M: Tensor) -> Tensor:
 def covariance(descent: Descent, diagonal: bool, changes: dict[str, Tensor]) -> list[Tensor]:
     """The fields of a `ClosedForm`."""
     graph, M, changes = descent.graph, descent.M, descent.cut(changes)
-    (rows, q), draws = M.shape, max(map(len, changes.values()))
+    (rows, q), draws = M.shape, len(changes[SHARED])
     last = last_taps(descent, changes) if q > DIAGONAL_OUTPUTS else []
     last = [tap for tap in last if diagonal or tap.is_independent]
     if not descent.has_noise or 0 < len(last) == len(graph.taps):

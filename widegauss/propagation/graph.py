@@ -109,7 +109,7 @@ class Graph:
         """A gradient may reach `parameter` past the taps, so no use of it is the only one."""
         self.use_counts[parameter] += 1
 
-    def peak_bytes(self, rows: int, outputs: int, keeps_gradients: bool) -> int:
+    def peak_bytes(self, rows: int, outputs: int) -> int:
         """An estimate of the memory for going down with this many `outputs`."""
         gradients, waiting, jacobians = [3 * size for size in (0, *self.sizes)], 0, [0]
         for tap in self.taps:
@@ -120,7 +120,7 @@ class Graph:
         if self.differentiable:  # then autograd keeps them all
             for_each = sum(gradients) + 2 * rows * sum(jacobians)
         else:
-            for_each = (sum if keeps_gradients else max)(gradients) + waiting + max(jacobians)
+            for_each = (sum if self.has_tangents else max)(gradients) + waiting + max(jacobians)
         return self._saved_bytes + outputs * (for_each + loadings)
 
 

@@ -68,7 +68,7 @@ def _differ(numbers: Tensor, slope: Tensor) -> bool:
 def _share(
     descent: Descent, number: int, index: Tensor, slope: Tensor, changes: dict[str, Tensor]
 ) -> LastTap:
-    tap, draws = descent.graph.taps[number], max(map(len, changes.values()), default=0)
+    tap, draws = descent.graph.taps[number], len(changes[SHARED])
 
     def at_outputs(values: Tensor) -> Tensor:
         return values.expand(tap.shape).take(index)

@@ -99,7 +99,7 @@ def checked_by_differences(
     """`closed` is that of the `view` of the outputs, and has its responses to the `changes`."""
     problem, seen = draws.problem, view(plain)
     size = float(check.rounding(problem, seen)[1]) or 1.0
-    error = 16 * max(torch.finfo(t.dtype).eps for t in check.real_tensors(problem, plain))
+    error = check.error_of_a_pass(problem, plain)
     predicted = closed.responses.movedim(2, 0)
     variance = closed.linear if closed.linear.dim() == 2 else closed.linear.diagonal(0, 1, 2)
 

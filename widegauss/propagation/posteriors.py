@@ -101,11 +101,9 @@ def _columns(posterior: Any, precision: Tensor) -> Tensor:
 
 
 def _of_subnetwork(
-    posterior: Any, is_diagonal: bool, parameters: list[Tensor]
+    posterior: Any, spread: Tensor, is_diagonal: bool, parameters: list[Tensor]
 ) -> Iterator[Noise | None]:
     indices, first = posterior.backend.subnetwork_indices.to(parameters[0].device), 0
-    precision = posterior.posterior_precision
-    spread = precision.rsqrt() if is_diagonal else _columns(posterior, precision)
     for parameter in parameters:
         inside = (first <= indices) & (indices < first + parameter.numel())
         places, first = indices[inside] - first, first + parameter.numel()
@@ -119,14 +117,14 @@ def _of_subnetwork(
 
 
 def _noises(posterior: Any, laplace: Any, parameters: list[Tensor]) -> Iterator[Noise | None]:
-    is_diagonal = isinstance(posterior, laplace.DiagLaplace)
-    if isinstance(posterior, laplace.SubnetLaplace):
-        return _of_subnetwork(posterior, is_diagonal, parameters)
     precision = posterior.posterior_precision
     if isinstance(posterior, laplace.KronLaplace):
         return _kronecker(precision)
-    shapes = [parameter.shape for parameter in parameters]
+    is_diagonal = isinstance(posterior, laplace.DiagLaplace)
     spread = precision.rsqrt() if is_diagonal else _columns(posterior, precision)
+    if isinstance(posterior, laplace.SubnetLaplace):
+        return _of_subnetwork(posterior, spread, is_diagonal, parameters)
+    shapes = [parameter.shape for parameter in parameters]
     parts = zip(spread.split([math.prod(shape) for shape in shapes], -1), shapes, strict=True)
     form = Independent if is_diagonal else Factor
     return (form(part.reshape((*part.shape[:-1], *shape))) for part, shape in parts)

@@ -29,7 +29,6 @@ class Sums:
 
     together = False  # whether a term must hold all the examples
     has_remainder = True  # whether those terms are wanted
-    keeps_gradients = False  # whether the way down needs a graph, back to `start`
 
     def __init__(
         self,
@@ -47,10 +46,6 @@ class Sums:
         self.waiting: dict[Parameter, list[Reached]] = defaultdict(list)
         self.finished: set[Parameter] = set()
         self.source = (0, 0)  # the tap whose terms are being added, and a number for each noise
-
-    @property
-    def draws(self) -> int:
-        return max(map(len, self.changes.values()), default=0)
 
     def add(self, term: Term) -> None:
         raise NotImplementedError
@@ -85,7 +80,7 @@ class Sums:
     ) -> None:
         """Noise in each element of a tapped tensor."""
         variance = variance.to(gradient.dtype).expand(gradient.shape[1:])
-        at_once = math.inf if self.together or self.keeps_gradients else tile(gradient)
+        at_once = math.inf if self.together or self.graph.has_tangents else tile(gradient)
         for layout in whole.parts(gradient.numel() // self.rows, at_once):
             r, G = layout.split(variance), layout.split(gradient)
             G = G.reshape(*G.shape[:2], -1)

@@ -23,9 +23,7 @@ Normals = Callable[[tuple[int, int], Tensor], Tensor]
 
 
 class _Tangents(Sums):
-    """Its result is [rows, q, columns]."""
-
-    keeps_gradients = True
+    """Its result is [rows, q, columns]. The graph must be one that `has_tangents`."""
 
     def __init__(
         self, graph: Graph, start: Tensor, changes: dict[str, Tensor], guess: bool
@@ -121,7 +119,7 @@ class _Samples(_Tangents):
 def _columns(descent: Descent, count: int) -> Iterator[slice]:
     fitting = _COLUMN_BYTES // max(sum(descent.graph.sizes), 1)
     step = min(max(fitting, FEWEST_COLUMNS), _MOST_COLUMNS, count)
-    descent.reserve(step, keeps_gradients=True)
+    descent.reserve(step)
     return (slice(first, first + step) for first in range(0, count, step))
 
 
