@@ -38,6 +38,10 @@ struct Weights {
 template <class T>
 struct Pair {
   T *first, *second;
+  // Both are null, or neither.
+  WG_INLINE Pair from(Index offset) const {
+    return first ? Pair{first + offset, second + offset} : *this;
+  }
 };
 
 // E[phi], Var[phi] and the slope E[phi'] of each unit, or their gradients. M is T* or View<T>.
@@ -91,6 +95,48 @@ struct DiagonalClassification {
   const Index* target;
   Index rows, classes, points;
   bool log_correct;
+};
+
+// A row has the loss 0 if its label is `ignore_index`, and NaN if it is otherwise out of range.
+struct Labels {
+  const Index* target;
+  Index ignore_index;
+};
+
+template <class T>
+struct IndependentLogits {
+  const T *M, *D;  // [rows, classes]
+  Index rows, classes;
+  bool fine;  // take the nodes that float64 calls for
+};
+
+// If D is null, Q is the covariance and `rank` is `classes`. Otherwise that is Q Q^T + diag(D).
+template <class T>
+struct CorrelatedLogits {
+  const T *M, *Q, *D;  // [rows, classes], [rows, classes, rank] and [rows, classes]
+  Index rows, classes, rank;
+  // A row for each column of the factor, and then `own_rows` for D. Each has `pairs` numbers, and
+  // goes round again for kMostLanes more.
+  View<T> normals;
+  Index pairs, own_rows;
+};
+
+template <class T>
+struct CorrelatedGradient {
+  T *M, *Q, *D;
+};
+
+// See math/correlated.h. The loss has one tilt for each row, and the softmax one for each class.
+template <class T>
+struct Tilts {
+  const T *direction, *offset;  // [tilts, classes] and [tilts]
+  const T* powers;              // for the softmax: the moved means' exponentials, at any scale
+};
+
+// Each is [rows, classes]: the means of p and of its square, and of p on each class's tilted points.
+template <class T>
+struct SoftmaxAverages {
+  T *plain, *square, *tilted;
 };
 
 // The four arguments of gaussian_kl. Each is contiguous (stride 1) or one number (stride 0).

@@ -3,10 +3,12 @@
 from functools import partial
 
 from widegauss import ops
+from widegauss.ops import class_probabilities as classes
 from widegauss.ops import kl
 from widegauss.ops import kl_inverse as inverse
 
 activation_moments = partial(ops.activation_moments, use_kernels=False)
+class_probabilities = partial(classes.class_probabilities, use_kernels=False)
 deep_moments = partial(ops.deep_moments, use_kernels=False)
 error_probability = partial(ops.error_probability, use_kernels=False)
 expected_cross_entropy = partial(ops.expected_cross_entropy, use_kernels=False)

@@ -15,6 +15,7 @@
 #include "bindings/ops/moments.h"
 #include "bindings/ops/probability.h"
 #include "bindings/ops/sampling.h"
+#include "bindings/ops/softmax.h"
 #include "bindings/ops/weighted_gram.h"
 
 namespace wg::bindings {
@@ -38,6 +39,12 @@ void add_shared_ops(torch::Library& library) {
   add_op<Device>(library, "error_probability", error_probability<Device>);
   add_op<Device>(library, "factored_error_probability", factored_error_probability<Device>);
   add_op<Device>(library, "diagonal_error_probability", diagonal_error_probability<Device>);
+  add_op<Device>(library, "independent_cross_entropy", independent_cross_entropy<Device>);
+  add_op<Device>(library, "independent_probabilities", independent_probabilities<Device>);
+  add_op<Device>(library, "independent_probabilities_backward", independent_probabilities_backward<Device>);
+  add_op<Device>(library, "correlated_cross_entropy", correlated_cross_entropy<Device>);
+  add_op<Device>(library, "correlated_softmax", correlated_softmax<Device>);
+  add_op<Device>(library, "correlated_softmax_backward", correlated_softmax_backward<Device>);
   add_op<Device>(library, "gaussian_kl", gaussian_kl<Device>);
   add_op<Device>(library, "gaussian_kl_backward", gaussian_kl_backward<Device>);
   add_op<Device>(library, "total_gaussian_kl", total_gaussian_kl<Device>);

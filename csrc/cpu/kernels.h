@@ -80,6 +80,22 @@ struct Kernels {
   void diagonal_error_probability(const DiagonalClassification<T>& in, T* out,
                                   Pair<T> slopes) const;
 
+  void independent_cross_entropy(const IndependentLogits<T>& in, const Labels& labels, T* out,
+                                 Pair<T> slopes) const;
+  // E[softmax], or else the chance that each class leads.
+  void independent_probabilities(const IndependentLogits<T>& in, bool softmax, T* out) const;
+  void independent_probabilities_backward(const IndependentLogits<T>& in, bool softmax,
+                                          const T* grad_p, const T* p, Pair<T> grad) const;
+
+  // M has been moved by the tilts already.
+  void correlated_cross_entropy(const CorrelatedLogits<T>& in, const Labels& labels,
+                                const Tilts<T>& tilts, T* out,
+                                const CorrelatedGradient<T>& slopes) const;
+  void correlated_softmax(const CorrelatedLogits<T>& in, const Tilts<T>& tilts,
+                          const SoftmaxAverages<T>& out) const;
+  void correlated_softmax_backward(const CorrelatedLogits<T>& in, const T* grad_p,
+                                   const CorrelatedGradient<T>& grad) const;
+
   // The gradient of an operand of stride 0 is one number.
   void gaussian_kl(const KlOperands<T>& in, T* out) const;
   void gaussian_kl_backward(const KlOperands<T>& in, const T* grad_out,

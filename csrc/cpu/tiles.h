@@ -8,6 +8,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd_math.h"
+#include "math/team.h"
 
 namespace wg::cpu {
 
@@ -52,14 +53,6 @@ void parallel(Index count, F body) {
       },
       &body);
 }
-
-template <class T>
-struct Block {
-  T* data;
-  Index stride;
-  WG_INLINE T* operator[](Index row) const { return data + row * stride; }
-  WG_INLINE operator Block<const T>() const { return {data, stride}; }
-};
 
 // Uninitialised scratch rows, an odd number of cache lines apart so that they share no cache set.
 template <class T>

@@ -126,6 +126,13 @@ def _save_inputs_and(ctx: Any, inputs: Sequence[Any], kept: Sequence[Tensor]) ->
     ctx.set_materialize_grads(False)  # or they would get gradients of zeros
 
 
+def _with_backward_from_result(op: Op, backward: Function | None) -> Function:
+    backward_op = BackwardOp(op, results=1, kept=1, kernel=backward)
+    return differentiable(
+        op, backward_op.gradients, lambda ctx, inputs, output: save_inputs(ctx, inputs, None, [output])
+    )
+
+
 def _with_backward(op: Op, backward: Function | None, results: int, kept: int) -> Function:
     backward_op = BackwardOp(op, results=results, kept=kept, kernel=backward)
     if not kept:
@@ -155,6 +162,7 @@ def define(
     backward: Function | None = None,
     batched: Sequence[str] = (),
     kept: int = 0,
+    reads_result: bool = False,
     follows_autocast: bool = False,
 ) -> Function:
     """Registers an op and its backward op, and returns a differentiable function that calls it.
@@ -163,6 +171,7 @@ def define(
         schema, reference, fake, kernel, batched: as for `Op`.
         backward: the `kernel` of its `BackwardOp`.
         kept: how many of its last results serve the backward pass alone.
+        reads_result: whether `backward` takes the op's one result, in the place of those.
         follows_autocast: whether its kernels call `product`. Under autocast the function then
             calls a second op, NAME_bfloat16. So the choice is made once, going forward, and holds
             in the backward pass and in a traced program, neither of which runs under autocast.
@@ -171,6 +180,8 @@ def define(
 
     def register(schema: str, kernel: Function | None, backward: Function | None) -> Function:
         op = Op(schema, reference=reference, fake=fake, kernel=kernel, batched=batched)
+        if reads_result:
+            return _with_backward_from_result(op, backward)
         return _with_backward(op, backward, results, kept)
 
     plain = register(schema, kernel, backward)
@@ -198,20 +209,22 @@ def define_with_slopes(
     fake: Function,
     kernel: Function,
     batched: Sequence[str] = (),
+    sloped: int = 2,
 ) -> Function:
     """`define`, for a function with one result for each example. It adds `NAME_and_slopes`.
 
-    The slopes are the result's derivatives by the first two tensors, and have their shapes. The
-    backward pass is then a multiplication. `kernel(kernels, *args, slopes=...)` lists the result
-    and, if they are asked for, the slopes.
+    The slopes are the result's derivatives by the first `sloped` tensors, and have their shapes.
+    The backward pass is then a multiplication. `kernel(kernels, *args, slopes=...)` lists the
+    result and, if they are asked for, the slopes.
     """
 
-    def reference_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
-        result, pull_back = torch.func.vjp(lambda *t: reference(*t, *rest), first, second)[:2]
+    def reference_with_slopes(*args: Any) -> Any:
+        tensors, rest = args[:sloped], args[sloped:]
+        result, pull_back = torch.func.vjp(lambda *t: reference(*t, *rest), *tensors)[:2]
         return result, *pull_back(torch.ones_like(result))
 
-    def fake_with_slopes(first: Tensor, second: Tensor, *rest: Any) -> Any:
-        return fake(first), first.new_empty(first.shape), second.new_empty(second.shape)
+    def fake_with_slopes(*args: Any) -> Any:
+        return fake(args[0]), *(tensor.new_empty(tensor.shape) for tensor in args[:sloped])
 
     def backward_kernel(kernels: Any, grad: Tensor, *args: Any, needs: Needs) -> Gradients:
         return _scaled(grad, kernel(kernels, *args, slopes=True)[1:], needs)
@@ -224,7 +237,7 @@ def define_with_slopes(
         batched=batched,
     )
     op_with_slopes = Op(
-        f"{op.name}_and_slopes({', '.join(op.arguments)}) -> (Tensor, Tensor, Tensor)",
+        f"{op.name}_and_slopes({', '.join(op.arguments)}) -> (Tensor{', Tensor' * sloped})",
         reference=reference_with_slopes,
         fake=fake_with_slopes,
         kernel=lambda *args: tuple(kernel(*args, slopes=True)),
@@ -236,19 +249,20 @@ def define_with_slopes(
         _save_inputs_and(ctx, inputs, output[1:])
 
     def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
-        *tensors, first_slope, second_slope = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        tensors, slopes = saved[:-sloped], saved[-sloped:]
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():  # for a second derivative, to which the slopes are constants
             return backward_op(grad, *tensors, *ctx.options, needs=ctx.needs_input_grad)
-        return _scaled(grad, (first_slope, second_slope), ctx.needs_input_grad)
+        return _scaled(grad, slopes, ctx.needs_input_grad)
 
     plain = differentiable(op, backward_op.gradients)
-    sloped = differentiable(op_with_slopes, gradients, setup_context)
+    with_slopes = differentiable(op_with_slopes, gradients, setup_context)
 
-    def call(first: Tensor, second: Tensor, *rest: Any) -> Any:
-        if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
-            return sloped(first, second, *rest)[0]
-        return plain(first, second, *rest)
+    def call(*args: Any) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in args[:sloped]):
+            return with_slopes(*args)[0]
+        return plain(*args)
 
     return call

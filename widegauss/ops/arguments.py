@@ -9,6 +9,7 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.precision import widened
 from widegauss.activations import Activation
+from widegauss.formulas.covariance import Covariance
 from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops.low_rank import LowRank
 
@@ -184,20 +185,45 @@ def lattice_seed(seed: Seed, M: Tensor) -> Tensor:
     return seed_tensor(0 if seed is None and M.shape[-1] == 2 else seed, M.device)
 
 
-def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[Tensor, ...]:
-    """M, Q and target with one batch dimension. Q is full, or a diagonal of M's shape."""
-    check = ArgumentChecker("M", M)
+def logits(
+    check: ArgumentChecker, M: Tensor, Q: Tensor | LowRank
+) -> tuple[Tensor, Tensor | LowRank]:
+    """M and Q with one batch dimension. Q is full, a diagonal of M's shape, or a `LowRank`."""
     classes = units("M", M)
     if classes < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
+    flat = rows_of(check.tensor("M", M))
     if isinstance(Q, LowRank):
-        raise TypeError("Q is a LowRank, but must be a tensor here: Q.dense() gives the matrix")
+        factor, diagonal = check.low_rank("Q", Q, M.shape)
+        return flat, LowRank(rows_of(factor, 2), rows_of(diagonal))
     Q = check.tensor("Q", Q)
     if Q.shape != (M.shape if Q.dim() == M.dim() else (*M.shape, classes)):
         raise ValueError(
             f"Q has shape {tuple(Q.shape)}, but M calls for {(*M.shape, classes)}, "
             f"or {tuple(M.shape)} for its diagonal alone"
         )
+    return flat, rows_of(Q, Q.dim() - M.dim() + 1)
+
+
+def covariance(Q: Tensor | LowRank) -> Covariance:
+    """A full or low-rank Q with one batch dimension, as the softmax ops take it."""
+    return Covariance(*Q) if isinstance(Q, LowRank) else Covariance(Q, Q.new_empty(Q.shape[0], 0))
+
+
+def as_independent_pair(Q: Tensor) -> Tensor:
+    """For two classes, variances [rows, 2] that give their difference the variance that Q does."""
+    own = nan_if_negative(Q.diagonal(0, 1, 2)).sum(1)
+    difference = own - Q[:, 0, 1] - Q[:, 1, 0]
+    is_rounding = (difference < 0) & (difference > -32 * torch.finfo(Q.dtype).eps * own)
+    return (torch.where(is_rounding, 0.0, difference) / 2)[:, None].expand(-1, 2)
+
+
+def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[Tensor, ...]:
+    """M, Q and target with one batch dimension. Q is full, or a diagonal of M's shape."""
+    check = ArgumentChecker("M", M)
+    flat, spread = logits(check, M, Q)
+    if isinstance(spread, LowRank):
+        raise TypeError("Q is a LowRank, but must be a tensor here: Q.dense() gives the matrix")
     if not isinstance(target, Tensor):
         raise TypeError(f"target is a {type(target).__name__}, but must be a tensor of labels")
     if target.is_floating_point() or target.is_complex():
@@ -208,5 +234,4 @@ def classification(M: Tensor, Q: Tensor, target: Tensor, points: int) -> tuple[T
             f"target has shape {tuple(target.shape)}, but M calls for {tuple(M.shape[:-1])}"
         )
     checks.integer("points", points, 1, 2**24)
-    Q = rows_of(Q, Q.dim() - target.dim())
-    return rows_of(check.tensor("M", M)), Q, rows_of(target.long(), 0)
+    return flat, spread, rows_of(target.long(), 0)

@@ -1,138 +1,170 @@
 """The probability of each class, for Gaussian logits."""
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss._utils.precision import to_float64
-from widegauss.ops import arguments
+from widegauss._utils.precision import no_autocast, to_float64
+from widegauss.formulas import independent
+from widegauss.formulas.covariance import Covariance
+from widegauss.formulas.tiles import Tiling, elements_in_a_tile, summed
+from widegauss.ops import arguments, softmax
 from widegauss.ops.arguments import ArgumentChecker
-from widegauss.ops.even_normals import SobolNormals
 from widegauss.ops.low_rank import LowRank
 from widegauss.ops.probability import log_correct_probability
-from widegauss.ops.recomputed import recomputed_sum
 
 LATTICE_CLASSES = 64  # an integral for each class costs up to classes^4, so more are sampled
+TILTED_CLASSES = 256  # tilted points for each class cost classes^3
+_TILTED_VARIANCE = 150  # beyond it, their exponentials would leave float32's range
 _HOPELESS = 60  # deviations behind the leader
-_VALUES = 2**22  # held at once
-_ROW_VALUES = 2**18  # of those, for one row
+# The chance to lead is a softmax at a low temperature, here in deviations of the leaders' margin.
+# The first adds 0.02% to the variances. The second is for gradients, whose noise falls as it rises.
+_COLD, _WARM = 0.01, 0.2
 
 
-def _drawn(normals: Tensor, M: Tensor, Q: Tensor, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits [rows, points, q], the same without Q's noise, and Q's square root.
+@dataclass(frozen=True)
+class _Ops:
+    """The kernels, or their twins in plain torch."""
 
-    The covariance is Q plus the factor's square. Only a diagonal Q has a factor with columns.
-    """
-    rank = factor.shape[2]
-    centre = torch.baddbmm(M[:, None], normals[:, :rank].expand(len(M), -1, -1), factor.mT)
-    if Q.dim() == 2:
-        root = Q.sqrt()[:, None]
-        return torch.addcmul(centre, root, normals[:, rank:]), centre, root
-    root, failed = torch.linalg.cholesky_ex(Q)
-    root = root * torch.where(failed == 0, 1.0, math.nan)[:, None, None]
-    return centre + normals @ root.mT, centre, root
+    independent: Callable[..., Tensor]
+    correlated: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    log_correct: Callable[..., Tensor]
+
+    def integral(self, M: Tensor, D: Tensor, link: str) -> Tensor:
+        return self.independent(M, D, link == "softmax", M.dtype == torch.float64)
 
 
-def _softmax(normals: Tensor, M: Tensor, Q: Tensor, factor: Tensor) -> Tensor:
-    return _drawn(normals, M, Q, factor)[0].softmax(2).sum(1)
+_KERNELS = _Ops(
+    softmax.independent_probabilities, softmax.correlated_softmax, log_correct_probability
+)
+_PLAIN = _Ops(
+    independent.independent_probabilities,
+    softmax.plain_correlated_softmax,
+    partial(log_correct_probability, use_kernels=False),
+)
 
 
-def _leads(normals: Tensor, M: Tensor, Q: Tensor, factor: Tensor) -> Tensor:
-    """Given a draw of all else, each logit is Gaussian, and leads with a known chance."""
-    logits, centre, root = _drawn(normals, M, Q, factor)
-    if Q.dim() == 2:
-        precision = 1 / Q[:, None]
-    else:
-        identity = torch.eye(M.shape[1], dtype=M.dtype, device=M.device)
-        inverse = torch.linalg.solve_triangular(root, identity, upper=False)
-        precision = inverse.square().sum(1, keepdim=True)
-        centre = logits - normals @ inverse / precision
-    first, second = logits.topk(2).values.split(1, 2)
-    behind = torch.where(logits == first, second, first) - centre
-    return (behind * (precision / 2).sqrt()).erfc().sum(1)
+def _on_lattice(ops: _Ops, M: Tensor, Q: Tensor, points: int) -> Tensor:
+    """The chance to lead, as each class's chance to be correct."""
+    eps, (rows, q) = torch.finfo(M.dtype).eps, M.shape
+    M, Q = to_float64(M), to_float64(Q)
+    trace = Q.diagonal(0, 1, 2).detach().sum(1, keepdim=True)
+    # A little more variance mends a Q that rounding left indefinite, and shares out a tie.
+    jitter = 8 * eps * trace + 1e-30
+    Q = Q + torch.diag_embed(jitter.expand_as(M))
+    # Further behind, the chance underflows and its gradient may overflow.
+    M = (M - M.detach().amax(1, keepdim=True)).clamp(min=-_HOPELESS * (trace + jitter).sqrt())
 
-
-def _by_sampling(
-    weights: Callable[..., Tensor], M: Tensor, Q: Tensor, factor: Tensor, points: int, step: int
-) -> Tensor:
-    """The shares of `weights` over all points, for `step` rows and a few points at a time."""
-    _, q, rank = factor.shape
-    normals = SobolNormals(points, rank + q, M.device)
-    count = max(_ROW_VALUES // q, 2 * q if Q.dim() == 3 else 1)  # each piece factors a full Q
-    pieces = [slice(first, first + count) for first in range(0, points, count)]
-
-    def term(piece: slice, *gaussian: Tensor) -> Tensor:
-        return weights(normals[piece], *gaussian)
-
-    parts = zip(M.split(step), Q.split(step), factor.split(step), strict=True)
-    total = torch.cat([recomputed_sum(term, pieces, *part) for part in parts])
-    return total / total.sum(1, keepdim=True)
-
-
-def _on_lattice(M: Tensor, Q: Tensor, points: int) -> Tensor:
-    rows, q = M.shape
-    parts = []
-    for labels in torch.arange(q, device=M.device).split(max(1, _VALUES // Q.numel())):
+    def of_some(M: Tensor, Q: Tensor, labels: Tensor) -> tuple[Tensor]:
         mean, covariance = (t[:, None].expand(rows, len(labels), *t.shape[1:]) for t in (M, Q))
         target = labels.expand(rows, -1)
-        parts.append(log_correct_probability(mean, covariance, target, points=points, seed=0))
-    return torch.cat(parts, 1).softmax(1)
+        logs = ops.log_correct(mean, covariance, target, points=points, seed=0)
+        return (torch.zeros_like(M).scatter(1, target, logs),)
+
+    tiling = Tiling(of_some, [None, None, -1], q, max(1, elements_in_a_tile(M) // Q.numel()))
+    return summed(tiling, M, Q, torch.arange(q, device=M.device))[0].softmax(1)
+
+
+def _with_rare_classes(plain: Tensor, square: Tensor, guess: Tensor, points: int) -> Tensor:
+    """Where few points make up a class's average, the `guess` counts as one more such point."""
+    mean = plain.detach()
+    effective_points = points * mean * (mean / square.clamp(min=torch.finfo(mean.dtype).tiny))
+    return plain.lerp(guess, 1 / (1 + effective_points.clamp(0, points)))
+
+
+def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
+    """`value`, whose log has the gradient of the log of `source`."""
+    fixed = source.detach()
+    usable = fixed > torch.finfo(fixed.dtype).tiny ** 0.75  # so that its inverse has room to grow
+    return value.detach() * (source.where(usable, 1) / fixed.where(usable, 1))
+
+
+def _on_points(ops: _Ops, M: Tensor, Q: Covariance, link: str, points: int) -> Tensor:
+    pairs, fixed = (points + 1) // 2, M.detach()
+    M = M - fixed.amax(1, keepdim=True)
+    # The logits are guessed to be independent, with their variances around the likely classes.
+    around_all = Q.variance_around(torch.full_like(fixed, 1 / M.shape[1])).detach()
+    likely = ops.integral(fixed, around_all, link)
+    variance = Q.variance_around(likely)
+    margin = (likely * variance).sum(1, keepdim=True) / (likely * (1 - likely)).sum(1, keepdim=True).clamp(min=1e-6)
+    guess = ops.integral(M, variance, link)
+    if link == "softmax":
+        tilts = M.shape[1] <= TILTED_CLASSES
+        plain, square, tilted = ops.correlated(M, *Q, tilts, pairs)
+        p = _with_rare_classes(plain, square, guess, 2 * pairs)
+        if not tilts:
+            return p
+        in_range = variance.amax(1, keepdim=True) < _TILTED_VARIANCE
+        return torch.where(in_range, _with_gradient_of(plain, tilted), p)
+
+    def at(temperature: float, M: Tensor, Q: Covariance) -> Tensor:
+        gain = (temperature**2 * margin.detach() + 1e-24).rsqrt()
+        matrix = Q.matrix * (gain.square() if Q.is_full else gain)[..., None]
+        plain, square, _ = ops.correlated(M * gain, matrix, Q.diagonal * gain.square(), False, pairs)
+        return _with_rare_classes(plain, square, guess, 2 * pairs)
+
+    p = at(_COLD, M.detach(), Covariance(*(each.detach() for each in Q)))
+    return _with_gradient_of(at(_WARM, M, Q), p) if guess.requires_grad else p
+
+
+def _of_correlated(
+    ops: _Ops, M: Tensor, Q: Tensor | LowRank, link: str, points: int | None
+) -> Tensor:
+    q = M.shape[1]
+    most = TILTED_CLASSES if link == "softmax" else LATTICE_CLASSES
+    if isinstance(Q, LowRank) and q <= max(most, Q.factor.shape[2]):
+        Q = Q.dense()
+    if isinstance(Q, LowRank) or q > 2 and (link == "softmax" or q > most):
+        points = points or (1024 if link == "softmax" else 4096)
+        p = _on_points(ops, M, arguments.covariance(Q), link, points)
+        return p / p.sum(1, keepdim=True)
+    if q == 2:
+        return ops.integral(M, arguments.as_independent_pair(Q), link)
+    return _on_lattice(ops, M, Q, points or 128)
 
 
 def class_probabilities(
-    M: Tensor, Q: Tensor | LowRank, link: str = "argmax", *, points: int | None = None
+    M: Tensor,
+    Q: Tensor | LowRank,
+    link: str = "argmax",
+    *,
+    points: int | None = None,
+    use_kernels: bool = True,
 ) -> Tensor:
     """The probability of each class, for logits F ~ N(M, Q).
 
+    Variances, or two classes, take one integral. Other covariances take fixed points.
+
     Args:
-        M: the logits' means, [..., q].
+        M: the logits' means, [..., q]. A class may be masked by -inf.
         Q: their covariance [..., q, q], which may be singular, their variances [..., q], or a
             `LowRank`. The last two suit a language model's vocabulary.
         link: "argmax" gives the chance that each logit is the largest, and suits a network that
             was trained for its error. "softmax" gives E[softmax(F)], and suits one that was
             trained by cross-entropy.
-        points: how many fixed points the integral takes. The default is 128 for "argmax", and
-            1,024 for "softmax" or for more than 64 classes.
+        points: how many fixed points. The default is 1,024 for "softmax". For "argmax" it is 128,
+            and above 64 classes 4,096.
+        use_kernels: False runs the reference implementation.
 
     Returns:
         [..., q], differentiable. Each row sums to 1, and each entry is positive, so its log is
         finite. A row with a NaN, or with a Q that is not a covariance, is NaN.
     """
     checks.choice("link", link, ("argmax", "softmax"))
-    check = ArgumentChecker("M", M)
-    M = check.tensor("M", M)
-    shape, labels = M.shape, M.new_zeros(M.shape[:-1], dtype=torch.int64)
-    if isinstance(Q, LowRank):
-        factor, Q = check.low_rank("Q", Q, shape)
-    else:
-        factor = M.new_empty(*shape, 0)
-    M, Q, _ = arguments.classification(M, Q, labels, 1)
-    q, rank, limits = M.shape[1], factor.shape[-1], torch.finfo(M.dtype)
-    lattice = link == "argmax" and q <= LATTICE_CLASSES
-    default = 128 if lattice else 1024
-    points = default if points is None else checks.integer("points", points, 1, 2**24)
+    if points is not None:
+        checks.integer("points", points, 1, 2**24)
+    check, ops = ArgumentChecker("M", M), _KERNELS if use_kernels else _PLAIN
+    shape = M.shape
+    M, Q = arguments.logits(check, M, Q)
+    if isinstance(Q, Tensor) and Q.dim() == 2:
+        return ops.integral(M, Q, link).reshape(shape)
     if len(M) == 0:
         return M.reshape(shape)
-
-    M, Q, factor = map(to_float64, (M, Q, arguments.rows_of(factor, 2)))
-    if rank >= q or (rank and lattice):
-        Q, factor = LowRank(factor, Q).dense(), M.new_empty(*M.shape, 0)
-    full = Q.dim() == 3
-    variance = (Q.diagonal(0, 1, 2) if full else LowRank(factor, Q).variance).detach()
-    trace = variance.sum(1, keepdim=True)
-    # A little more variance mends a Q that rounding left indefinite, and shares out a tie.
-    jitter = 8 * limits.eps * (trace if full else variance.amax(1, keepdim=True)) + 1e-30
-    Q = Q + (torch.diag_embed(jitter.expand_as(M)) if full else jitter)
-    M = M - M.detach().amax(1, keepdim=True)
-    if link == "argmax":  # further behind, the chance underflows and its gradient may overflow
-        M = M.clamp(min=-_HOPELESS * (trace + jitter).sqrt())
-    step = max(1, _VALUES // (q * max(points, q if full else 1)))
-    if lattice:
-        parts = zip(M.split(step), Q.split(step), strict=True)
-        p = torch.cat([_on_lattice(*part, points) for part in parts])
-    else:
-        p = _by_sampling(_softmax if link == "softmax" else _leads, M, Q, factor, points, step)
-    return p.to(check.dtype).to(check.device).clamp(min=limits.tiny).reshape(shape)
+    with no_autocast(M):
+        p = _of_correlated(ops, M, Q, link, points)
+    p = p.to(check.dtype).to(check.device)
+    return p.clamp(min=torch.finfo(p.dtype).tiny).reshape(shape)

@@ -8,35 +8,44 @@ from torch import Tensor
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
+from widegauss.activations import Activation
+from widegauss.formulas.independent import independent_cross_entropy
 from widegauss.formulas.linear import nan_if_negative
-from widegauss.ops import cross_entropy
+from widegauss.ops import arguments, softmax
 from widegauss.ops.arguments import ArgumentChecker, Operand, rows_of, units
 from widegauss.ops.low_rank import LowRank
 from widegauss.ops.moments.layer import layer_moments_for
-from widegauss.ops.moments.maximum import ABSENT
+
+_SOFTPLUS = Activation("softplus")
+_MASKED = -0.99e9  # a little above -1e9, which bfloat16 rounds up
 
 
 def _outputs(
     M: Tensor, D: Operand | LowRank
-) -> tuple[ArgumentChecker, Tensor, Tensor, Tensor | LowRank]:
-    """M, its variances, and D with one batch dimension."""
+) -> tuple[ArgumentChecker, Tensor, Tensor | LowRank]:
+    """M, and D with one batch dimension."""
     check = ArgumentChecker("M", M)
     outputs, M = units("M", M), check.tensor("M", M)
     if outputs < 1:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least one output")
     if isinstance(D, LowRank):
         D = check.low_rank("D", D, M.shape)
-        return check, M, D.variance, LowRank(rows_of(D.factor, 2), rows_of(D.diagonal))
+        return check, M, LowRank(rows_of(D.factor, 2), rows_of(D.diagonal))
     D = check.tensor("D", D)
     if D.dim() <= M.dim():
-        variance = nan_if_negative(check.broadcastable("D", D, "M", M.shape)).expand_as(M)
-        return check, M, variance, rows_of(variance)
+        return check, M, rows_of(arguments.expanded(check.broadcastable("D", D, "M", M.shape), M))
     if D.shape != (*M.shape, outputs):
         raise ValueError(
             f"D has shape {tuple(D.shape)}, but M calls for {tuple(M.shape)}, "
             f"or {(*M.shape, outputs)} for a full covariance"
         )
-    return check, M, nan_if_negative(D.diagonal(dim1=-2, dim2=-1)), rows_of(D, 2)
+    return check, M, rows_of(D, 2)
+
+
+def _variances(spread: Tensor | LowRank) -> Tensor:
+    if isinstance(spread, LowRank):
+        return spread.variance
+    return nan_if_negative(spread if spread.dim() == 2 else spread.diagonal(0, 1, 2))
 
 
 def _check_target(check: ArgumentChecker, target: Tensor) -> None:
@@ -61,7 +70,7 @@ def expected_gaussian_nll(
     Returns:
         [...]: the sum over the q outputs, with the constant log(2 pi) / 2 of each.
     """
-    check, M, variance, _ = _outputs(M, D)
+    check, M, spread = _outputs(M, D)
     _check_target(check, target)
     if M.shape[-1] == 1 and target.shape == M.shape[:-1]:
         target = target[..., None]
@@ -72,28 +81,65 @@ def expected_gaussian_nll(
     if isinstance(noise_var, int | float) and not 0 < noise_var < math.inf:
         raise ValueError(f"noise_var is {noise_var}, but must be positive and finite")
     noise_var = check.broadcastable("noise_var", noise_var, "M", M.shape)
-    squared_error = (target.to(M.dtype) - M).square() + variance
+    squared_error = (target.to(M.dtype) - M).square() + _variances(spread).reshape(M.shape)
     return 0.5 * (torch.log(2 * math.pi * noise_var) + squared_error / noise_var).sum(-1)
 
 
-def _one_hot(target: Tensor, M: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The labels as probabilities, and which rows are ignored. A label out of range gives NaN."""
+def _check_labels(target: Tensor, M: Tensor, ignore_index: int) -> None:
     classes = M.shape[-1]
     if target.shape != M.shape[:-1]:
         raise ValueError(
             f"target has shape {tuple(target.shape)}, but M calls for labels of shape "
             f"{tuple(M.shape[:-1])}, or floating-point probabilities of shape {tuple(M.shape)}"
         )
+    if not (target.is_cpu and values_can_be_read(target)):  # a GPU is never waited for
+        return
     labels = target.long()
-    ignored = labels == checks.integer("ignore_index", ignore_index, -(2**63))
-    invalid = ~ignored & ((labels < 0) | (labels >= classes))
-    if labels.is_cpu and values_can_be_read(labels) and invalid.any():  # a GPU is never waited for
+    invalid = (labels != ignore_index) & (labels.clamp(0, classes - 1) != labels)
+    if invalid.any():
         raise ValueError(
             f"target holds the label {labels[invalid][0]}, but with {classes} classes labels run "
             f"from 0 to {classes - 1}, or equal ignore_index, which is {ignore_index}"
         )
-    one_hot = labels[..., None] == torch.arange(classes, device=M.device)
-    return one_hot.to(M.dtype).masked_fill(invalid[..., None], math.nan), ignored
+
+
+def _of_two_classes(
+    M: Tensor, D: Tensor, labels: Tensor, ignore_index: int, use_kernels: bool
+) -> Tensor:
+    """The mean of the softplus of the rival's lead."""
+    counted, difference = labels != ignore_index, M[:, 1] - M[:, 0]
+    lead = torch.where(labels == 0, difference, torch.where(labels == 1, -difference, math.nan))
+    pair = (torch.where(counted, t, 0.0) for t in (lead, nan_if_negative(D).sum(1)))
+    return layer_moments_for(use_kernels)(*pair, _SOFTPLUS)[0] * counted
+
+
+def _of_labels(
+    M: Tensor,
+    spread: Tensor | LowRank,
+    labels: Tensor,
+    ignore_index: int,
+    pairs: int,
+    use_kernels: bool,
+) -> Tensor:
+    """The loss of each row. All arguments have one batch dimension."""
+    is_independent = isinstance(spread, Tensor) and spread.dim() == 2
+    if M.shape[1] == 2:
+        D = spread.dense() if isinstance(spread, LowRank) else spread
+        D = D if is_independent else arguments.as_independent_pair(D)
+        return _of_two_classes(M, D, labels, ignore_index, use_kernels)
+    if is_independent:
+        op = softmax.independent_cross_entropy if use_kernels else independent_cross_entropy
+        loss: Tensor = op(M, spread, labels, ignore_index, M.dtype == torch.float64)
+        return loss
+    op = softmax.correlated_cross_entropy if use_kernels else softmax.plain_correlated_cross_entropy
+    loss = op(M, *arguments.covariance(spread), labels, ignore_index, pairs)
+    return loss
+
+
+def _behind_on_average(M: Tensor, label: Tensor, masked_below: float) -> Tensor:
+    """How far the classes that are not masked lie below the label, [rows]."""
+    live = masked_below < M
+    return torch.where(live, M.gather(1, label[:, None]) - M, 0.0).sum(1) / live.sum(1).clamp(min=1)
 
 
 def expected_cross_entropy(
@@ -108,46 +154,52 @@ def expected_cross_entropy(
 ) -> Tensor:
     """E[cross_entropy(F, target)] for each row, for Gaussian logits F.
 
-    It is exact for two classes, and with no variance. For more classes it is an average over
-    fixed, evenly spread points. That is smooth and repeatable, and is not a bound; docs/ops.md
-    gives its error against sampling.
+    Variances, or two classes, take one integral. Other covariances take an average over fixed
+    points, which is repeatable and is not a bound. docs/softmax.md gives the errors.
 
     Args:
-        M: the logits' means, [..., q].
+        M: the logits' means, [..., q]. A class may be masked by -inf, `finfo.min` or -1e9.
         D: their variances, which broadcast to M, their covariance [..., q, q], or a `LowRank`.
         target: integer labels [...], or probabilities [..., q].
-        label_smoothing, ignore_index: as in torch. An ignored row has the loss 0.
-        points: how many points. Time and memory grow as rows × points × q.
+        label_smoothing: as in torch, but masked classes get no share.
+        ignore_index: a row with this label has the loss 0.
+        points: how many fixed points. Each is taken with its mirror image.
         use_kernels: False runs the reference implementation.
 
     Returns:
         [...], differentiable. A row whose D is not a covariance is NaN.
     """
-    check, M, variance, spread = _outputs(M, D)
+    check, logits, spread = _outputs(M, D)
     _check_target(check, target)
     if M.shape[-1] < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}, but there must be at least two classes")
     if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing!r}, but must be from 0 to 1")
-    pairs = (checks.integer("points", points, 2, 2**24) + 1) // 2
-    if not target.is_floating_point():
-        probabilities, ignored = _one_hot(target, M, ignore_index)
+    checks.integer("points", points, 2, 2**24)
+    logits, is_soft = rows_of(logits), target.is_floating_point()
+    if not is_soft:
+        _check_labels(target, M, checks.integer("ignore_index", ignore_index, -(2**63)))
+        labels = rows_of(target.long(), 0)
     elif target.shape == M.shape:
-        probabilities, ignored = target.to(M.dtype), None
+        # Counted from the likeliest class of the target, a small loss keeps its digits.
+        shares, ignore_index = rows_of(target.to(logits.dtype)), -1
+        labels = shares.argmax(1)
     else:
         raise ValueError(
             f"target has dtype {target.dtype} and shape {tuple(target.shape)}, but must be "
             f"probabilities of M's shape {tuple(M.shape)}, or labels of an integer dtype"
         )
-    probabilities = (1 - label_smoothing) * probabilities + label_smoothing / M.shape[-1]
 
-    # Counted from the likeliest class of the target, a small loss keeps its digits.
-    logits = torch.where(variance.isnan(), math.nan, M.clamp(min=ABSENT))
-    label, q = probabilities.argmax(-1, keepdim=True), M.shape[-1]
-    with no_autocast(M):
-        total = cross_entropy.of_label(
-            layer_moments_for(use_kernels), logits.reshape(-1, q), spread, label.reshape(-1), pairs
-        )
-    behind = logits.gather(-1, label) - logits
-    loss = (probabilities * (total.reshape(label.shape) + behind)).sum(-1)
-    return loss if ignored is None else loss.masked_fill(ignored, 0.0)
+    # Another class's loss is the label's, plus how far its mean lies below.
+    with no_autocast(logits):
+        loss = of_label = _of_labels(logits, spread, labels, ignore_index, points, use_kernels)
+    if is_soft:
+        behind = logits.gather(1, labels[:, None]) - logits
+        behind = behind.where((shares != 0) | behind.isfinite(), 0.0)
+        loss = shares.sum(1) * of_label + (shares * behind).sum(1)
+    if label_smoothing:
+        label = labels.clamp(0, M.shape[-1] - 1)
+        behind = _behind_on_average(logits, label, max(_MASKED, torch.finfo(M.dtype).min))
+        uniform = of_label + behind.masked_fill(labels == ignore_index, 0.0)
+        loss = (1 - label_smoothing) * loss + label_smoothing * uniform
+    return loss if M.dim() == 2 else loss.reshape(M.shape[:-1])
