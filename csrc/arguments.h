@@ -133,10 +133,38 @@ struct Tilts {
   const T* powers;              // for the softmax: the moved means' exponentials, at any scale
 };
 
-// Each is [rows, classes]: the means of p and of its square, and of p on each class's tilted points.
+// Each is [rows, classes]: the means of p and of its square, and of p on each class's tilted
+// points.
 template <class T>
 struct SoftmaxAverages {
   T *plain, *square, *tilted;
+};
+
+// How windows lie along an axis of `size` entries.
+struct WindowAxis {
+  Index size, windows, taps, stride, padding, dilation;
+  WG_INLINE Index first(Index window) const { return window * stride - padding; }
+  WG_INLINE bool holds(Index place) const { return 0 <= place && place < size; }
+};
+
+template <class T>
+struct Pooling {
+  const T *mean, *var;  // [planes, depth, height, width]
+  Index planes;
+  WindowAxis axes[3];
+  const T* rule;  // `nodes` nodes on (0, 1), and then their weights
+  int nodes;
+
+  WG_INLINE Index plane_size() const { return axes[0].size * axes[1].size * axes[2].size; }
+  WG_INLINE Index windows() const { return axes[0].windows * axes[1].windows * axes[2].windows; }
+  WG_INLINE Index taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  // A window's plane, and its place along each axis.
+  WG_INLINE Index locate(Index window, Index (&place)[3]) const {
+    WG_UNROLL
+    for (int axis = 2; axis >= 0; --axis)
+      place[axis] = window % axes[axis].windows, window /= axes[axis].windows;
+    return window;
+  }
 };
 
 // The four arguments of gaussian_kl. Each is contiguous (stride 1) or one number (stride 0).

@@ -13,6 +13,7 @@
 #include "bindings/ops/kl.h"
 #include "bindings/ops/kl_inverse.h"
 #include "bindings/ops/moments.h"
+#include "bindings/ops/pooling.h"
 #include "bindings/ops/probability.h"
 #include "bindings/ops/sampling.h"
 #include "bindings/ops/softmax.h"
@@ -36,12 +37,15 @@ void add_shared_ops(torch::Library& library) {
   add_op<Device>(library, "output_moments_backward", output_moments_backward<Device>);
   add_op<Device>(library, "weighted_gram", weighted_gram<Device>);
   add_op<Device>(library, "weighted_gram_backward", weighted_gram_backward<Device>);
+  add_op<Device>(library, "max_pool_moments", max_pool_moments<Device>);
+  add_op<Device>(library, "max_pool_moments_backward", max_pool_moments_backward<Device>);
   add_op<Device>(library, "error_probability", error_probability<Device>);
   add_op<Device>(library, "factored_error_probability", factored_error_probability<Device>);
   add_op<Device>(library, "diagonal_error_probability", diagonal_error_probability<Device>);
   add_op<Device>(library, "independent_cross_entropy", independent_cross_entropy<Device>);
   add_op<Device>(library, "independent_probabilities", independent_probabilities<Device>);
-  add_op<Device>(library, "independent_probabilities_backward", independent_probabilities_backward<Device>);
+  add_op<Device>(library, "independent_probabilities_backward",
+                 independent_probabilities_backward<Device>);
   add_op<Device>(library, "correlated_cross_entropy", correlated_cross_entropy<Device>);
   add_op<Device>(library, "correlated_softmax", correlated_softmax<Device>);
   add_op<Device>(library, "correlated_softmax_backward", correlated_softmax_backward<Device>);

@@ -75,6 +75,10 @@ struct Kernels {
   void weighted_gram_backward(const Responses<T>& in, const T* grad_gram, T* gated,
                               const ResponseGradient<T>& grad) const;
 
+  void max_pool_moments(const Pooling<T>& in, Pair<T> out) const;
+  void max_pool_moments_backward(const Pooling<T>& in, const T* grad_mean, const T* grad_var,
+                                 Pair<T> grad) const;
+
   // Unless they are null, `slopes` get each row's derivatives by its M and Q.
   void error_probability(const Classification<T>& in, T* out, Pair<T> slopes) const;
   void diagonal_error_probability(const DiagonalClassification<T>& in, T* out,

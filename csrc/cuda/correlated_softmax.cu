@@ -85,7 +85,8 @@ template <class T>
 void Kernels<T>::correlated_softmax_backward(const CorrelatedLogits<T>& in, const T* grad_p,
                                              const CorrelatedGradient<T>& grad) const {
   const Workspaces<T> room(queue, in, kGradientTiles);
-  launch(queue, correlated_softmax_backward_kernel<T>, room.blocks, kThreads, room, in, grad_p, grad);
+  launch(queue, correlated_softmax_backward_kernel<T>, room.blocks, kThreads, room, in, grad_p,
+         grad);
 }
 
 template struct Kernels<float>;

@@ -45,15 +45,17 @@ __global__ void __launch_bounds__(kWarp, 1)
 
 template <class T, class Link>
 __global__ void __launch_bounds__(kWarp, 1)
-    independent_probabilities_kernel(Grid grid, Workspaces<T> room, IndependentLogits<T> in, T* out) {
+    independent_probabilities_kernel(Grid grid, Workspaces<T> room, IndependentLogits<T> in,
+                                     T* out) {
   room.template each_example<Link>(
       grid, in, [&](auto example, Index row) { example.probabilities(out + row * in.classes); });
 }
 
 template <class T, class Link>
 __global__ void __launch_bounds__(kWarp, 1)
-    independent_probabilities_backward_kernel(Grid grid, Workspaces<T> room, IndependentLogits<T> in,
-                                              const T* grad_p, const T* p, Pair<T> grad) {
+    independent_probabilities_backward_kernel(Grid grid, Workspaces<T> room,
+                                              IndependentLogits<T> in, const T* grad_p, const T* p,
+                                              Pair<T> grad) {
   room.template each_example<Link>(grid, in, [&](auto example, Index row) {
     const Index first = row * in.classes;
     example.pull_back(grad_p + first, p + first, grad.from(first));
@@ -66,7 +68,8 @@ template <class T>
 void Kernels<T>::independent_cross_entropy(const IndependentLogits<T>& in, const Labels& labels,
                                            T* out, Pair<T> slopes) const {
   const Workspaces<T> room(queue, in);
-  launch(queue, independent_cross_entropy_kernel<T>, room.blocks, kWarp, room, in, labels, out, slopes);
+  launch(queue, independent_cross_entropy_kernel<T>, room.blocks, kWarp, room, in, labels, out,
+         slopes);
 }
 
 template <class T>

@@ -50,7 +50,8 @@ struct BlockTeam {
 
   static WG_DEVICE T sum(T x) { return sum_lanes(x, kWarp); }
   static WG_DEVICE T highest(T x) {
-    for (int gap = kWarp / 2; gap > 0; gap /= 2) x = at_least(x, __shfl_xor_sync(kAllLanes, x, gap));
+    for (int gap = kWarp / 2; gap > 0; gap /= 2)
+      x = at_least(x, __shfl_xor_sync(kAllLanes, x, gap));
     return x;
   }
   static WG_DEVICE T sum_warps(T x) {

@@ -10,7 +10,7 @@
 
 namespace wg {
 
-// Each variance grows by this share and by its rounding, so that a singular Q has a factor.
+// Each variance grows by this share, or by its rounding, so that a singular Q has a factor.
 inline constexpr double kJitter = 0x1p-11, kLeastPivot = 1e-30;
 // A class is masked if it is this far behind, in nats plus deviations of the noisiest class.
 inline constexpr double kMaskedNats = 1000, kMaskedDeviations = 40;
@@ -43,7 +43,8 @@ struct CentredCholesky {
     });
     const T scale = 1 / team.sum(team.sum_warps(mass));
     const T typical = scale * team.sum(team.sum_warps(noise));
-    const T masked = -T(kMaskedNats) - T(kMaskedDeviations) * sqrt(team.highest(team.highest_warps(widest)));
+    const T masked =
+        -T(kMaskedNats) - T(kMaskedDeviations) * sqrt(team.highest(team.highest_warps(widest)));
     team.wait();
     V shared = V(0);
     team.each(q, [&](Index k) {
@@ -70,7 +71,8 @@ struct CentredCholesky {
         ahead = ahead + select(key > own, V(1), select(key == own, on_a_tie, V(0)));
       }
       const T rank = team.sum(ahead);
-      if (team.is_first_lane()) order[Index(rank)] = std::int32_t(k), place[k] = weight[k] < 0 ? -1 : rank;
+      if (team.is_first_lane())
+        order[Index(rank)] = std::int32_t(k), place[k] = weight[k] < 0 ? -1 : rank;
     });
     team.wait();
 
@@ -87,7 +89,8 @@ struct CentredCholesky {
       for (Index j = first; j < first + count; ++j) {
         const Index p = order[j];
         const T own = variance[p] - 2 * with_centre[p] + centre;
-        T rest = own + T(kJitter) * abs(own) + rounding * (variance[p] + typical) - columns[j][p];
+        T rest =
+            own + at_least(T(kJitter) * own, rounding * (variance[p] + typical)) - columns[j][p];
         for (Index i = first; i < j; ++i) rest -= square(columns[i][p]);
         rest = place[p] < 0 ? 1 : rest + T(kLeastPivot);
         if (!(rest > 0)) return false;
@@ -96,7 +99,8 @@ struct CentredCholesky {
         team.each(q, [&](Index k) {
           V sum = team.read(Q + p * q, k, q, T(0)) - team.load(with_centre + k) +
                   V(centre - with_centre[p]) - team.load(columns[j] + k);
-          for (Index i = first; i < j; ++i) sum = sum - V(columns[i][p]) * team.load(columns[i] + k);
+          for (Index i = first; i < j; ++i)
+            sum = sum - V(columns[i][p]) * team.load(columns[i] + k);
           const V at = team.read(place, k, q, T(-1));
           team.store(columns[j] + k,
                      select(at > V(j), sum * V(1 / pivot), select(at == V(j), V(pivot), V(0))));

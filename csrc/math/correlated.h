@@ -5,8 +5,8 @@
 //
 // Gradients by the covariance come from Price's theorem: half the mean Hessian by F. That estimates
 // the true gradient. The derivative of the sum itself would let training fit the points. With u the
-// gradient by F, the Hessian is diag(u) - c (u p^T + p u^T), where c is 1/2 for the loss and 1 for a
-// weighted sum of p. Its rows sum to 0, so the label's entries, or the leader's, follow from the
+// gradient by F, the Hessian is diag(u) - c (u p^T + p u^T), where c is 1/2 for the loss and 1 for
+// a weighted sum of p. Its rows sum to 0, so the label's entries, or the leader's, follow from the
 // others, and a small loss keeps its digits.
 //
 // Rare events take tilted points: for a vector g, the means move by Q g, and a point with the noise
@@ -60,9 +60,10 @@ class CorrelatedExample {
   // For each class: its mean and own deviation, and two sums over the points.
   T *mean_, *sigma_, *sum_, *product_sum_;
   Block<T> p_, u_;  // [classes, points]; p_ holds the noise at first
-  T *scale_, *weight_, *centre_;  // for each point: 1 / sum of exponentials, and u = weight (g - centre) p
-  Index width_ = 0;               // this tile's pairs, padded
-  Index label_ = -1;              // the class that the others are measured against
+  T *scale_, *weight_,
+      *centre_;       // for each point: 1 / sum of exponentials, and u = weight (g - centre) p
+  Index width_ = 0;   // this tile's pairs, padded
+  Index label_ = -1;  // the class that the others are measured against
 
   template <class F>
   WG_INLINE void each_vector(F f) const {
@@ -153,7 +154,8 @@ class CorrelatedExample {
             Dot ? team_.sum_warps(dot) : dot};
   }
 
-  // Scales p_ to probabilities, and adds u and u p to each class's sums. Without `grad`, g - centre is 1.
+  // Scales p_ to probabilities, and adds u and u p to each class's sums. Without `grad`, g - centre
+  // is 1.
   WG_INLINE void add_classes(const T* grad, bool keep) const {
     team_.wait();
     team_.each_row(q_, [&](Index k) {
@@ -181,7 +183,8 @@ class CorrelatedExample {
       team_.each_row(q_, [&](Index k) { total = total + team_.load(right[k] + n); });
       total = team_.sum_warps(total);
       team_.each_row(rank_, [&](Index i) {
-        team_.store(projections[i] + n, team_.load(projections[i] + n) - V(Q_[label_ * rank_ + i]) * total);
+        team_.store(projections[i] + n,
+                    team_.load(projections[i] + n) - V(Q_[label_ * rank_ + i]) * total);
       });
     });
     team_.wait();
@@ -218,7 +221,8 @@ class CorrelatedExample {
   }
 
   // `own_variance` is the gradient by the label's entry of D.
-  WG_INLINE void write_gradient(bool symmetric, T own_variance, const CorrelatedGradient<T>& grad) const {
+  WG_INLINE void write_gradient(bool symmetric, T own_variance,
+                                const CorrelatedGradient<T>& grad) const {
     const Index y = label_;
     team_.wait();
     V total = V(0);
@@ -226,7 +230,8 @@ class CorrelatedExample {
     const T own_mean = -sum_all(total);
     team_.each_item(q_, [&](Index k) {
       grad.M[k] = k == y ? own_mean : sum_[k];
-      if (D_) grad.D[k] = k == y ? own_variance : sum_[k] / 2 - product_sum_[k] / (symmetric ? 2 : 1);
+      if (D_)
+        grad.D[k] = k == y ? own_variance : sum_[k] / 2 - product_sum_[k] / (symmetric ? 2 : 1);
     });
     const T* outer = memory_ + layout_.hessian;
     team_.each_row(q_, [&](Index k) {
@@ -234,13 +239,15 @@ class CorrelatedExample {
       if (D_) {
         for (Index i = 0; i < rank_; i += Team::kSize) {
           const auto at = [&](const T* from) { return team_.read(from, i, rank_, T(0)); };
-          team_.write(row, i, rank_, V(sum_[k]) * (at(Q_ + k * rank_) - at(Q_ + y * rank_)) - at(row));
+          team_.write(row, i, rank_,
+                      V(sum_[k]) * (at(Q_ + k * rank_) - at(Q_ + y * rank_)) - at(row));
         }
         return;
       }
       team_.each_in_row(q_, [&](Index j) {
         const T across = outer[j * q_ + k];
-        const T both = symmetric ? (j < k ? outer[k * q_ + j] : across) : outer[k * q_ + j] + across;
+        const T both =
+            symmetric ? (j < k ? outer[k * q_ + j] : across) : outer[k * q_ + j] + across;
         row[j] = ((j == k ? sum_[k] : 0) - both) / 2;
       });
     });
@@ -248,7 +255,8 @@ class CorrelatedExample {
     // The label's row is 0 so far, and becomes minus the sum of the others.
     team_.each(rank_, [&](Index i) {
       V others = V(0);
-      for (Index k = 0; k < q_; ++k) others = others + team_.read(grad.Q + k * rank_, i, rank_, T(0));
+      for (Index k = 0; k < q_; ++k)
+        others = others + team_.read(grad.Q + k * rank_, i, rank_, T(0));
       team_.write(grad.Q + y * rank_, i, rank_, -others);
     });
     if (D_) return;
@@ -267,7 +275,8 @@ class CorrelatedExample {
       V top = V(-INFINITY);
       team_.each_row(q_, [&](Index k) { top = at_least(top, team_.load(p_[k] + n)); });
       top = team_.highest_warps(top);
-      team_.each_row(q_, [&](Index k) { team_.store(u_[k] + n, exp(team_.load(p_[k] + n) - top)); });
+      team_.each_row(q_,
+                     [&](Index k) { team_.store(u_[k] + n, exp(team_.load(p_[k] + n) - top)); });
     });
     team_.wait();
     team_.multiply({tilts.direction, q_, 1}, q_, q_, p_, width_, dots);
@@ -336,7 +345,8 @@ class CorrelatedExample {
       each_vector([&](Index n) {
         V dot = V(0);
         team_.each_row(q_, [&](Index k) { dot = dot + V(tilt[k]) * team_.load(p_[k] + n); });
-        const V weight = team_.load(weight_ + n) * exp(at_most(V(offset) - team_.sum_warps(dot), V(80)));
+        const V weight =
+            team_.load(weight_ + n) * exp(at_most(V(offset) - team_.sum_warps(dot), V(80)));
         const Exponentials at = exponentiate<false>(n, nullptr);
         const V scale = V(1) / (at.own + at.rivals);
         const V own_loss = at.top - at.own_logit + log_one_plus(at.rivals + (at.own - V(1)));
@@ -354,14 +364,16 @@ class CorrelatedExample {
 
   WG_INLINE void probabilities(const Tilts<T>& tilts, const SoftmaxAverages<T>& out) {
     const Index at = row_ * q_;
-    T *p = out.plain + at, *squares = out.square + at, *tilted = out.tilted ? out.tilted + at : nullptr;
+    T *p = out.plain + at, *squares = out.square + at,
+      *tilted = out.tilted ? out.tilted + at : nullptr;
     const bool valid = prepare();
     fill(valid ? T(0) : T(NAN), tilted, q_);
     if (!valid) return fill(T(NAN), p, q_), fill(T(NAN), squares, q_);
     V own = V(0), own_square = V(0);
     for (Index first = 0; first < in_.pairs; first += layout_.pairs) {
       draw(first);
-      if (tilted) add_tilted({tilts.direction + at * q_, tilts.offset + at, tilts.powers + at * q_}, tilted);
+      if (tilted)
+        add_tilted({tilts.direction + at * q_, tilts.offset + at, tilts.powers + at * q_}, tilted);
       each_vector([&](Index n) {
         const Exponentials sums = exponentiate<false>(n, nullptr);
         const V scale = V(1) / (sums.own + sums.rivals), share = sums.own * scale;

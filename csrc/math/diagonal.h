@@ -23,6 +23,8 @@
 //   owns(k)                 whether class k is this caller's
 #pragma once
 
+#include <limits>
+
 #include "arguments.h"
 
 namespace wg {
@@ -32,6 +34,9 @@ inline constexpr double kSupportDrop = 16;
 // An error is rare if the union bound on it is below this.
 inline constexpr double kRareError = 0.01;
 inline constexpr double kFarScore = 1e15;
+// A class that is behind by this many times both deviations is no rival, and does not shape the
+// rule.
+inline constexpr double kNoRival = 64;
 inline constexpr int kModeSteps = 12, kLeftSteps = 5, kRightSteps = 2;
 // An example is steep if some b is above kSteep. A rival's deviation is raised to keep its b
 // below kSteepest, which moves P by less than 1e-4.
@@ -101,7 +106,7 @@ class DiagonalExample {
     if (y_ < 0 || y_ >= in_.classes) return false;
     const double zero_or_nan = sum([&](Index k) {
       const V mean = team_.read(M_, k, -1, T(0)), variance = team_.read(D_, k, -1, T(0));
-      return V(0) * mean + V(0) * sqrt(variance);
+      return V(0) * at_least(mean, V(0)) + V(0) * sqrt(variance);
     });
     return zero_or_nan == 0;
   }
@@ -110,12 +115,13 @@ class DiagonalExample {
   WG_INLINE bool prepare() {
     sigma_y_ = sqrt(D_[y_]);
     least_sigma_ = sigma_y_ / T(kSteepest);
-    const V own_mean = V(M_[y_]), far = V(kFarScore);
+    const V own_mean = V(at_least(M_[y_], std::numeric_limits<T>::lowest())), far = V(kFarScore);
     const double certain_winners = sum([&](Index k) {
       const V gap = own_mean - team_.read(M_, k, y_, T(-INFINITY));
       const V sigma = at_least(own_sigma(k), V(least_sigma_));
       const auto noisy = sigma > V(0);
-      const V score = select(noisy, at_least(at_most(gap / sigma, far), -far), far);
+      const auto matters = noisy & (gap < V(kNoRival) * (V(sigma_y_) + sigma));
+      const V score = select(matters, at_least(at_most(gap / sigma, far), -far), far);
       team_.store(a_ + k, score);
       team_.store(b_ + k, select(score < far, V(sigma_y_) / sigma, V(0)));
       return select(noisy, V(0), select(gap > V(0), V(0), V(1)));

@@ -27,8 +27,8 @@ struct Resolution {
   double quiet_reach;  // log(2 drop)
   double spacing;      // of the nodes, for a Gumbel variable alone
 };
-// The coarse one errs by about 1e-4. The fine one is for float64, and for logits with no noise to speak
-// of, which then get the plain softmax to rounding.
+// The coarse one errs by about 1e-4. The fine one is for float64, and for logits with no noise to
+// speak of, which then get the plain softmax to rounding.
 WG_INLINE constexpr Resolution resolution(bool fine) {
   return fine ? Resolution{30, 4.0943445622221, 0.28} : Resolution{8.5, 2.833213344056216, 0.8};
 }
@@ -43,6 +43,8 @@ inline constexpr double kEvenShare = 0.65, kLeastEven = 7;
 // For the chance to lead, a variance is raised to this share of the largest, and to the second
 // number. That shares out a tie. A raised variance has the slope 0.
 inline constexpr double kLeastShare = 0x1p-28, kLeastVariance = 1e-30;
+// A label that lies this share of its reach from the start has set it, and has no H left of it.
+inline constexpr double kOwnStart = 0.9;
 inline constexpr Index kNodeStep = 16;  // their number is a multiple, on every device
 inline constexpr double kEuler = 0.5772156649015329, kAbsent = -1e30;
 
@@ -175,7 +177,8 @@ class IndependentExample {
     unit_ = unit * scale_, step_ = span / T(nodes_);
   }
 
-  // Lists the near classes, sums the far ones' series, and places the nodes. The label is in neither.
+  // Lists the near classes, sums the far ones' series, and places the nodes. The label is in
+  // neither.
   template <Job job>
   WG_INLINE void sort_classes() {
     V widest = V(0), narrowest = V(-INFINITY), live = V(0), mass = V(0);
@@ -214,7 +217,8 @@ class IndependentExample {
   // Loads the batch of near classes from `first` on, and returns its size.
   template <Job job>
   WG_INLINE int load_batch(Index first) const {
-    const int count = int(near_count_ - first < Batch::kCount ? near_count_ - first : Batch::kCount);
+    const int count =
+        int(near_count_ - first < Batch::kCount ? near_count_ - first : Batch::kCount);
     team_.wait();
     team_.each(count, [&](Index i) {
       const auto gather = [&](const T* row) { return team_.gather(row, near_ + first, i, count); };
@@ -253,7 +257,8 @@ class IndependentExample {
       product.include(below, at.above);
       const V rate = at.density * inverse;
       team_.store(batch_.ratios[i][0], rate);
-      if constexpr (job != Job::kProbabilities) team_.store(batch_.ratios[i][1], at.slope * inverse);
+      if constexpr (job != Job::kProbabilities)
+        team_.store(batch_.ratios[i][1], at.slope * inverse);
       if constexpr (job == Job::kPullBack) {
         team_.store(batch_.ratios[i][2], at.bend * inverse);
         rates = {rates.plain + rate, rates.weighted + V(batch_.weight[i]) * rate};
@@ -278,7 +283,8 @@ class IndependentExample {
       }
       const T first_sum = team_.sum(by_mean);
       const T second_sum = job == Job::kProbabilities ? T(0) : team_.sum(by_variance);
-      if (team_.is_first_lane()) by_mean_[first + i] += first_sum, by_variance_[first + i] += second_sum;
+      if (team_.is_first_lane())
+        by_mean_[first + i] += first_sum, by_variance_[first + i] += second_sum;
     }
   }
 
@@ -299,9 +305,10 @@ class IndependentExample {
   };
 
   WG_INLINE Label label() const {
-    Label own{M_[label_] - top_ - start_, D_[label_], {}, {series_mean_[label_], series_excess_[label_]}};
-    own.is_near = own.series.mean == 0 &&
-                  -own.mean - T(kLiveNats) <= T(kLiveDeviations) * sqrt(own.variance);
+    Label own{
+        M_[label_] - top_ - start_, D_[label_], {}, {series_mean_[label_], series_excess_[label_]}};
+    own.is_near =
+        own.series.mean == 0 && -own.mean - T(kLiveNats) <= T(kLiveDeviations) * sqrt(own.variance);
     WG_UNROLL
     for (int i = 0; i < kGumbelComponents; ++i)
       own.inverse[i] = 1 / sqrt(own.variance + T(Link::added_variance(i)));
@@ -311,8 +318,9 @@ class IndependentExample {
   // What the nodes add up to, beside the near classes' own sums.
   struct Sums {
     T loss, label_by_mean, label_by_variance;
-    T whole;                     // going back, the sum of all p before they are scaled to 1
-    Powers<T> mass, weighted;  // of the powers of s under `mass`, and under it times the weighted rate
+    T whole;  // going back, the sum of all p before they are scaled to 1
+    Powers<T> mass,
+        weighted;  // of the powers of s under `mass`, and under it times the weighted rate
   };
 
   // If the label has the lead, its H is small left of the start, and mirrored nodes sum it there.
@@ -323,6 +331,7 @@ class IndependentExample {
     Label own{};
     if constexpr (kIsLoss) own = label();
     const bool leads = own.mean > 1 + T(1.5) * sqrt(own.variance);
+    const bool mirrors = leads && own.mean < T(kOwnStart) * reach(own.variance);
     const bool kept = near_count_ <= Batch::kCount;
     const int only = kept ? load_batch<job>(0) : 0;
     V loss = V(0), by_mean = V(0), by_variance = V(0), whole = V(0);
@@ -349,7 +358,7 @@ class IndependentExample {
       V mass = dt * product.below;
       if constexpr (kIsLoss) {
         WG_DEVICE_ROLLED
-        for (int mirrored = 0; mirrored <= int(leads); ++mirrored) {
+        for (int mirrored = 0; mirrored <= int(mirrors); ++mirrored) {
           const Curve<V> at = own.at(mirrored ? -t : t);
           const V factor = mirrored ? dt : dt * (leads ? product.above : -product.below);
           loss = loss + (leads ? factor * at.below : dt * (at.below * product.above + at.above));
@@ -373,7 +382,8 @@ class IndependentExample {
       sums.label_by_variance = team_.sum(by_variance) / 2;
     }
     if constexpr (Link::kSoftmax) sums.mass = total(moments);
-    if constexpr (job == Job::kPullBack) sums.weighted = total(weighted), sums.whole = team_.sum(whole);
+    if constexpr (job == Job::kPullBack)
+      sums.weighted = total(weighted), sums.whole = team_.sum(whole);
     return sums;
   }
 
@@ -451,7 +461,8 @@ class IndependentExample {
     const Sums sums = run<Job::kLoss>();
     if (!grad_M) return sums.loss;
     write<Job::kLoss>(sums, 1, T(-INFINITY), grad_M, grad_D);
-    if (team_.is_first_lane()) grad_M[label] = sums.label_by_mean, grad_D[label] = sums.label_by_variance;
+    if (team_.is_first_lane())
+      grad_M[label] = sums.label_by_mean, grad_D[label] = sums.label_by_variance;
     return sums.loss;
   }
 

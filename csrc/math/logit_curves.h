@@ -114,9 +114,9 @@ struct Powers {
   }
 };
 
-// With a Gumbel variable, H is the Laplace transform of exp(logit) at s. So -log H is a series in s,
-// of that lognormal's cumulants. Three terms suffice for a class that is far behind, and one with no
-// variance has only the first. The series of many classes add up before any s is chosen.
+// With a Gumbel variable, H is the Laplace transform of exp(logit) at s. So -log H is a series in
+// s, of that lognormal's cumulants. Three terms suffice for a class that is far behind, and one
+// with no variance has only the first. The series of many classes add up before any s is chosen.
 template <class V>
 struct Series {
   V mean, excess;  // E exp(logit), and exp(D) - 1

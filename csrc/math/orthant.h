@@ -35,6 +35,8 @@ WG_INLINE double scaled_sum(double sum, double scale) { return scale == 0 ? 0 : 
 
 // Below this variance, an example is walked at a larger scale, where no gradient overflows.
 inline constexpr double kTinyVariance = 1e-12;
+// A lower mean, such as -inf, counts as this.
+inline constexpr double kMaskedMean = -1e100;
 
 // The caller owns the arrays: `count` = classes - 1 entries each, lower(count, 0) in `factor`.
 struct Margins {
@@ -68,7 +70,8 @@ struct Margins {
     for (Index i = team.lane; i < size; i += Team::kLanes) grad_Q[i] = T(scale * grad_Q[i]);
   }
 
-  // False if the label is out of range, an entry is not finite, or a variance is negative.
+  // False if the label is out of range, a variance is negative, or an entry is not finite. A mean
+  // may be -inf.
   template <class T, class Team = OneLane>
   WG_INLINE bool prepare(const T* M, const T* Q, Index y, const Team& team = {}) {
     const Index q = count + 1;
@@ -79,10 +82,13 @@ struct Margins {
     const auto covariance = [&](Index i, Index k) {
       return (entry(y, y) - entry(y, k)) + (entry(i, k) - entry(i, y));
     };
+    const auto gap_to = [&](Index k) {
+      return at_least(double(M[y]), kMaskedMean) - at_least(double(M[k]), kMaskedMean);
+    };
     bool valid = entry(y, y) >= 0;
     for (Index i = team.lane; i < count; i += Team::kLanes) {  // the sort's keys, in `mean`
       const Index k = i + (i >= y);
-      const double gap = double(M[y]) - double(M[k]), variance = covariance(k, k);
+      const double gap = gap_to(k), variance = covariance(k, k);
       const double rounding = (is_single<T> ? 1e-5 : 1e-13) * (entry(y, y) + entry(k, k));
       valid = valid && abs(gap) < INFINITY && entry(k, k) >= 0 && variance >= -rounding;
       mean[i] = variance > 0 ? gap / sqrt(variance) : gap > 0 ? INFINITY : -INFINITY;
@@ -97,8 +103,7 @@ struct Margins {
     }
     team.wait();
     choose_gain(Q);
-    for (Index i = team.lane; i < count; i += Team::kLanes)
-      mean[i] = gain * (double(M[y]) - double(M[rival[i]]));
+    for (Index i = team.lane; i < count; i += Team::kLanes) mean[i] = gain * gap_to(rival[i]);
     each_lower(team, count, [&](Index i, Index k) {
       factor[lower(i, k)] = square(gain) * covariance(rival[i], rival[k]);
       valid = valid && abs(factor[lower(i, k)]) < INFINITY;

@@ -85,9 +85,13 @@ def _gradients(tensors, needs):
     return [_like(t, *t.shape) if needs >> i & 1 else None for i, t in enumerate(tensors)]
 
 
+def _dense(*tensors):
+    return [t if t is None else t.contiguous() for t in tensors]
+
+
 def _by_tensor(*lists):
     """The first of each list, then the second of each, and so on. A short list ends in None."""
-    return [t if t is None else t.contiguous() for row in zip_longest(*lists) for t in row]
+    return _dense(*(t for row in zip_longest(*lists) for t in row))
 
 
 class Emulator:
@@ -215,6 +219,47 @@ class Emulator:
         tensors = [t.contiguous() for t in (M, D, target)]
         out = [_like(M, len(M)), *_gradients((M, D), 3 * slopes)]
         return self._run("diagonal_error_probability", M.dtype, tensors, out, (points, log_correct))
+
+    def independent_cross_entropy(self, M, D, target, ignore_index, fine, slopes):
+        out = [_like(M, len(M)), *_gradients((M, D), 3 * slopes)]
+        tensors = _dense(M, D, target)
+        return self._run("independent_cross_entropy", M.dtype, tensors, out, (fine, ignore_index))
+
+    def independent_probabilities(self, M, D, softmax, fine):
+        op, out = "independent_probabilities", _gradients([M], 1)
+        return self._run(op, M.dtype, _dense(M, D), out, (fine, softmax))[0]
+
+    def independent_probabilities_backward(self, grad, M, D, p, softmax, fine):
+        op, out = "independent_probabilities_backward", _gradients((M, D), 3)
+        return self._run(op, M.dtype, _dense(M, D, grad, p), out, (fine, softmax))
+
+    def _correlated(self, op, M, Q, D, normals, more, out, pairs, *options):
+        tensors = _dense(M, Q, D if D.shape[1] else None, normals, *more)
+        return self._run(op, M.dtype, tensors, out, (Q.shape[2], pairs, *options))
+
+    def correlated_cross_entropy(self, M, Q, D, *args):
+        *more, normals, ignore_index, pairs, slopes = args
+        op, out = "correlated_cross_entropy", [_like(M, len(M)), *_gradients((M, Q, D), 7 * slopes)]
+        return self._correlated(op, M, Q, D, normals, more, out, pairs, ignore_index)
+
+    def correlated_softmax(self, M, Q, D, normals, tilts, pairs):
+        out = _gradients([M] * 3, 7 if tilts else 3)
+        more = tilts or [None] * 3
+        return self._correlated("correlated_softmax", M, Q, D, normals, more, out, pairs)
+
+    def correlated_softmax_backward(self, grad, M, Q, D, normals, pairs):
+        op, out = "correlated_softmax_backward", _gradients((M, Q, D), 7)
+        return self._correlated(op, M, Q, D, normals, [grad], out, pairs)
+
+    def max_pool_moments(self, mean, var, rule, axes):
+        out = [_like(mean, len(mean), *axes[::5]) for _ in range(2)]
+        tensors, sizes = _dense(mean, var, rule), (*mean.shape, *axes)
+        return self._run("max_pool_moments", mean.dtype, tensors, out, sizes)
+
+    def max_pool_moments_backward(self, grad_mean, grad_var, mean, var, rule, axes):
+        tensors, sizes = _dense(mean, var, rule, grad_mean, grad_var), (*mean.shape, *axes)
+        out = _gradients((mean, var), 3)
+        return self._run("max_pool_moments_backward", mean.dtype, tensors, out, sizes)
 
     def _invert(self, risk, budget, single, cost, examples):
         tensors, out = (risk.contiguous(), budget.contiguous()), _gradients([risk] * 3, 7)

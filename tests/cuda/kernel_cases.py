@@ -3,16 +3,21 @@
 Each case takes a `Comparison` and an `Inputs`, and returns its relative error.
 """
 
+import math
+
 import pytest
 import torch
 
 from widegauss import reference
 from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
+from widegauss.formulas import correlated, independent, maximum, tilts
 from widegauss.formulas.adam import adam as reference_adam
+from widegauss.formulas.covariance import Covariance
 from widegauss.formulas.divergence import invkl_objective
 from widegauss.formulas.divergence import kl_inverse as upper_bound
 from widegauss.formulas.lattice import steps_on
 from widegauss.formulas.orthant import margins
+from widegauss.ops.even_normals import table_for_kernels
 from widegauss.ops.selftest import relative_error
 
 RELU = resolve("relu")
@@ -267,6 +272,82 @@ def log_correct_with_tiny_noise(compare, draw, classes, full):
     )
     found = compare._call(name, *(t.detach() for t in pair), target, *lattice, 32, True, True)
     return relative_error(found, [exact, *torch.autograd.grad(exact.sum(), pair)])
+
+
+def with_a_masked_class(draw, rows, classes, variance):
+    """Row 0 is led by its label, row 1 is ignored, and row 2 has a class at -inf."""
+    M, D = draw.gaussians(rows, classes)
+    target = torch.arange(rows) * 97 % classes
+    M[0, 0], target[1], M[2, target[2] - 1] = 8, -100, -torch.inf
+    return M, variance * D, target
+
+
+# Rows, classes and the variances' scale. Above 32 near classes, their curves are found twice.
+@case((5, 3, 1), (3, 37, 0), (3, 70, 1), (3, 41, 9))
+def independent_cross_entropy(compare, draw, rows, classes, variance):
+    M, D, target = with_a_masked_class(draw, rows, classes, variance)
+    exact = with_slopes(independent.independent_cross_entropy, M, D, target, -100, False)
+    args = ("independent_cross_entropy", M, D, target, -100, False)
+    found = compare._call(*args, False) + compare._call(*args, True)
+    return relative_error(found, [exact[0], *exact])
+
+
+@case((5, 3, 1, True), (3, 70, 1, True), (3, 35, 9, True), (3, 4, 9, False), (3, 35, 9, False))
+def independent_probabilities(compare, draw, rows, classes, variance, softmax):
+    M, D, _ = with_a_masked_class(draw, rows, classes, variance)
+    leaves = [t.detach().double().requires_grad_() for t in (M, D)]
+    exact, incoming = (
+        independent.independent_probabilities(*leaves, softmax, False),
+        draw.normal(rows, classes),
+    )
+    (p,) = compare._call("independent_probabilities", M, D, softmax, False)
+    found = compare._call("independent_probabilities_backward", incoming, M, D, p, softmax, False)
+    return relative_error([p, *found], [exact, *torch.autograd.grad(exact, leaves, incoming)])
+
+
+# Classes, the factor's rank or None for a full Q, and pairs of points.
+@case((3, None, 5), (26, None, 33), (5, 0, 7), (35, 6, 40), (131, 1, 40))
+def correlated_softmax(compare, draw, classes, rank, pairs):
+    M, D, target = with_a_masked_class(draw, 3, classes, 1)
+    M[0, 0], Q = 2, draw.normal(3, classes, rank or 0) / 3
+    if rank is None:
+        Q, D = draw.classification(3, classes)[1], D[:, :0]
+    table = table_for_kernels(M, pairs, Q.shape[2], min(D.shape[1], 9))
+    leaves = [t.detach().double().requires_grad_() for t in (M, Q, D)]
+    wide, normals, incoming = Covariance(*leaves[1:]), table[:, :pairs], draw.normal(3, classes)
+    loss = correlated.correlated_cross_entropy(leaves[0], wide, target, -100, normals)
+    averages = correlated.correlated_softmax(leaves[0], wide, classes < 9, normals)
+    exact = [loss, *torch.autograd.grad(loss.sum(), leaves, materialize_grads=True)]
+    exact += averages[: 2 + (classes < 9)]
+    exact += torch.autograd.grad(averages[0], leaves, incoming, materialize_grads=True)
+
+    label = target.clamp(min=0)[:, None]
+    direction, offset, moved = (t[:, 0] for t in tilts.toward_errors(M, Covariance(Q, D), label))
+    loss_args = (moved, Q, D, target, direction, offset, table, -100, pairs, True)
+    direction, offset, moved = tilts.toward_each_class(M, Covariance(Q, D))
+    by_class = [compare.place(t) for t in (direction, offset, moved.softmax(2)) if classes < 9]
+    found = compare._call("correlated_cross_entropy", *loss_args)
+    found += compare._call("correlated_softmax", M, Q, D, table, by_class, pairs)
+    found += compare._call("correlated_softmax_backward", incoming, M, Q, D, table, pairs)
+    return relative_error(found, exact)
+
+
+# Each axis has its size, and then the fields of an `Axis`.
+@case(
+    overlapping=((1, 1, 1, 0, 1, False), (7, 3, 2, 1, 1, False), (30, 3, 1, 1, 1, False)),
+    spread=((4, 2, 1, 0, 2, False), (5, 2, 3, 1, 1, True), (3, 2, 2, 0, 1, True)),
+)
+def max_pool_moments(compare, draw, *sized):
+    mean, var = draw.gaussians(2, *(size for size, *_ in sized))
+    axes = [maximum.Axis(*fields) for _, *fields in sized]
+    leaves = [t.detach().double().requires_grad_() for t in (mean, var)]
+    exact = maximum.of_many(*maximum.stacked_windows(*leaves, axes))
+    incoming = [draw.normal(*result.shape) for result in exact]
+    sizes = [n for a, count in zip(axes, exact[0].shape[1:], strict=True) for n in (count, *a[:4])]
+    args = (mean, var, maximum.rule(math.prod(axis.taps for axis in axes), mean), sizes)
+    found = compare._call("max_pool_moments", *args)
+    found += compare._call("max_pool_moments_backward", *incoming, *args)
+    return relative_error(found, [*exact, *torch.autograd.grad(exact, leaves, incoming)])
 
 
 @case((1,), (300,))

@@ -14,10 +14,12 @@ pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = (80, 90)
 DIFFERENTIABLE = ["activation_moments", "layer_moments", "output_moments"]
-DIFFERENTIABLE += ["weighted_gram", "gaussian_kl", "total_gaussian_kl"]
+DIFFERENTIABLE += ["weighted_gram", "gaussian_kl", "total_gaussian_kl", "max_pool_moments"]
+DIFFERENTIABLE += ["independent_probabilities", "correlated_softmax"]
 OPS = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE)]
 OPS += ["adam", "error_probability", "standard_normal", "conditional_moments"]
 OPS += ["factored_error_probability", "diagonal_error_probability", "kl_inverse", "invkl_objective"]
+OPS += ["independent_cross_entropy", "correlated_cross_entropy"]
 LOAD = """
 import json, sys, torch
 from widegauss.native import architectures, loader

@@ -11,7 +11,7 @@ from scipy import stats
 from torch.nn import functional
 
 import widegauss as wg
-from widegauss.ops.moments.maximum import ABSENT
+from widegauss.formulas.maximum import ABSENT
 
 every_dims = pytest.mark.parametrize("dims", [1, 2, 3])
 WINDOWS = [

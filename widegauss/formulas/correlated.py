@@ -33,7 +33,8 @@ def _centred_cholesky(M: Tensor, Q: Tensor, eps: float) -> Tensor:
     centre = (weights * with_centre).sum(1, keepdim=True)
     centred = Q - with_centre[:, None] + (centre - with_centre)[..., None]
     own, typical = centred.diagonal(0, 1, 2), (weights * variance).sum(1, keepdim=True)
-    jitter = _JITTER * own.abs() + 2 * eps * (M.shape[1] + 4) * (variance + typical) + _LEAST_PIVOT
+    rounding = 2 * eps * (M.shape[1] + 4) * (variance + typical)
+    jitter = (_JITTER * own).maximum(rounding) + _LEAST_PIVOT
     live = -_MASKED_NATS - _MASKED_DEVIATIONS * variance.amax(1, keepdim=True).sqrt() < M
     centred = centred * (live[:, None] & live[..., None]) + torch.diag_embed(jitter.where(live, 1))
     keys = torch.where(live, (weights * own).clamp(min=0), -1.0)
@@ -82,7 +83,7 @@ class _Points(NamedTuple):
         """
         p = (mean + (noise + noise.detach()) / 2).softmax(2)
         Q = Covariance(self.matrix, self.diagonal)
-        with_mix = Q.times(p) - Covariance(*(each.detach() for each in Q)).times(p)
+        with_mix = Q.times(p) - Q.detach().times(p)
         variance = Q.variance()[:, None]
         of_mix = (p * with_mix).sum(2, keepdim=True)
         return p, variance - variance.detach() - 2 * with_mix + of_mix
@@ -127,9 +128,9 @@ def correlated_cross_entropy(
     mean, *spreads, poison = checked_rows(M, list(Q), counted, in_range & _is_valid(Q))
     hopeless = mean.gather(1, label)[:, 0] == -math.inf
     mean = mean.clamp(min=_ABSENT)
-    fixed = Covariance(*(spread.detach() for spread in spreads))
-    tilt = tilts.toward_errors(mean.detach(), fixed, label)
-    points = _Points.of(tilt.mean[:, 0], Covariance(*spreads), normals, M.dtype)
+    wide = Covariance(*spreads)
+    tilt = tilts.toward_errors(mean.detach(), wide.detach(), label)
+    points = _Points.of(tilt.mean[:, 0], wide, normals, M.dtype)
     moved = tilt.mean + (mean - mean.detach())[:, None]
     (loss,) = points.mean(_loss_terms, label, tilt.direction, tilt.offset, moved)
     loss = torch.where(counted.to(loss.device), loss + torch.where(hopeless, math.inf, 0.0), 0.0)
@@ -159,9 +160,9 @@ def correlated_softmax(
     """
     valid = _is_valid(Q)
     mean, *spreads, poison = checked_rows(M, list(Q), torch.ones_like(valid), valid)
-    fixed = Covariance(*(spread.detach() for spread in spreads))
-    tilt = tilts.toward_each_class(mean.detach(), fixed) if tilted else ()
-    points = _Points.of(mean, Covariance(*spreads), normals, M.dtype)
+    wide = Covariance(*spreads)
+    tilt = tilts.toward_each_class(mean.detach(), wide.detach()) if tilted else ()
+    points = _Points.of(mean, wide, normals, M.dtype)
     plain, square, better = points.mean(_softmax_terms, mean[:, None], *tilt)
     poison = poison[:, None]
     better = (better + poison).detach()[:, : M.shape[1] if tilted else 0]

@@ -19,6 +19,14 @@ class Covariance(NamedTuple):
     def is_full(self) -> bool:
         return self.diagonal.shape[1] == 0
 
+    def detach(self) -> "Covariance":
+        return Covariance(self.matrix.detach(), self.diagonal.detach())
+
+    def scaled(self, gain: Tensor) -> "Covariance":
+        """That of the logits times a `gain` for each row, [rows, 1]."""
+        matrix = self.matrix * (gain.square() if self.is_full else gain)[..., None]
+        return Covariance(matrix, self.diagonal * gain.square())
+
     def variance(self) -> Tensor:
         if self.is_full:
             return self.matrix.diagonal(0, 1, 2)

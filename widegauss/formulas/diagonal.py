@@ -16,7 +16,8 @@ from widegauss.formulas.tiny_noise import with_ordinary_noise
 
 _SUPPORT_DROP = 16
 _RARE_ERROR = 0.01
-_FAR_SCORE = 1e15
+_FAR_SCORE, _NO_RIVAL = 1e15, 64
+MASKED_MEAN = -1e100  # a lower mean, such as -inf, counts as this
 _MODE_STEPS, _LEFT_STEPS, _RIGHT_STEPS = 12, 5, 2
 _STEEP, _STEEPEST = 4, 16384
 _STEEP_DROP, _STEEP_POINTS, _STEEP_EFFORT = 22, 32, 4
@@ -152,6 +153,7 @@ def _root(variance: Tensor, least: Tensor | float) -> Tensor:
 
 def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> Tensor:
     label, rivals = label_and_rivals(target, M.shape[1])
+    M = M.clamp(min=MASKED_MEAN)
     valid = (label[:, 0] == target) & (M.isfinite() & D.isfinite() & (D >= 0)).all(1)
 
     gap = M.gather(1, label) - M.gather(1, rivals)
@@ -160,7 +162,8 @@ def diagonal_log_correct(M: Tensor, D: Tensor, target: Tensor, points: int) -> T
     noisy = sigma > 0
     hopeless = (~noisy & (gap <= 0)).any(1)  # a tie is an error
     sigma = torch.where(noisy, sigma, 1.0)
-    a = torch.where(noisy, (gap / sigma).clamp(-_FAR_SCORE, _FAR_SCORE), _FAR_SCORE)
+    matters = noisy & (gap < _NO_RIVAL * (own_sigma + sigma))
+    a = torch.where(matters, (gap / sigma).clamp(-_FAR_SCORE, _FAR_SCORE), _FAR_SCORE)
     b = torch.where(a < _FAR_SCORE, own_sigma / sigma, 0.0)
 
     t, log_mass, rare, beyond = _nodes(a.detach(), b.detach(), points)

@@ -24,6 +24,7 @@ _REACH, _LIVE_DEVIATIONS, _LIVE_NATS = 12.0, 13.0, 90.0
 _SERIES_LIMIT, _SERIES_VARIANCE = 3.0, 30.0
 _EVEN_SHARE, _LEAST_EVEN = 0.65, 7.0
 _LEAST_SHARE, _LEAST_VARIANCE = 2.0**-28, 1e-30
+_OWN_START = 0.9
 _NODE_STEP = 16
 _UNCOUNTED_NODES = 512  # where the rows' own counts cannot be read, as under vmap
 _ABSENT = -1e30
@@ -38,6 +39,7 @@ class _Rule(NamedTuple):
     in_series: Tensor
     nodes: Tensor  # [rows, nodes]; a row's spare ones have no weight
     weights: Tensor
+    sets_start: Tensor  # the classes that have no H left of the start
 
 
 def _reach(D: Tensor, drop: Tensor, softmax: bool) -> Tensor:
@@ -110,7 +112,10 @@ def _rule(M: Tensor, variance: Tensor, softmax: bool, fine: bool) -> _Rule:
     counts, places = counts.clamp(max=most), torch.arange(most, device=m.device) + 0.5
     u = span * (places / counts).clamp(max=1)
     weights = unit * u.cosh() * span / counts * (places < counts)
-    return _Rule(M - start, variance, live & ~in_series, in_series, unit * u.sinh(), weights)
+    sets_start = m - start >= _OWN_START * _reach(D, drop, softmax)
+    return _Rule(
+        M - start, variance, live & ~in_series, in_series, unit * u.sinh(), weights, sets_start
+    )
 
 
 def _mills_ratio(z: Tensor) -> Tensor:
@@ -133,7 +138,7 @@ def _with_gumbel(x: Tensor, D: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _curves(
-    softmax: bool, mean: Tensor, D: Tensor, near: Tensor, in_series: Tensor, nodes: Tensor
+    softmax: bool, nodes: Tensor, mean: Tensor, D: Tensor, near: Tensor, in_series: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The log of each class's distribution function, and its slope: [rows, q, nodes]."""
     x, near, in_series = nodes[:, None] - mean[..., None], near[..., None], in_series[..., None]
@@ -159,12 +164,13 @@ def _over_nodes(function: Callable[..., tuple[Tensor]], rule: _Rule, *more: Tens
     nodes = rule.nodes.shape[1]
     tile = max(1, elements_in_a_tile(rule.mean) // max(1, rule.mean.numel()))
     tiling = Tiling(function, [None] * 4 + [-1, -1] + [None] * len(more), nodes, tile)
-    return summed(tiling, *rule, *more)[0]
+    return summed(tiling, *rule[:6], *more)[0]
 
 
-def _shares(softmax: bool, *rule: Tensor) -> tuple[Tensor]:
-    log_cdf, slope = _curves(softmax, *rule[:5])
-    return ((slope * (rule[5] * log_cdf.sum(1).exp())[:, None]).sum(2),)
+def _shares(softmax: bool, *operands: Tensor) -> tuple[Tensor]:
+    *classes, nodes, weights = operands
+    log_cdf, slope = _curves(softmax, nodes, *classes)
+    return ((slope * (weights * log_cdf.sum(1).exp())[:, None]).sum(2),)
 
 
 def independent_probabilities(M: Tensor, D: Tensor, softmax: bool, fine: bool) -> Tensor:
@@ -177,12 +183,12 @@ def independent_probabilities(M: Tensor, D: Tensor, softmax: bool, fine: bool) -
 
 
 def _loss_terms(*operands: Tensor) -> tuple[Tensor]:
-    *classes, nodes, weights, label, leads = operands
-    log_cdf = _curves(True, *classes, nodes)[0]
+    *classes, nodes, weights, label, leads, sets_start = operands
+    log_cdf = _curves(True, nodes, *classes)[0]
     at_label = label[..., None].expand(-1, -1, nodes.shape[1])
     own, rivals = log_cdf.gather(1, at_label)[:, 0], log_cdf.scatter(1, at_label, 0.0).sum(1)
-    left = _curves(True, *(each.gather(1, label) for each in classes), -nodes)[0][:, 0]
-    rest = torch.where(leads, left.exp(), -own.expm1())
+    left = _curves(True, -nodes, *(each.gather(1, label) for each in classes))[0][:, 0]
+    rest = torch.where(leads, left.exp() * ~sets_start, -own.expm1())
     return ((weights * (rest - own.exp() * rivals.expm1())).sum(1),)
 
 
@@ -199,5 +205,5 @@ def independent_cross_entropy(
     top = wide_M.detach().argmax(1, keepdim=True)
     start = (wide_M.gather(1, top) - rule.mean.gather(1, top)).detach()
     behind = torch.where(leads, 0.0, start - wide_M.gather(1, label) - _EULER)[:, 0]
-    loss = _over_nodes(_loss_terms, rule, label, leads) + behind
+    loss = _over_nodes(_loss_terms, rule, label, leads, rule.sets_start.gather(1, label)) + behind
     return (torch.where(counted.to(loss.device), loss, 0.0) + poison).to(M.dtype).to(M.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import float64_device
-from widegauss.formulas.diagonal import label_and_rivals, log_cdf, log_sum_exp
+from widegauss.formulas.diagonal import MASKED_MEAN, label_and_rivals, log_cdf, log_sum_exp
 from widegauss.formulas.lattice import steps_on
 from widegauss.formulas.sampling import WORD, philox
 from widegauss.formulas.tiny_noise import with_ordinary_noise
@@ -77,7 +77,8 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Tensor
     rows, classes = M.shape
     labelled = (target >= 0) & (target < classes)
     single = M.dtype == torch.float32
-    mean, rest = margins(M.double(), Q.double(), target)
+    M = M.double().clamp(min=MASKED_MEAN)
+    mean, rest = margins(M, Q.double(), target)
     variance, own = rest.diagonal(dim1=1, dim2=2), Q.diagonal(dim1=1, dim2=2)
     rounding = (1e-5 if single else 1e-13) * 2 * own.amax(1, keepdim=True)
     valid = labelled & (own >= 0).all(1) & (variance >= -rounding).all(1)
@@ -88,7 +89,7 @@ def _log_weights(M: Tensor, Q: Tensor, target: Tensor, points: int, seed: Tensor
     centre = (mean * flag)[:, None].expand(rows, points, classes - 1)
     log_weight = torch.zeros_like(centre[..., 0])
     for i in range(classes - 1):
-        free = (rest[:, 0, 0] > negligible_share(M.dtype) * variance[:, i].abs())[:, None]
+        free = (rest[:, 0, 0] > negligible_share(Q.dtype) * variance[:, i].abs())[:, None]
         pivot = torch.where(free, rest[:, 0, :1] * flag, 1.0).sqrt()
         log_mass = log_cdf((centre[..., 0] / pivot).clamp(-1e100, 1e100))
         certain = torch.where(centre[..., 0] > 0, 0.0, -math.inf)  # a tie is an error

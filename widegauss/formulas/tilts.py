@@ -12,7 +12,8 @@ from torch import Tensor
 from widegauss.formulas.covariance import Covariance
 
 _ABSENT = -1e30
-_STEPS = 8
+_STEPS = 6
+_NEGLIGIBLE = -60  # nats; products of subnormal numbers are slow
 
 
 class Tilts(NamedTuple):
@@ -53,11 +54,20 @@ def toward_errors(M: Tensor, Q: Covariance, label: Tensor) -> Tilts:
 def toward_each_class(M: Tensor, Q: Covariance) -> Tilts:
     """For each class k, the peak of its softmax times the logits' density.
 
-    There g = e_k - softmax(M + Q g). Steps of Frank and Wolfe's lengths near it at any variance.
+    There g = e_k - p, where p = softmax(M + Q g). Each step moves p toward that softmax, as far as
+    is sure to gain: Frank and Wolfe's method, which converges at any variance.
     """
     own = torch.eye(M.shape[1], dtype=M.dtype, device=M.device)
-    moved = M[:, None] + Q.times(own.expand(len(M), -1, -1))
-    p = M.softmax(1)[:, None].expand_as(moved)
-    for step in range(_STEPS):
-        p = p.lerp((moved - Q.times(p)).softmax(2), 2 / (step + 3))
+    M, tiny = M.clamp(min=_ABSENT), torch.finfo(M.dtype).tiny
+    p = M.softmax(1)[:, None].expand(-1, len(own), -1)
+    moved = M[:, None] + Q.times(own - p)
+    for _ in range(_STEPS):
+        logs = (moved - moved.amax(2, keepdim=True)).clamp(min=_NEGLIGIBLE)
+        powers = logs.exp()
+        total = powers.sum(2, keepdim=True)
+        step = powers / total - p
+        shift = Q.times(step)
+        gap = (p * ((p + tiny).log() - logs)).sum(2, keepdim=True) + total.log()
+        length = (gap / (step * shift).sum(2, keepdim=True).clamp(min=tiny)).clamp(0, 1)
+        p, moved = torch.addcmul(p, length, step), torch.addcmul(moved, length, shift, value=-1)
     return _tilted(M, Q, own - p)

@@ -128,9 +128,11 @@ def _save_inputs_and(ctx: Any, inputs: Sequence[Any], kept: Sequence[Tensor]) ->
 
 def _with_backward_from_result(op: Op, backward: Function | None) -> Function:
     backward_op = BackwardOp(op, results=1, kept=1, kernel=backward)
-    return differentiable(
-        op, backward_op.gradients, lambda ctx, inputs, output: save_inputs(ctx, inputs, None, [output])
-    )
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        save_inputs(ctx, inputs, None, [output])
+
+    return differentiable(op, backward_op.gradients, setup_context)
 
 
 def _with_backward(op: Op, backward: Function | None, results: int, kept: int) -> Function:

@@ -1,10 +1,12 @@
 """Fixed standard normals that are spread evenly, for integrals over many outputs.
 
-Exported programs hold the op `mirrored_normals`, so its numbers never change.
+A table holds one point of each pair, and the other is its negative. Both tables here are ops, since
+neither torch.compile nor torch.func can run Sobol's sequence.
 """
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,18 +16,20 @@ from torch.quasirandom import SobolEngine
 from widegauss.ops._library import Op
 
 _PADDING = 32  # kMostLanes, in csrc/math/team.h
+_UNCORRELATED, _ROUNDS = 128, 8  # how many dimensions are made so, and in how many rounds
+Table = Callable[..., np.ndarray]
 
 
-def _sobol_normals(pairs: int, dimensions: int) -> np.ndarray:
-    """[pairs, dimensions], whose columns are uncorrelated and have the variance 1."""
+def _sobol_and_latin(pairs: int, dimensions: int, most_even: int) -> tuple[np.ndarray, np.ndarray]:
+    """[pairs, dimensions] in two parts. Beyond the first, Sobol's points repeat their patterns."""
+    even = min(most_even, max(pairs // 8, 1), SobolEngine.MAXDIM)
     with torch.device("cpu"):
-        uniform = SobolEngine(dimensions, scramble=True, seed=0).draw(pairs, dtype=torch.float64)
+        uniform = SobolEngine(even or 1, scramble=True, seed=0).draw(pairs, dtype=torch.float64)
     normals = torch.special.ndtri(uniform.clamp(min=0.5 / 2**SobolEngine.MAXBIT)).numpy()
-    left, _, right = np.linalg.svd(normals, full_matrices=False)
-    return left @ right * math.sqrt(pairs)
+    return normals[:, :even], _latin(pairs, dimensions - even)
 
 
-def _latin_normals(pairs: int, dimensions: int) -> np.ndarray:
+def _latin(pairs: int, dimensions: int) -> np.ndarray:
     """[pairs, dimensions]. With its negative, a column has one value in each of 2 pairs equally
     likely cells. Their place in the cells goes round evenly, so the columns share out the tails."""
     random = np.random.default_rng(0)
@@ -35,48 +39,78 @@ def _latin_normals(pairs: int, dimensions: int) -> np.ndarray:
     return sizes * random.choice([-1, 1], sizes.shape)
 
 
+def _even(pairs: int, rank: int, own: int) -> np.ndarray:
+    """[rank + own, pairs + 32]: each row goes round again, as the kernels read it.
+
+    The first dimensions are the most even. In turns, each is made uncorrelated with those before
+    it, and is given one value in each cell again. The last `own` are in a random order, so one that
+    starts at another place is as good as a new one.
+    """
+    normals = np.hstack(_sobol_and_latin(pairs, rank + own, rank))
+    first = normals[:, : min(_UNCORRELATED, (pairs + 1) // 2)]
+    sizes = np.sort(abs(_latin(*first.shape)), axis=0)
+    for _ in range(_ROUNDS):
+        basis, triangle = np.linalg.qr(first)
+        ranks = abs(basis).argsort(0).argsort(0)
+        first[:] = np.take_along_axis(sizes, ranks, 0) * np.sign(basis * triangle.diagonal())
+    return normals.take(np.arange(pairs + _PADDING), axis=0, mode="wrap").T
+
+
+def _mirrored(pairs: int, dimensions: int) -> np.ndarray:
+    """[2 pairs, dimensions]. Programs exported by 0.3 and 0.4 hold these very numbers."""
+    sobol, latin = _sobol_and_latin(pairs, dimensions, dimensions)
+    left, _, right = np.linalg.svd(sobol, full_matrices=False)
+    half = np.hstack([left @ right * math.sqrt(pairs), latin])
+    return np.vstack([half, -half])
+
+
 @functools.lru_cache(maxsize=8)
-def _table(pairs: int, dimensions: int, dtype: torch.dtype) -> np.ndarray:
-    # In more dimensions than this, Sobol's points repeat their patterns.
-    even = min(dimensions, max(pairs // 8, 1), SobolEngine.MAXDIM)
-    normals = np.hstack([_sobol_normals(pairs, even), _latin_normals(pairs, dimensions - even)])
-    padded = normals.take(np.arange(pairs + _PADDING), axis=0, mode="wrap")
-    return torch.from_numpy(padded).T.to(dtype).contiguous().numpy()
+def _cached(table: Table, sizes: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    return torch.from_numpy(table(*sizes)).to(dtype).contiguous().numpy()
 
 
 @functools.cache  # never evicted: a captured CUDA graph copies from this address
-def _pinned(pairs: int, dimensions: int, dtype: torch.dtype) -> Tensor:
+def _pinned(table: Table, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Only a copy from pinned memory never waits for the GPU."""
-    return torch.from_numpy(_table(pairs, dimensions, dtype)).pin_memory()
+    return torch.from_numpy(_cached(table, sizes, dtype)).pin_memory()
 
 
-def table_for_kernels(like: Tensor, pairs: int, dimensions: int) -> Tensor:
-    """[dimensions, pairs + 32]: one point of each pair, and then the first again. Never write to it."""
-    if like.is_cuda and torch.cuda.is_available():
-        return _pinned(pairs, dimensions, like.dtype).to(like.device, non_blocking=True)
-    table = torch.from_numpy(_table(pairs, dimensions, like.dtype))
-    return table.to(like.device, non_blocking=like.is_cuda)
+def _beside(table: Table, like: Tensor, *sizes: int) -> Tensor:
+    """On a CPU, the result is the cache's own memory."""
+    key = (table, sizes, like.dtype)
+    pins = like.is_cuda and torch.cuda.is_available()
+    host = _pinned(*key) if pins else torch.from_numpy(_cached(*key))
+    return host.to(like.device, non_blocking=like.is_cuda)
 
 
-def _mirrored_like(like: Tensor, pairs: int, dimensions: int) -> Tensor:
-    half = table_for_kernels(like, pairs, dimensions)[:, :pairs].T
-    return torch.cat([half, -half]).contiguous()
+def _register(schema: str, table: Table, shape: Callable[..., tuple[int, int]]) -> Op:
+    return Op(
+        schema,
+        reference=lambda *args: _beside(table, *args).clone(),
+        fake=lambda like, *sizes: like.new_empty(shape(*sizes)),
+        kernel=lambda _, *args: _beside(table, *args).clone(),
+    )
 
 
-# An op, since neither torch.compile nor torch.func can run Sobol's sequence.
-_op = Op(
+_op = _register(
+    "even_normals(Tensor like, int pairs, SymInt rank, SymInt own) -> Tensor",
+    _even,
+    lambda pairs, rank, own: (rank + own, pairs + _PADDING),
+)
+_register(
     "mirrored_normals(Tensor like, int pairs, SymInt dimensions) -> Tensor",
-    reference=_mirrored_like,
-    fake=lambda like, pairs, dimensions: like.new_empty(2 * pairs, dimensions),
-    kernel=lambda _, *args: _mirrored_like(*args),
+    _mirrored,
+    lambda pairs, dimensions: (2 * pairs, dimensions),
 )
 
 
-def mirrored_normals(like: Tensor, pairs: int, dimensions: int) -> Tensor:
-    """[2 pairs, dimensions]: points and their negatives.
+def table_for_kernels(like: Tensor, pairs: int, rank: int, own: int) -> Tensor:
+    """[rank + own, pairs + 32], inside an op's kernel. It must not be written to."""
+    return _beside(_even, like, pairs, rank, own)
 
-    In the first pairs / 8 dimensions, they integrate every cubic exactly.
-    """
+
+def even_normals(like: Tensor, pairs: int, rank: int, own: int) -> Tensor:
+    """[rank + own, pairs]: the same numbers, under any of torch's transforms."""
     empty = torch.empty(0, dtype=like.dtype, device=like.device)
-    normals: Tensor = _op.overload(empty, pairs, dimensions)
-    return normals
+    normals: Tensor = _op.overload(empty, pairs, rank, own)
+    return normals[:, :pairs]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from widegauss.formulas.diagonal import MASKED_MEAN
 from widegauss.formulas.orthant import class_order, margins_of_last, negligible_share, permuted
 
 # From this many classes on. The CPU's figure is measured; on a GPU, one lane would factorise.
@@ -18,7 +19,7 @@ def _factorise(M: Tensor, Q: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Ten
     means, covariance = margins_of_last(*(t.double() for t in permuted(M, Q, order)))
     factor, failure = torch.linalg.cholesky_ex(covariance)
     pivots, variances = factor.diagonal(0, 1, 2), covariance.diagonal(0, 1, 2)
-    regular = (pivots.square() > negligible_share(M.dtype) * variances).all(1) & (failure == 0)
+    regular = (pivots.square() > negligible_share(Q.dtype) * variances).all(1) & (failure == 0)
     valid = means.isfinite().all(1) & (Q.diagonal(0, 1, 2) >= 0).all(1)
     return means, factor, regular & valid
 
@@ -64,8 +65,9 @@ def walk_with_library_factors(
     regular = (target >= 0) & (target < M.shape[1])
     for first in range(0, len(M), group):
         rows = slice(first, first + group)
-        order = class_order(M[rows].double(), Q[rows].double(), target[rows])
-        means, factor, has_factor = _factorise(M[rows], Q[rows], order)
+        mean = M[rows].double().clamp(min=MASKED_MEAN)
+        order = class_order(mean, Q[rows].double(), target[rows])
+        means, factor, has_factor = _factorise(mean, Q[rows], order)
         regular[rows] &= has_factor
         found = kernels.factored_error_probability.default(
             means.to(M.dtype), factor.to(M.dtype), *lattice, first

@@ -9,7 +9,6 @@ from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.transforms import values_can_be_read
 from widegauss.activations import Activation
-from widegauss.formulas.independent import independent_cross_entropy
 from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops import arguments, softmax
 from widegauss.ops.arguments import ArgumentChecker, Operand, rows_of, units
@@ -20,9 +19,7 @@ _SOFTPLUS = Activation("softplus")
 _MASKED = -0.99e9  # a little above -1e9, which bfloat16 rounds up
 
 
-def _outputs(
-    M: Tensor, D: Operand | LowRank
-) -> tuple[ArgumentChecker, Tensor, Tensor | LowRank]:
+def _outputs(M: Tensor, D: Operand | LowRank) -> tuple[ArgumentChecker, Tensor, Tensor | LowRank]:
     """M, and D with one batch dimension."""
     check = ArgumentChecker("M", M)
     outputs, M = units("M", M), check.tensor("M", M)
@@ -109,8 +106,8 @@ def _of_two_classes(
     """The mean of the softplus of the rival's lead."""
     counted, difference = labels != ignore_index, M[:, 1] - M[:, 0]
     lead = torch.where(labels == 0, difference, torch.where(labels == 1, -difference, math.nan))
-    pair = (torch.where(counted, t, 0.0) for t in (lead, nan_if_negative(D).sum(1)))
-    return layer_moments_for(use_kernels)(*pair, _SOFTPLUS)[0] * counted
+    lead, variance = (torch.where(counted, t, 0.0) for t in (lead, nan_if_negative(D).sum(1)))
+    return layer_moments_for(use_kernels)(lead, variance, _SOFTPLUS)[0] * counted
 
 
 def _of_labels(
@@ -122,18 +119,15 @@ def _of_labels(
     use_kernels: bool,
 ) -> Tensor:
     """The loss of each row. All arguments have one batch dimension."""
-    is_independent = isinstance(spread, Tensor) and spread.dim() == 2
+    if isinstance(spread, Tensor) and spread.dim() == 2:
+        if M.shape[1] == 2:
+            return _of_two_classes(M, spread, labels, ignore_index, use_kernels)
+        return softmax.independent_cross_entropy(M, spread, labels, ignore_index, use_kernels)
     if M.shape[1] == 2:
-        D = spread.dense() if isinstance(spread, LowRank) else spread
-        D = D if is_independent else arguments.as_independent_pair(D)
+        D = arguments.as_independent_pair(spread.dense() if isinstance(spread, LowRank) else spread)
         return _of_two_classes(M, D, labels, ignore_index, use_kernels)
-    if is_independent:
-        op = softmax.independent_cross_entropy if use_kernels else independent_cross_entropy
-        loss: Tensor = op(M, spread, labels, ignore_index, M.dtype == torch.float64)
-        return loss
-    op = softmax.correlated_cross_entropy if use_kernels else softmax.plain_correlated_cross_entropy
-    loss = op(M, *arguments.covariance(spread), labels, ignore_index, pairs)
-    return loss
+    Q = arguments.covariance(spread)
+    return softmax.correlated_cross_entropy(M, Q, labels, ignore_index, pairs, use_kernels)
 
 
 def _behind_on_average(M: Tensor, label: Tensor, masked_below: float) -> Tensor:

@@ -14,7 +14,7 @@ from widegauss.formulas.covariance import Covariance
 from widegauss.formulas.tiles import elements_in_a_tile
 from widegauss.ops._backward import define, define_with_slopes
 from widegauss.ops._library import Gradients, Needs
-from widegauss.ops.even_normals import mirrored_normals, table_for_kernels
+from widegauss.ops.even_normals import even_normals, table_for_kernels
 
 # Beyond this many normals for their own noise, classes share rows and start at other places.
 _OWN_NORMALS, _LEAST_OWN_ROWS = 2**21, 64
@@ -24,7 +24,7 @@ def _one_for_each_row(M: Tensor, *_: Any) -> Tensor:
     return M.new_empty(M.shape[0])
 
 
-independent_cross_entropy = define_with_slopes(
+independent_cross_entropy_op = define_with_slopes(
     "independent_cross_entropy(Tensor M, Tensor D, Tensor target, int ignore_index, bool fine)"
     " -> Tensor",
     reference=independent.independent_cross_entropy,
@@ -39,7 +39,7 @@ def _independent_backward(kernels: Any, *args: Any, needs: Needs) -> Gradients:
     return gradients
 
 
-independent_probabilities = define(
+independent_probabilities_op = define(
     "independent_probabilities(Tensor M, Tensor D, bool softmax, bool fine) -> Tensor",
     reference=independent.independent_probabilities,
     fake=lambda M, *_: M.new_empty(M.shape),
@@ -49,21 +49,36 @@ independent_probabilities = define(
 )
 
 
-def _dimensions(Q: Tensor, D: Tensor, pairs: int) -> int:
-    """How many rows of normals the points take."""
+def independent_cross_entropy(
+    M: Tensor, D: Tensor, labels: Tensor, ignore_index: int, use_kernels: bool
+) -> Tensor:
+    op = independent_cross_entropy_op if use_kernels else independent.independent_cross_entropy
+    loss: Tensor = op(M, D, labels, ignore_index, M.dtype == torch.float64)
+    return loss
+
+
+def independent_probabilities(M: Tensor, D: Tensor, link: str, use_kernels: bool) -> Tensor:
+    op = independent_probabilities_op if use_kernels else independent.independent_probabilities
+    p: Tensor = op(M, D, link == "softmax", M.dtype == torch.float64)
+    return p
+
+
+def _own_rows(D: Tensor, pairs: int) -> int:
+    """How many rows of normals the classes' own noise takes."""
     classes = D.shape[1]
-    return Q.shape[2] + min(classes, max(_OWN_NORMALS // pairs, _LEAST_OWN_ROWS, classes // pairs + 1))
+    shared = max(_OWN_NORMALS // pairs, _LEAST_OWN_ROWS, classes // pairs + 1)
+    return min(classes, shared)
 
 
 def _normals(Q: Tensor, D: Tensor, pairs: int) -> Tensor:
-    return mirrored_normals(Q, pairs, _dimensions(Q, D, pairs))[:pairs].T
+    return even_normals(Q, pairs, Q.shape[2], _own_rows(D, pairs))
 
 
 def _table(Q: Tensor, D: Tensor, pairs: int) -> Tensor:
-    return table_for_kernels(Q, pairs, _dimensions(Q, D, pairs))
+    return table_for_kernels(Q, pairs, Q.shape[2], _own_rows(D, pairs))
 
 
-def plain_correlated_cross_entropy(
+def _plain_cross_entropy(
     M: Tensor, Q: Tensor, D: Tensor, target: Tensor, ignore_index: int, pairs: int
 ) -> Tensor:
     normals = _normals(Q, D, pairs)
@@ -87,10 +102,10 @@ def _cross_entropy_kernel(
     )
 
 
-correlated_cross_entropy = define_with_slopes(
+_correlated_cross_entropy = define_with_slopes(
     "correlated_cross_entropy(Tensor M, Tensor Q, Tensor D, Tensor target, int ignore_index, "
     "int pairs) -> Tensor",
-    reference=plain_correlated_cross_entropy,
+    reference=_plain_cross_entropy,
     fake=_one_for_each_row,
     kernel=_cross_entropy_kernel,
     batched=["M", "Q", "D", "target"],
@@ -98,7 +113,15 @@ correlated_cross_entropy = define_with_slopes(
 )
 
 
-def plain_correlated_softmax(
+def correlated_cross_entropy(
+    M: Tensor, Q: Covariance, labels: Tensor, ignore_index: int, pairs: int, use_kernels: bool
+) -> Tensor:
+    op = _correlated_cross_entropy if use_kernels else _plain_cross_entropy
+    loss: Tensor = op(M, *Q, labels, ignore_index, pairs)
+    return loss
+
+
+def _plain_softmax(
     M: Tensor, Q: Tensor, D: Tensor, tilted: bool, pairs: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     return correlated.correlated_softmax(M, Covariance(Q, D), tilted, _normals(Q, D, pairs))
@@ -129,13 +152,22 @@ def _fake_softmax(M: Tensor, Q: Tensor, D: Tensor, tilted: bool, pairs: int) -> 
     return M.new_empty(rows, q), M.new_empty(rows, q), M.new_empty(rows, q if tilted else 0)
 
 
-correlated_softmax = define(
+_correlated_softmax = define(
     "correlated_softmax(Tensor M, Tensor Q, Tensor D, bool tilted, int pairs)"
     " -> (Tensor, Tensor, Tensor)",
-    reference=plain_correlated_softmax,
+    reference=_plain_softmax,
     fake=_fake_softmax,
     kernel=_softmax_kernel,
     backward=_softmax_backward,
     batched=["M", "Q", "D"],
     kept=2,
 )
+
+
+def correlated_averages(
+    M: Tensor, Q: Covariance, tilted: bool, pairs: int, use_kernels: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `formulas.correlated.correlated_softmax`."""
+    op = _correlated_softmax if use_kernels else _plain_softmax
+    plain, square, on_tilted_points = op(M, *Q, tilted, pairs)
+    return plain, square, on_tilted_points

@@ -37,8 +37,8 @@ Tensors independent_cross_entropy(const Tensor& M, const Tensor& D, const Tensor
     const auto in = independent_logits(dense, M, D, fine);
     const Tensor labels = dense_labels(target, M);
     const RowResults out(M, D, slopes);
-    device.template kernels<T>().independent_cross_entropy(
-        in, {input<Index>(labels), ignore_index}, output<T>(out.result), out.slopes<T>());
+    device.template kernels<T>().independent_cross_entropy(in, {input<Index>(labels), ignore_index},
+                                                           output<T>(out.result), out.slopes<T>());
     all = out.all();
   });
   return all;
@@ -99,18 +99,21 @@ CorrelatedGradient<T> correlated_gradient(const Gradients& grad) {
 
 template <class Device>
 Tensors correlated_cross_entropy(const Tensor& M, const Tensor& Q, const Tensor& D,
-                                 const Tensor& target, const Tensor& direction, const Tensor& offset,
-                                 const Tensor& normals, Index ignore_index, Index pairs, bool slopes) {
+                                 const Tensor& target, const Tensor& direction,
+                                 const Tensor& offset, const Tensor& normals, Index ignore_index,
+                                 Index pairs, bool slopes) {
   const Device device(M);
   Tensors all;
   with_real(M, [&]<class T>(T) {
     DenseInputs<T> dense(M);
     const auto in = correlated_logits(dense, M, Q, D, normals, pairs);
     const Tensor labels = dense_labels(target, M), loss = allocate({in.rows}, M);
-    const Tilts<T> tilts{dense("direction", direction, M.sizes()), dense("offset", offset, {in.rows})};
+    const Tilts<T> tilts{dense("direction", direction, M.sizes()),
+                         dense("offset", offset, {in.rows})};
     const Gradients grad({M, Q, D}, slopes ? 7 : 0);
-    device.template kernels<T>().correlated_cross_entropy(
-        in, {input<Index>(labels), ignore_index}, tilts, output<T>(loss), correlated_gradient<T>(grad));
+    device.template kernels<T>().correlated_cross_entropy(in, {input<Index>(labels), ignore_index},
+                                                          tilts, output<T>(loss),
+                                                          correlated_gradient<T>(grad));
     all = grad.defined();
     all.insert(all.begin(), loss);
   });

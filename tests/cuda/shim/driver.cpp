@@ -102,6 +102,32 @@ struct Request final : cuda::Queue {
             pointer<Index>(i + 4), integers[0],         integers[1] != 0};
   }
   template <class T>
+  IndependentLogits<T> independent() const {
+    return {pointer<T>(0), pointer<T>(1), matrices[0].rows, matrices[0].columns, integers[0] != 0};
+  }
+  // M, Q, D and the normals. The integers start with the rank and the pairs.
+  template <class T>
+  CorrelatedLogits<T> correlated() const {
+    return {pointer<T>(0),    pointer<T>(1),       pointer<T>(2),
+            matrices[0].rows, matrices[0].columns, integers[0],
+            view<T>(3),       integers[1],         matrices[3].rows - integers[0]};
+  }
+  template <template <class> class Three, class T>
+  Three<T> three(int i) const {
+    return {pointer<T>(i), pointer<T>(i + 1), pointer<T>(i + 2)};
+  }
+  // The integers are the input's four sizes, and then five for each axis.
+  template <class T>
+  Pooling<T> pooling() const {
+    Pooling<T> in{pointer<T>(0), pointer<T>(1),           integers[0], {},
+                  pointer<T>(2), int(matrices[2].columns)};
+    for (int axis = 0; axis < 3; ++axis) {
+      const Index* n = &integers[4 + 5 * axis];
+      in.axes[axis] = {integers[1 + axis], n[0], n[1], n[2], n[3], n[4]};
+    }
+    return in;
+  }
+  template <class T>
   KlOperands<T> operands(int first) const {
     KlOperands<T> in{{}, {}, integers[0]};
     for (int i = 0; i < 4; ++i) in.data[i] = pointer<T>(first + i), in.stride[i] = integers[1 + i];
@@ -188,6 +214,29 @@ void call(std::string_view op, const Request& r) {
     kernels.diagonal_error_probability({r.pointer<T>(0), r.pointer<T>(1), r.pointer<Index>(2),
                                         r.matrices[0].rows, r.matrices[0].columns, n[0], n[1] != 0},
                                        r.pointer<T>(3), r.pair<T>(4));
+  } else if (op == "independent_cross_entropy") {
+    kernels.independent_cross_entropy(r.independent<T>(), {r.pointer<Index>(2), n[1]},
+                                      r.pointer<T>(3), r.pair<T>(4));
+  } else if (op == "independent_probabilities") {
+    kernels.independent_probabilities(r.independent<T>(), n[1], r.pointer<T>(2));
+  } else if (op == "independent_probabilities_backward") {
+    kernels.independent_probabilities_backward(r.independent<T>(), n[1], r.pointer<T>(2),
+                                               r.pointer<T>(3), r.pair<T>(4));
+  } else if (op == "correlated_cross_entropy") {
+    kernels.correlated_cross_entropy(r.correlated<T>(), {r.pointer<Index>(4), n[2]},
+                                     {r.pointer<T>(5), r.pointer<T>(6), nullptr}, r.pointer<T>(7),
+                                     r.three<CorrelatedGradient, T>(8));
+  } else if (op == "correlated_softmax") {
+    kernels.correlated_softmax(r.correlated<T>(), r.three<Tilts, T>(4),
+                               r.three<SoftmaxAverages, T>(7));
+  } else if (op == "correlated_softmax_backward") {
+    kernels.correlated_softmax_backward(r.correlated<T>(), r.pointer<T>(4),
+                                        r.three<CorrelatedGradient, T>(5));
+  } else if (op == "max_pool_moments") {
+    kernels.max_pool_moments(r.pooling<T>(), r.pair<T>(3));
+  } else if (op == "max_pool_moments_backward") {
+    kernels.max_pool_moments_backward(r.pooling<T>(), r.pointer<T>(3), r.pointer<T>(4),
+                                      r.pair<T>(5));
   } else if (op == "total_gaussian_kl") {
     kernels.total_gaussian_kl(r.gaussians<T>(0, n[0]).data(), n[0], r.pointer<T>(6 * n[0]));
   } else if (op == "total_gaussian_kl_backward") {

@@ -1,5 +1,6 @@
 """Moments through a convolution and through pooling, whose inputs count as independent."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch.nn import functional
 
 from widegauss._utils import checks
 from widegauss._utils.precision import has_bfloat16, no_autocast, under_autocast
+from widegauss.formulas import maximum
 from widegauss.formulas.linear import nan_if_negative
 from widegauss.ops.arguments import ArgumentChecker, Operand
-from widegauss.ops.moments import maximum
 from widegauss.ops.moments.layer import layer_moments_for
+from widegauss.ops.moments.maximum import max_pool_moments
 
 Sizes = int | tuple[int, ...] | list[int]
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -160,18 +162,18 @@ def _average_pool(
     return pool(mean, *window), pool(var, *window, divisor_override=1) * weight.square()
 
 
-def _windows(
-    x: Tensor, fill: float, dim: int, taps: int, stride: int, margin: int, gap: int, ceil_mode: bool
-) -> Tensor:
-    """[taps, ...]: what each tap of a window sees along `dim`, which counts from the end."""
-    span, overhang = gap * (taps - 1) + 1, margin
-    if ceil_mode:  # a window may hang over the end, but as in torch, not start in the padding
-        overhang = min(margin + stride, span) - 1
-    if margin or overhang:
-        x = functional.pad(x, (*(0, 0) * (-dim - 1), margin, overhang), value=fill)
-    starts, strided = x.shape[dim] - span + 1, [slice(None)] * x.dim()
-    strided[dim] = slice(None, None, stride)
-    return torch.stack([x.narrow(dim, tap * gap, starts)[tuple(strided)] for tap in range(taps)])
+def _max_pool(
+    mean: Tensor, var: Tensor, axes: list[maximum.Axis], use_kernels: bool
+) -> tuple[Tensor, Tensor]:
+    taps = math.prod([axis.taps for axis in axes])
+    if taps > 2 and use_kernels:
+        return max_pool_moments(mean, var, axes)
+    means, variances = maximum.stacked_windows(mean, var, axes)
+    if taps == 1:
+        return means[0], variances[0]
+    if taps == 2:
+        return maximum.of_two(layer_moments_for(use_kernels), means, variances)
+    return maximum.of_many(means, variances)
 
 
 def pool_moments(
@@ -207,7 +209,7 @@ def pool_moments(
     checks.choice("mode", mode, ("avg", "max"))
     check = ArgumentChecker("mean", mean)
     mean = check.tensor("mean", mean)
-    var = nan_if_negative(check.broadcastable("var", var, "mean", mean.shape)).expand_as(mean)
+    var = check.broadcastable("var", var, "mean", mean.shape)
     dims = len(kernel_size) if isinstance(kernel_size, tuple | list) else max(mean.dim() - 2, 1)
     if dims not in (1, 2, 3):
         raise ValueError(
@@ -226,11 +228,9 @@ def pool_moments(
     if mode == "avg":
         if dilation != [1] * dims:
             raise ValueError(f'dilation is {dilation}, but must be 1 unless mode="max"')
+        var = nan_if_negative(var).expand_as(mean)
         with no_autocast(mean):
             return _average_pool(mean, var, kernel, stride, padding, ceil_mode, count_include_pad)
-    means, variances = mean.clamp(min=maximum.ABSENT)[None], var[None]
-    for dim in range(-dims, 0):
-        window = (dim, kernel[dim], stride[dim], padding[dim], dilation[dim], ceil_mode)
-        means = _windows(means, maximum.ABSENT, *window).flatten(0, 1)
-        variances = _windows(variances, 0.0, *window).flatten(0, 1)
-    return maximum.of_independent(layer_moments_for(use_kernels), means, variances)
+    settings = zip(kernel, stride, padding, dilation, strict=True)
+    axes = [maximum.Axis(*sizes, bool(ceil_mode)) for sizes in settings]
+    return _max_pool(mean, var.expand_as(mean), axes, use_kernels)

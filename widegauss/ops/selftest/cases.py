@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import ACTIVATIONS, Activation, resolve
-from widegauss.formulas import deep, divergence
+from widegauss.formulas import deep, divergence, independent
 from widegauss.formulas import sampling as plain_sampling
 from widegauss.formulas.adam import adam as plain_adam
-from widegauss.ops import descent, kl, losses, moments, probability, sampling
+from widegauss.ops import descent, kl, losses, moments, probability, sampling, softmax
 from widegauss.ops import kl_inverse as inverse
 from widegauss.ops.adam import adam as fused_adam
+from widegauss.ops.class_probabilities import class_probabilities as of_each_class
 from widegauss.ops.factored import LIBRARY_CLASSES
+from widegauss.ops.low_rank import LowRank
 from widegauss.ops.moments.layer import layer_moments as fused_layer
 from widegauss.ops.moments.layer import layer_moments_for
 from widegauss.ops.selftest.measure import Call, Function, Inputs
@@ -146,11 +148,38 @@ def expected_gaussian_nll(draw: Inputs) -> Calls:
     yield Call(*draw.gaussians(9, 3), *draw.gaussians(9, 3))
 
 
-@checks(losses.expected_cross_entropy)
+def _cross_entropy(M: Tensor, target: Tensor, *spread: Tensor, **options: Any) -> Tensor:
+    """`spread` is Q, or the fields of a `LowRank`."""
+    Q = spread[0] if len(spread) == 1 else LowRank(*spread)
+    return losses.expected_cross_entropy(M, Q, target, **options)
+
+
+@checks(_cross_entropy)
 def expected_cross_entropy(draw: Inputs) -> Calls:
-    M, Q, target = draw.classification(9, 5)
-    yield Call(M, Q, target)
-    yield Call(M, Q.diagonal(dim1=1, dim2=2), target, label_smoothing=0.1)
+    M, Q, target = draw.classification(9, 2)
+    yield Call(M, target, Q, label_smoothing=0.1)
+    M, Q, target = _with_a_lead(*draw.classification(2, 14))  # more than one block of pivots
+    yield Call(M, target, Q, points=40)
+    yield Call(M, target, draw.normal(2, 14, 3) / 2, Q.diagonal(0, 1, 2), points=20)
+
+
+@checks(of_each_class)
+def class_probabilities(draw: Inputs) -> Calls:
+    yield Call(*draw.classification(2, 5)[:2], link="softmax", points=64)
+
+
+# The public ops choose the rule by the precision, so these name it.
+@checks(softmax.independent_cross_entropy_op, independent.independent_cross_entropy)
+def independent_cross_entropy(draw: Inputs) -> Calls:
+    (M, D), target = draw.gaussians(3, 45), torch.tensor([7, 44, 0], device="cpu")
+    yield Call(*_with_a_lead(M, D, target), 0, False)
+    yield Call(M, D / 9, target, -100, False)
+
+
+@checks(softmax.independent_probabilities_op, independent.independent_probabilities)
+def independent_probabilities(draw: Inputs) -> Calls:
+    for is_softmax in (True, False):
+        yield Call(*draw.gaussians(2, 37), is_softmax, False)
 
 
 def _with_a_lead(M: Tensor, Q: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
