@@ -204,11 +204,21 @@ WG_INLINE T sum(Vec<T, K> x) {
   return fold<T, kVectorBytes>(x.part[0]);
 }
 
+template <class T, int Bytes>
+WG_INLINE T highest_lane(Register<T, Bytes> x) {
+  if constexpr (Bytes == 2 * sizeof(T)) {
+    return std::max(x[0], x[1]);
+  } else {
+    Register<T, Bytes / 2> half[2];
+    std::memcpy(half, &x, Bytes);
+    return highest_lane<T, Bytes / 2>(half[1] > half[0] ? half[1] : half[0]);
+  }
+}
+
 template <class T, int K>
 WG_INLINE T highest(Vec<T, K> x) {
-  T lanes[Vec<T, K>::size];
-  x.store(lanes);
-  return *std::max_element(lanes, lanes + Vec<T, K>::size);
+  WG_EACH(K - 1) x.part[0] = x.part[k + 1] > x.part[0] ? x.part[k + 1] : x.part[0];
+  return highest_lane<T, kVectorBytes>(x.part[0]);
 }
 
 // The sums of four vectors, each to the bit what `sum` gives.

@@ -4,8 +4,6 @@
 // likely classes. Cholesky's method then takes the classes by their weight times their variance.
 #pragma once
 
-#include <limits>
-
 #include "math/team.h"
 
 namespace wg {
@@ -76,7 +74,7 @@ struct CentredCholesky {
     });
     team.wait();
 
-    const T rounding = 2 * std::numeric_limits<T>::epsilon() * T(q + 4);
+    const T rounding = 2 * kEpsilon<T> * T(q + 4);
     for (Index first = 0; first < q; first += kPivotsAtOnce) {
       const Index count = q - first < kPivotsAtOnce ? q - first : kPivotsAtOnce;
       team.each_item(first, [&](Index i) {

@@ -286,7 +286,7 @@ class CorrelatedExample {
       V sum = V(0);
       each_vector([&](Index n) {
         const V dot = n < width_ ? team_.load(dots[k] + n) : -team_.load(dots[k] + n - width_);
-        const V total = at_least(team_.load(totals[k] + n), V(std::numeric_limits<T>::min()));
+        const V total = at_least(team_.load(totals[k] + n), V(kLeastNormal<T>));
         const V p = V(tilts.powers[k * (q_ + 1)]) * (team_.load(u_[k] + n) / total);
         sum = sum + team_.load(weight_ + n) * p * exp(at_most(V(tilts.offset[k]) - dot, V(80)));
       });

@@ -23,8 +23,6 @@
 //   owns(k)                 whether class k is this caller's
 #pragma once
 
-#include <limits>
-
 #include "arguments.h"
 
 namespace wg {
@@ -115,7 +113,7 @@ class DiagonalExample {
   WG_INLINE bool prepare() {
     sigma_y_ = sqrt(D_[y_]);
     least_sigma_ = sigma_y_ / T(kSteepest);
-    const V own_mean = V(at_least(M_[y_], std::numeric_limits<T>::lowest())), far = V(kFarScore);
+    const V own_mean = V(at_least(M_[y_], kLowest<T>)), far = V(kFarScore);
     const double certain_winners = sum([&](Index k) {
       const V gap = own_mean - team_.read(M_, k, y_, T(-INFINITY));
       const V sigma = at_least(own_sigma(k), V(least_sigma_));

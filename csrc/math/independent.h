@@ -14,8 +14,6 @@
 // which takes a whole curve. The "far" ones only add to one series, with classes in the lanes.
 #pragma once
 
-#include <limits>
-
 #include "arguments.h"
 #include "math/logit_curves.h"
 #include "math/team.h"
@@ -52,7 +50,7 @@ inline constexpr double kEuler = 0.5772156649015329, kAbsent = -1e30;
 template <class T, int Batch, int Lanes>
 struct NearBatch {
   static constexpr int kCount = Batch;
-  alignas(64) T mean[Batch], variance[Batch], weight[Batch], inverse[kGumbelComponents][Batch];
+  alignas(64) T mean[Batch], weight[Batch], sigma[Batch], inverse[Batch], boost[Batch];
   alignas(64) T ratios[Batch][3][Lanes];
 };
 
@@ -62,7 +60,7 @@ template <class T, class Team, class Link, class Batch>
 class IndependentExample {
   using V = typename Team::V;
   enum class Job { kLoss, kProbabilities, kPullBack };
-  static constexpr T kTiny = std::numeric_limits<T>::min();
+  static constexpr T kTiny = kLeastNormal<T>;
 
   const Team& team_;
   const Index classes_;
@@ -224,10 +222,9 @@ class IndependentExample {
       const auto gather = [&](const T* row) { return team_.gather(row, near_ + first, i, count); };
       const V D = at_least(gather(D_), V(least_)) * V(square(scale_));
       team_.store(batch_.mean + i, (gather(M_) - V(top_) - V(start_)) * V(scale_));
-      team_.store(batch_.variance + i, D);
-      WG_UNROLL
-      for (int part = 0; part < Link::kWidths; ++part)
-        team_.store(batch_.inverse[part] + i, V(1) / sqrt(D + V(Link::added_variance(part))));
+      const Width<V> width = Link::width(D);
+      team_.store(batch_.sigma + i, width.sigma), team_.store(batch_.inverse + i, width.inverse);
+      team_.store(batch_.boost + i, width.boost);
       if constexpr (job == Job::kPullBack) team_.store(batch_.weight + i, weight_by(gather));
     });
     team_.wait();
@@ -251,10 +248,10 @@ class IndependentExample {
   WG_INLINE Product evaluate_batch(int count, V t, Rates& rates) const {
     Product product{V(1), V(0)};
     for (int i = 0; i < count; ++i) {
-      const Curve<V> at = Link::curve(t - V(batch_.mean[i]), batch_.variance[i],
-                                      [&](int part) { return batch_.inverse[part][i]; });
-      const V below = at_least(at.below, V(kTiny)), inverse = V(1) / below;
-      product.include(below, at.above);
+      const Width<T> width{batch_.sigma[i], batch_.inverse[i], batch_.boost[i]};
+      const Curve<V> at = Link::curve(t - V(batch_.mean[i]), width);
+      const V inverse = select(at.below > V(kTiny), V(1) / at.below, V(0));
+      product.include(at_least(at.below, V(0)), at_most(at.above, V(1)));
       const V rate = at.density * inverse;
       team_.store(batch_.ratios[i][0], rate);
       if constexpr (job != Job::kProbabilities)
@@ -290,12 +287,18 @@ class IndependentExample {
 
   // The label's curve, with `slope` as twice H's derivative by D.
   struct Label {
-    T mean, variance, inverse[kGumbelComponents];
+    T mean, variance;
+    Width<T> width;
     Series<T> series;
     bool is_near;
 
     WG_INLINE Curve<V> at(V t) const {
-      if (is_near) return Link::curve(t - V(mean), variance, [&](int i) { return inverse[i]; });
+      if (is_near) {
+        const Curve<V> own = Link::curve(t - V(mean), width);
+        const V kept = select(own.below > V(kTiny), V(1), V(0));
+        return {kept * own.below, at_most(own.above, V(1)), kept * own.density, kept * own.slope,
+                V(0)};
+      }
       const auto s = Powers<V>::of(exp(at_most(-t, V(10))));
       const auto terms = spread(series.terms());
       const V below = exp(-terms.dot(s));
@@ -305,13 +308,12 @@ class IndependentExample {
   };
 
   WG_INLINE Label label() const {
-    Label own{
-        M_[label_] - top_ - start_, D_[label_], {}, {series_mean_[label_], series_excess_[label_]}};
+    Label own{M_[label_] - top_ - start_,
+              D_[label_],
+              Link::width(D_[label_]),
+              {series_mean_[label_], series_excess_[label_]}};
     own.is_near =
         own.series.mean == 0 && -own.mean - T(kLiveNats) <= T(kLiveDeviations) * sqrt(own.variance);
-    WG_UNROLL
-    for (int i = 0; i < kGumbelComponents; ++i)
-      own.inverse[i] = 1 / sqrt(own.variance + T(Link::added_variance(i)));
     return own;
   }
 
@@ -351,9 +353,11 @@ class IndependentExample {
         if constexpr (job == Job::kPullBack)
           rates = {spread(far_).rates().dot(s), spread(far_weighted_).rates().dot(s)};
       }
-      for (Index first = 0; first < near_count_; first += Batch::kCount) {
+      bool vanishes = false;  // as a product of many classes does at the first nodes
+      for (Index first = 0; first < near_count_ && !vanishes; first += Batch::kCount) {
         const Product part = evaluate_batch<job>(kept ? only : load_batch<job>(first), t, rates);
         product.include(part.below, part.above);
+        vanishes = !kept && team_.highest(product.below) < kTiny;
       }
       V mass = dt * product.below;
       if constexpr (kIsLoss) {
@@ -368,7 +372,7 @@ class IndependentExample {
       }
       moments.add(mass, s), weighted.add(mass * rates.weighted, s);
       whole = whole + mass * rates.plain;
-      for (Index first = 0; first < near_count_; first += Batch::kCount) {
+      for (Index first = 0; first < near_count_ && !vanishes; first += Batch::kCount) {
         const int count = kept ? only : load_batch<job>(first);
         if (!kept) evaluate_batch<job>(count, t, unused);
         add_batch<job>(first, count, mass, rates.weighted);

@@ -2,7 +2,7 @@
 // to each side it matters. math/independent.h integrates products of these.
 #pragma once
 
-#include "math/gumbel_mixture.h"
+#include "math/gumbel.h"
 #include "math/normal.h"
 
 namespace wg {
@@ -14,16 +14,24 @@ struct Curve {
   V below, above, density, slope, bend;
 };
 
+// What a curve needs of a logit's variance.
+template <class V>
+struct Width {
+  V sigma, inverse, boost;
+};
+
 // No integral follows a logit further down than this many deviations, where N is 2e-33.
 inline constexpr double kReach = 12;
 
 // The logit alone. The largest is the class that leads.
 struct Leading {
   static constexpr bool kSoftmax = false;
-  static constexpr int kWidths = 1;
 
-  static WG_INLINE constexpr double added_variance(int) { return 0; }
-
+  template <class V>
+  static WG_INLINE Width<V> width(V D) {
+    const V sigma = sqrt(D);
+    return {sigma, V(1) / sigma, V(0)};
+  }
   // How far below its mean the logit stops mattering.
   template <class V>
   static WG_INLINE V reach(V D, V, V) {
@@ -34,10 +42,10 @@ struct Leading {
   static WG_INLINE T rise(T D, T nats) {
     return sqrt(2 * D * nats);
   }
-  // At x above the mean. inverse(i) is (D + added_variance(i))^(-1/2).
-  template <class V, class T, class Inverse>
-  static WG_INLINE Curve<V> curve(V x, T, Inverse inverse) {
-    const V r(inverse(0)), z = x * r;
+  // At x above the mean.
+  template <class V, class T>
+  static WG_INLINE Curve<V> curve(V x, const Width<T>& width) {
+    const V r(width.inverse), z = x * r;
     const Tail<V> tail = normal_tail(abs(z));
     const auto right = z > V(0);
     const V density = tail.density * r, rest = V(1) - tail.mass;
@@ -48,16 +56,20 @@ struct Leading {
 
 // The logit plus a Gumbel variable. A class has the largest sum with the chance E[softmax].
 //
-// A Gumbel variable is an exponential one plus -log Gamma(2), for which a few Gaussians stand. With
-// z the deviations above one of those, widened to sigma by D, its part of the density is
-//   exp(sigma^2 / 2 - z sigma) N(z - sigma),
-// and of H it is N(z) less that. The exponential keeps the tail exact, in relative terms.
+// The Gumbel distribution is fitted by one Gaussian, its derivatives, and its sums with exponential
+// variables of the rates k = 1 and 2: see tools/fit_gumbel.py. With z the deviations above that
+// Gaussian, once D has widened it to sigma, such a sum adds to 1 - H the term
+//   exp(k^2 sigma^2 / 2 - k z sigma) N(z - k sigma),
+// which keeps the right tail exact, in relative terms. Far to the left, H may come out below 0.
 struct Softmax {
   static constexpr bool kSoftmax = true;
-  static constexpr int kWidths = kGumbelComponents;
 
-  static WG_INLINE constexpr double added_variance(int i) { return gumbel_component(i).variance; }
-
+  // `boost` is exp(sigma^2). Where that would overflow, the term that takes it is negligible.
+  template <class V>
+  static WG_INLINE Width<V> width(V D) {
+    const V variance = D + V(kGumbelVariance), sigma = sqrt(variance);
+    return {sigma, V(1) / sigma, exp(at_most(variance, V(60)))};
+  }
   // A rare class wins where H exp(-t) peaks, which is D below the mean. The reach goes on until
   // that has fallen by `drop`, as it has at `quiet_reach` for D = 0.
   template <class V>
@@ -69,30 +81,41 @@ struct Softmax {
     return nats > D / 2 ? nats + D / 2 : Leading::rise(D, nats);
   }
 
-  template <class V, class T, class Inverse>
-  static WG_INLINE Curve<V> curve(V x, T D, Inverse inverse) {
-    V tails = V(0), weight_ahead = V(0), sides = V(0), tail_height = V(0);
-    V normal = V(0), normal_slope = V(0);  // the Gaussians' own density, and its derivative
-    T all_weight = 0;
+  template <class V, class T>
+  static WG_INLINE Curve<V> curve(V x, const Width<T>& width) {
+    const V r(width.inverse), sigma(width.sigma), z = (x - V(kGumbelMean)) * r;
+    const V bell = normal_density(z), power = exp(at_most(sigma * (V(0.5) * sigma - z), V(0)));
+    // N(past) times a factor that makes its density `bell`.
+    const auto scaled_cdf = [&](V past, V factor) {
+      const V tail = bell * mills_ratio(abs(past));
+      return select(past > V(0), factor - tail, tail);
+    };
+    const V first = V(kGumbelFirst) * scaled_cdf(z - sigma, power);
+    const V second =
+        V(kGumbelSecond) * scaled_cdf(z - sigma - sigma, V(width.boost) * power * power);
+    // The Gaussian's density and its derivatives, with alternating signs, by Hermite's recurrence.
+    V g[kGumbelDegree + 3];
+    const V rate = z * r, precision = r * r;
+    V pull = precision;
+    g[0] = bell * r, g[1] = rate * g[0];
     WG_UNROLL
-    for (int i = 0; i < kWidths; ++i) {
-      const GumbelComponent part = gumbel_component(i);
-      const T r = inverse(i), sigma = (D + T(part.variance)) * r;
-      const V z = (x - V(part.mean)) * V(r), past = z - V(sigma);
-      const V density = V(part.weight * kInvSqrt2Pi) * exp(V(-0.5) * z * z);
-      const V tail = density * mills_ratio(abs(z)), side = density * mills_ratio(abs(past));
-      tails = tails + select(z > V(0), tail, -tail);
-      weight_ahead = weight_ahead + select(z > V(0), V(0), V(part.weight));
-      sides = sides + select(past > V(0), -side, side);
-      tail_height = tail_height + select(past > V(0), V(part.tail), V(0));
-      normal = normal + density * V(r);
-      normal_slope = normal_slope - density * V(r * r) * z;
-      all_weight += T(part.weight);  // rounded as `weight_ahead` is, so the two cancel exactly
+    for (int j = 2; j < kGumbelDegree + 3; ++j)
+      g[j] = rate * g[j - 1] - pull * g[j - 2], pull = pull + precision;
+    const V joint = V(kGumbelFirst + 2 * kGumbelSecond);
+    V rest = first + second, density = first + V(2) * second;
+    V slope = joint * g[0] - first - V(4) * second;
+    V bend = first + V(8) * second - joint * g[1] - V(kGumbelFirst + 4 * kGumbelSecond) * g[0];
+    WG_UNROLL
+    for (int j = 0; j <= kGumbelDegree; ++j) {
+      const V weight(gumbel_hermite(j));
+      if (j > 0) rest = rest + weight * g[j - 1];
+      density = density + weight * g[j], slope = slope - weight * g[j + 1];
+      bend = bend + weight * g[j + 2];
     }
-    const V density = sides + tail_height * exp(at_most(V(D / 2) - x, V(10)));
-    const V slope = normal - density;
-    return {(V(all_weight) - weight_ahead) - tails - density, weight_ahead + tails + density,
-            density, slope, normal_slope - slope};
+    const V tail = bell * mills_ratio(abs(z)), body = V(1) - tail;
+    const auto right = z > V(0);
+    return {select(right, body, tail) - rest, select(right, tail, body) + rest, density, slope,
+            bend};
   }
 };
 

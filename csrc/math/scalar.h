@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #ifdef __CUDACC__
@@ -41,6 +42,13 @@ template <class V>
 using Scalar = typename ScalarOf<V>::type;
 template <class V>
 inline constexpr bool is_single = sizeof(Scalar<V>) == 4;
+// As constants, since a GPU's code cannot call these functions.
+template <class T>
+inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+template <class T>
+inline constexpr T kLeastNormal = std::numeric_limits<T>::min();
+template <class T>
+inline constexpr T kLowest = std::numeric_limits<T>::lowest();
 template <class T>
 using IfReal = std::enable_if_t<std::is_floating_point_v<T>, T>;
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.special import erfcx
 
 from widegauss.activations.closed_forms import density, tail
-from widegauss.formulas.gumbel_mixture import COMPONENTS
+from widegauss.formulas import gumbel
 from widegauss.formulas.logits import checked_labels, checked_rows
 from widegauss.formulas.tiles import Tiling, elements_in_a_tile, summed
 
@@ -35,7 +35,7 @@ class _Rule(NamedTuple):
 
     mean: Tensor  # [rows, q]
     variance: Tensor
-    near: Tensor  # the classes that the mixture evaluates
+    near: Tensor  # the classes that take a whole curve
     in_series: Tensor
     nodes: Tensor  # [rows, nodes]; a row's spare ones have no weight
     weights: Tensor
@@ -124,17 +124,23 @@ def _mills_ratio(z: Tensor) -> Tensor:
 
 def _with_gumbel(x: Tensor, D: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The chances that N(0, D) plus a Gumbel variable is below and above x, and its density."""
-    parts = []
-    for weight, mean, variance in COMPONENTS:
-        sigma = (D + variance).sqrt()
-        z = (x - mean) / sigma
-        past = z > sigma
-        side = density(z) * _mills_ratio(torch.where(past, z - sigma, sigma - z))
-        whole = torch.where(past, sigma * (sigma / 2 - z), 0.0).exp()
-        own = torch.where(past, whole - side, side)
-        parts.append(weight * torch.stack([tail(-z) - own, tail(z) + own, own]))
-    below, above, own = torch.stack(parts).sum(0)
-    return below, above, own
+    variance = D + gumbel.VARIANCE
+    sigma = variance.sqrt()
+    z = (x - gumbel.MEAN) / sigma
+    bell, power = density(z), (sigma * (sigma / 2 - z)).clamp(max=0).exp()
+
+    def scaled_cdf(past: Tensor, factor: Tensor) -> Tensor:
+        side = bell * _mills_ratio(torch.where(past > 0, past, -past))
+        return torch.where(past > 0, factor - side, side)
+
+    first = gumbel.FIRST * scaled_cdf(z - sigma, power)
+    second = gumbel.SECOND * scaled_cdf(z - 2 * sigma, variance.clamp(max=60).exp() * power**2)
+    rest, rate, older, old = first + second, z / sigma, torch.zeros_like(z), bell / sigma
+    own = first + 2 * second + gumbel.HERMITE[0] * old
+    for j, weight in enumerate(gumbel.HERMITE[1:]):
+        older, old = old, rate * old - j / variance * older
+        rest, own = rest + weight * older, own + weight * old
+    return tail(-z) - rest, tail(z) + rest, own
 
 
 def _curves(
@@ -148,9 +154,10 @@ def _curves(
     else:
         z = near_x / near_D.sqrt()
         below, above, own = tail(-z), tail(z), density(z) / near_D.sqrt()
+    possible = near & (below > 1e-100)
     below = below.clamp(min=1e-100)
     log_cdf = torch.where(above < 0.5, (-above.clamp(max=0.5)).log1p(), below.log())
-    log_cdf, slope = log_cdf * near, own / below * near
+    log_cdf, slope = log_cdf * near, own / below * possible
     if not softmax:
         return log_cdf, slope
     far_D = torch.where(in_series, D[..., None], 0.0)
