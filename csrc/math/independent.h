@@ -51,6 +51,7 @@ template <class T, int Batch, int Lanes>
 struct NearBatch {
   static constexpr int kCount = Batch;
   alignas(64) T mean[Batch], weight[Batch], sigma[Batch], inverse[Batch], boost[Batch];
+  alignas(64) T powers[kGumbelDegree][Batch];
   alignas(64) T ratios[Batch][3][Lanes];
 };
 
@@ -224,7 +225,11 @@ class IndependentExample {
       team_.store(batch_.mean + i, (gather(M_) - V(top_) - V(start_)) * V(scale_));
       const Width<V> width = Link::width(D);
       team_.store(batch_.sigma + i, width.sigma), team_.store(batch_.inverse + i, width.inverse);
-      team_.store(batch_.boost + i, width.boost);
+      if constexpr (Link::kSoftmax) {
+        team_.store(batch_.boost + i, width.boost);
+        WG_UNROLL
+        for (int n = 0; n < kGumbelDegree; ++n) team_.store(batch_.powers[n] + i, width.powers[n]);
+      }
       if constexpr (job == Job::kPullBack) team_.store(batch_.weight + i, weight_by(gather));
     });
     team_.wait();
@@ -248,7 +253,9 @@ class IndependentExample {
   WG_INLINE Product evaluate_batch(int count, V t, Rates& rates) const {
     Product product{V(1), V(0)};
     for (int i = 0; i < count; ++i) {
-      const Width<T> width{batch_.sigma[i], batch_.inverse[i], batch_.boost[i]};
+      Width<T> width{batch_.sigma[i], batch_.inverse[i], batch_.boost[i], {}};
+      WG_UNROLL
+      for (int n = 0; n < kGumbelDegree; ++n) width.powers[n] = batch_.powers[n][i];
       const Curve<V> at = Link::curve(t - V(batch_.mean[i]), width);
       const V inverse = select(at.below > V(kTiny), V(1) / at.below, V(0));
       product.include(at_least(at.below, V(0)), at_most(at.above, V(1)));

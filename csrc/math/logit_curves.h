@@ -18,6 +18,7 @@ struct Curve {
 template <class V>
 struct Width {
   V sigma, inverse, boost;
+  V powers[kGumbelDegree];  // of z, in the polynomial that the Gaussian's derivatives add up to
 };
 
 // No integral follows a logit further down than this many deviations, where N is 2e-33.
@@ -30,7 +31,9 @@ struct Leading {
   template <class V>
   static WG_INLINE Width<V> width(V D) {
     const V sigma = sqrt(D);
-    return {sigma, V(1) / sigma, V(0)};
+    Width<V> out;
+    out.sigma = sigma, out.inverse = V(1) / sigma;
+    return out;
   }
   // How far below its mean the logit stops mattering.
   template <class V>
@@ -67,9 +70,25 @@ struct Softmax {
   // `boost` is exp(sigma^2). Where that would overflow, the term that takes it is negligible.
   template <class V>
   static WG_INLINE Width<V> width(V D) {
-    const V variance = D + V(kGumbelVariance), sigma = sqrt(variance);
-    return {sigma, V(1) / sigma, exp(at_most(variance, V(60)))};
+    const V variance = D + V(kGumbelVariance), sigma = sqrt(variance), r = V(1) / sigma;
+    Width<V> out;
+    out.sigma = sigma, out.inverse = r, out.boost = exp(at_most(variance, V(60)));
+    V scale = V(1);
+    WG_UNROLL
+    for (int n = 0; n < kGumbelDegree; ++n) {
+      // The power z^n of He_m is m! / (n! i! (-2)^i), where m = n + 2 i.
+      V sum = V(0), inner = scale = scale * r;
+      double count = 1;
+      WG_UNROLL
+      for (int m = n; m < kGumbelDegree; m += 2) {
+        sum = sum + V(count * gumbel_hermite(m + 1)) * inner;
+        count *= -double((m + 1) * (m + 2)) / (m - n + 2), inner = inner * (r * r);
+      }
+      out.powers[n] = sum;
+    }
+    return out;
   }
+
   // A rare class wins where H exp(-t) peaks, which is D below the mean. The reach goes on until
   // that has fallen by `drop`, as it has at `quiet_reach` for D = 0.
   template <class V>
@@ -93,25 +112,26 @@ struct Softmax {
     const V first = V(kGumbelFirst) * scaled_cdf(z - sigma, power);
     const V second =
         V(kGumbelSecond) * scaled_cdf(z - sigma - sigma, V(width.boost) * power * power);
-    // The Gaussian's density and its derivatives, with alternating signs, by Hermite's recurrence.
-    V g[kGumbelDegree + 3];
-    const V rate = z * r, precision = r * r;
-    V pull = precision;
-    g[0] = bell * r, g[1] = rate * g[0];
+    // The polynomial P, and its derivatives over their factorials.
+    const V y = at_most(at_least(z, V(-kFarTail)), V(kFarTail));
+    V P[4] = {V(width.powers[kGumbelDegree - 1]), V(0), V(0), V(0)};
     WG_UNROLL
-    for (int j = 2; j < kGumbelDegree + 3; ++j)
-      g[j] = rate * g[j - 1] - pull * g[j - 2], pull = pull + precision;
-    const V joint = V(kGumbelFirst + 2 * kGumbelSecond);
-    V rest = first + second, density = first + V(2) * second;
-    V slope = joint * g[0] - first - V(4) * second;
-    V bend = first + V(8) * second - joint * g[1] - V(kGumbelFirst + 4 * kGumbelSecond) * g[0];
-    WG_UNROLL
-    for (int j = 0; j <= kGumbelDegree; ++j) {
-      const V weight(gumbel_hermite(j));
-      if (j > 0) rest = rest + weight * g[j - 1];
-      density = density + weight * g[j], slope = slope - weight * g[j + 1];
-      bend = bend + weight * g[j + 2];
+    for (int done = 1; done < kGumbelDegree; ++done) {
+      WG_UNROLL
+      for (int n = 3; n > 0; --n)
+        P[n] = n > done ? V(0) : n == done ? P[n - 1] : P[n] * y + P[n - 1];
+      P[0] = P[0] * y + V(width.powers[kGumbelDegree - 1 - done]);
     }
+    // Minus the derivative of bell f is bell (z f - f'). U and W are P after one and two such
+    // steps.
+    const V U[3] = {y * P[0] - P[1] + V(gumbel_hermite(0)), y * P[1] + P[0] - V(2) * P[2],
+                    y * P[2] + P[1] - V(3) * P[3]};
+    const V joint(kGumbelFirst + 2 * kGumbelSecond), scaled = bell * r;
+    const V W[2] = {joint - r * (y * U[0] - U[1]), -r * (y * U[1] + U[0] - V(2) * U[2])};
+    const V rest = bell * P[0] + first + second, density = scaled * U[0] + first + V(2) * second;
+    const V slope = scaled * W[0] - first - V(4) * second;
+    const V bend = scaled * (r * (W[1] - y * W[0]) - V(kGumbelFirst + 4 * kGumbelSecond)) + first +
+                   V(8) * second;
     const V tail = bell * mills_ratio(abs(z)), body = V(1) - tail;
     const auto right = z > V(0);
     return {select(right, body, tail) - rest, select(right, tail, body) + rest, density, slope,

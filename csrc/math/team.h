@@ -37,7 +37,10 @@ struct Block {
   T* data;
   Index stride;
   WG_INLINE T* operator[](Index row) const { return data + row * stride; }
-  WG_INLINE operator Block<const T>() const { return {data, stride}; }
+  template <class Constant, class = std::enable_if_t<std::is_same_v<Constant, const T>>>
+  WG_INLINE operator Block<Constant>() const {
+    return {data, stride};
+  }
 };
 
 }  // namespace wg

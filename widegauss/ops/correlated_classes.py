@@ -52,14 +52,12 @@ def _guess(M: Tensor, Q: Covariance, link: str, use_kernels: bool) -> tuple[Tens
     return softmax.independent_probabilities(M, variance, link, use_kernels), variance, likely
 
 
-def _with_rare_classes(plain: Tensor, square: Tensor, guess: Tensor, points: int) -> Tensor:
-    """Where few points make up a class's average, the `guess` counts as one more such point.
+def _with_rare_classes(plain: Tensor, guess: Tensor, support: Tensor, points: int) -> Tensor:
+    """`support` is about how many points make up each average. The `guess` counts as one more.
 
     The guess may not exceed what the points allow, and it only shares out the mass that they found.
     """
-    mean = plain.detach()
-    effective_points = points * mean * (mean / square.clamp(min=torch.finfo(mean.dtype).tiny))
-    doubt = 1 / (1 + effective_points.clamp(0, points))
+    doubt = 1 / (1 + support)
     shares = doubt * guess.minimum(2 * plain + 1 / points)
     pooled = (doubt * plain).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
     return torch.addcmul((1 - doubt) * plain, shares, pooled)
@@ -77,7 +75,8 @@ def softmax_on_points(M: Tensor, Q: Covariance, pairs: int, use_kernels: bool) -
     tilts = M.shape[1] <= TILTED_CLASSES
     guess, variance, _ = _guess(M, Q, "softmax", use_kernels)
     plain, square, tilted = softmax.correlated_averages(M, Q, tilts, pairs, use_kernels)
-    p = _with_rare_classes(plain, square, guess, 2 * pairs)
+    support = 2 * pairs * plain.detach().square() / (square + 1e-30)
+    p = _with_rare_classes(plain, guess, support, 2 * pairs)
     if not tilts:
         return p
     in_range = variance.amax(1, keepdim=True) < _TILTED_VARIANCE
@@ -94,10 +93,8 @@ def lead_on_points(M: Tensor, Q: Covariance, pairs: int, use_kernels: bool) -> T
 
     def at(temperature: float, M: Tensor, Q: Covariance) -> Tensor:
         gain = (temperature**2 * margin + least).rsqrt()
-        plain, square, _ = softmax.correlated_averages(
-            M * gain, Q.scaled(gain), False, pairs, use_kernels
-        )
-        return _with_rare_classes(plain, square, guess, 2 * pairs)
+        plain = softmax.correlated_averages(M * gain, Q.scaled(gain), False, pairs, use_kernels)[0]
+        return _with_rare_classes(plain, guess, 2 * pairs * plain.detach(), 2 * pairs)
 
     p = at(_COLD, M.detach(), Q.detach())
     return _with_gradient_of(at(_WARM, M, Q), p) if guess.requires_grad else p
