@@ -21,7 +21,7 @@ def _product_routes(left: Tensor, right: Tensor) -> dict[str, Work]:
     if left.is_cpu and left.dtype == torch.float32:
         if kernels is not None:
             packed = kernels.matrix_product.default
-            routes["widegauss"] = lambda: packed(left, right, False, 1.0, None, out, False)
+            routes["widegauss"] = lambda: packed(left, right, False, 1.0, None, out, False, False)
         if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
             linear = torch.ops.mkldnn._linear_pointwise
             routes["oneDNN"] = lambda: linear(left, right, None, "none", [], "")
