@@ -120,8 +120,9 @@ class Gradients {
 };
 
 inline Activation activation(Index kind, double parameter) {
-  TORCH_CHECK_VALUE(0 <= kind && kind < kActivations, "there is no activation number ", kind);
-  return {int(kind), parameter};
+  const Activation phi(kind, parameter);
+  TORCH_CHECK_VALUE(phi.kind >= 0, "there is no activation number ", kind);
+  return phi;
 }
 
 template <class S>

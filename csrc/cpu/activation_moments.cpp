@@ -31,8 +31,8 @@ struct Prepared {
   void fill(const T*, const T*, Index count, const Prefetcher<T> prefetch) {
     for (Index j = 0; j < count; j += V::size) prefetch(j);
   }
-  WG_INLINE Moments<V> moments(Index, V mu, V v, V parameter) const {
-    return Phi::moments(mu, v, parameter);
+  WG_INLINE Moments<V> moments(Index, V mu, V v, const Parameters<V>& parameters) const {
+    return Phi::moments(mu, v, parameters);
   }
 };
 
@@ -63,12 +63,12 @@ struct Kinks {
 template <class T, class Phi>
 struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Kinked<Phi>, Phi>>> : Kinks<T> {
   using V = Vec<T>;
-  WG_INLINE Moments<V> moments(Index j, V mu, V v, V parameter) const {
+  WG_INLINE Moments<V> moments(Index j, V mu, V v, const Parameters<V>& parameters) const {
     const Kink<V> at{V::load(this->sigma + j),
                      V::load(this->inverse_sigma + j),
                      V::load(this->t + j),
                      {V::load(this->density + j), V::load(this->mass + j)}};
-    return Phi::from_kink(mu, v, at, parameter);
+    return Phi::from_kink(mu, v, at, parameters);
   }
 };
 
@@ -87,7 +87,7 @@ struct Prepared<T, Sin> {
     }
     for (Index j = 0; j < count; j += W::size) Sin::decay(W::load(v + j)).store(drop + j);
   }
-  WG_INLINE Moments<V> moments(Index j, V, V, V) const {
+  WG_INLINE Moments<V> moments(Index j, V, V, const Parameters<V>&) const {
     return Sin::from_wave<V>({V::load(sin + j), V::load(cos + j)}, V::load(drop + j));
   }
 };
@@ -122,7 +122,7 @@ struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Mixed<Phi>, Phi>>> : 
   void fill(const T* mu, const T* v, Index count, const Prefetcher<T> prefetch) {
     this->sum_steps(mu, v, count, T(Phi::kScale), prefetch);
   }
-  WG_INLINE Moments<V> moments(Index j, V mu, V v, V) const {
+  WG_INLINE Moments<V> moments(Index j, V mu, V v, const Parameters<V>&) const {
     Logistic<V> logistic(V(Phi::kScale) * mu, V(Phi::kScale * Phi::kScale) * v);
     WG_EACH(this->kOrders) logistic.softplus.at[k] = V::load(this->softplus[k] + j);
     WG_EACH(3) logistic.bump.at[k] = V::load(this->bump[k] + j);
@@ -131,20 +131,44 @@ struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<Mixed<Phi>, Phi>>> : 
   }
 };
 
+template <class T, class Phi>
+struct Prepared<T, Phi, std::enable_if_t<std::is_base_of_v<LongFormula, Phi>>> {
+  using V = Vec<T>;
+  Moments<V> found[kStretch / V::size];
+
+  __attribute__((noinline)) void fill(const T* mu, const T* v, Index count,
+                                      const Parameters<T>& parameters,
+                                      const Prefetcher<T> prefetch) {
+    const auto vectors = parameters.template as<V>();
+    for (Index j = 0; j < count; j += V::size) {
+      prefetch(j);
+      found[j / V::size] = Phi::moments(V::load(mu + j), V::load(v + j), vectors);
+    }
+  }
+  WG_INLINE Moments<V> moments(Index j, V, V, const Parameters<V>&) const {
+    return found[j / V::size];
+  }
+};
+
 // With `slope`, row kSecond is for E[phi'] in place of E[phi^2]. That is a branch and not a
 // template parameter, which would compile each formula twice more.
 template <class T, class Phi, bool Backward>
-__attribute__((noinline)) void sweep(const T* mu, const T* v, Index count, T parameter,
-                                     const Block<T> rows, const Pair<T> grad,
+__attribute__((noinline)) void sweep(const T* mu, const T* v, Index count,
+                                     const Parameters<T>& parameters, const Block<T> rows,
+                                     const Pair<T> grad,
                                      const typename ActivationRows<T>::Ahead& ahead, bool slope) {
   using V = typename Prepared<T, Phi>::V;
+  const auto vectors = parameters.template as<V>();
   Prepared<T, Phi> prepared;
   for (Index first = 0; first < count; first += kStretch) {
     const Index end = std::min(count, first + kStretch);
-    prepared.fill(mu + first, v + first, end - first, {ahead, first, Backward});
+    if constexpr (std::is_base_of_v<LongFormula, Phi>)
+      prepared.fill(mu + first, v + first, end - first, parameters, {ahead, first, Backward});
+    else
+      prepared.fill(mu + first, v + first, end - first, {ahead, first, Backward});
     for (Index j = first; j < end; j += V::size) {
       const V mu_j = V::load(mu + j), v_j = V::load(v + j);
-      const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, V(parameter)), mu_j, v_j);
+      const Moments<V> m = checked(prepared.moments(j - first, mu_j, v_j, vectors), mu_j, v_j);
       if constexpr (Backward) {
         const V grad_mean = V::load(rows[kMean] + j), grad_variance = V::load(rows[kVariance] + j),
                 grad_third = V::load(rows[kSecond] + j);
@@ -162,22 +186,24 @@ __attribute__((noinline)) void sweep(const T* mu, const T* v, Index count, T par
 }
 
 template <class T, class Phi, bool Slope>
-void moments(const T* mu, const T* v, Index count, T parameter, Block<T> out,
+void moments(const T* mu, const T* v, Index count, const Parameters<T>& parameters, Block<T> out,
              const typename ActivationRows<T>::Ahead& ahead) {
-  sweep<T, Phi, false>(mu, v, count, parameter, out, {}, ahead, Slope);
+  sweep<T, Phi, false>(mu, v, count, parameters, out, {}, ahead, Slope);
 }
 
 template <class T, class Phi, bool Slope>
-void gradients(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> grad,
-               const typename ActivationRows<T>::Ahead& ahead) {
-  sweep<T, Phi, true>(mu, v, count, parameter, both, grad, ahead, Slope);
+void gradients(const T* mu, const T* v, Index count, const Parameters<T>& parameters, Block<T> both,
+               Pair<T> grad, const typename ActivationRows<T>::Ahead& ahead) {
+  sweep<T, Phi, true>(mu, v, count, parameters, both, grad, ahead, Slope);
 }
 
 template <class T, class Phi>
-void sample(const T* mu, const T* sigma, Index count, T parameter, T* phi, T* squared) {
+void sample(const T* mu, const T* sigma, Index count, const Parameters<T>& parameters, T* phi,
+            T* squared) {
   using V = Wide<T>;
+  const auto vectors = parameters.template as<V>();
   for (Index j = 0; j < count; j += V::size) {
-    const V x = Phi::apply(V::load(mu + j) + V::load(sigma + j) * V::load(phi + j), V(parameter));
+    const V x = Phi::apply(V::load(mu + j) + V::load(sigma + j) * V::load(phi + j), vectors);
     x.store(phi + j);
     (x * x).store(squared + j);
   }
@@ -206,9 +232,10 @@ void for_each_tile(const Hidden<T>& in, int threads, F body) {
 // `grad_hidden`.
 template <class T>
 void pull_back_tile(decltype(ActivationRows<T>::pull_back) pull_back, const T* mu, const T* v,
-                    Index count, T parameter, Block<T> scratch, Pair<T> grad_hidden, Index offset) {
+                    Index count, const Parameters<T>& parameters, Block<T> scratch,
+                    Pair<T> grad_hidden, Index offset) {
   const Pair<T> grad{scratch[kMomentRows], scratch[kMomentRows + 1]};
-  pull_back(mu, v, padded<T>(count), parameter, scratch, grad, {mu, v, mu, v});
+  pull_back(mu, v, padded<T>(count), parameters, scratch, grad, {mu, v, mu, v});
   if (grad_hidden.first) std::copy_n(grad.first, count, grad_hidden.first + offset);
   if (grad_hidden.second) std::copy_n(grad.second, count, grad_hidden.second + offset);
 }
@@ -227,10 +254,11 @@ ActivationRows<T> activation_rows(int kind) {
 template <class T>
 void Kernels<T>::activation_moments(const Hidden<T>& in, bool central, Pair<T> out) const {
   const auto phi = activation_rows<T>(in.activation.kind);
+  const auto parameters = in.activation.parameters.template as<T>();
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
-        phi.moments(mu, v, padded<T>(count), T(in.activation.parameter), scratch, {mu, v});
+        phi.moments(mu, v, padded<T>(count), parameters, scratch, {mu, v});
         const Index at = row * in.units + column;
         std::copy_n(scratch[kMean], count, out.first + at);
         std::copy_n(scratch[central ? kVariance : kSecond], count, out.second + at);
@@ -241,24 +269,26 @@ template <class T>
 void Kernels<T>::activation_moments_backward(const Hidden<T>& in, bool central, View<T> grad_first,
                                              View<T> grad_second, Pair<T> grad_hidden) const {
   const auto phi = activation_rows<T>(in.activation.kind);
+  const auto parameters = in.activation.parameters.template as<T>();
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
         gather(grad_first, row, 1, column, count, {scratch[kMean], 0});
         gather(grad_second, row, 1, column, count, {scratch[central ? kVariance : kSecond], 0});
         std::fill_n(scratch[central ? kSecond : kVariance], padded<T>(count), T(0));
-        pull_back_tile(phi.pull_back, mu, v, count, T(in.activation.parameter), scratch,
-                       grad_hidden, row * in.units + column);
+        pull_back_tile(phi.pull_back, mu, v, count, parameters, scratch, grad_hidden,
+                       row * in.units + column);
       });
 }
 
 template <class T>
 void Kernels<T>::layer_moments(const Hidden<T>& in, LayerMoments<T*> out) const {
   const auto phi = activation_rows<T>(in.activation.kind);
+  const auto parameters = in.activation.parameters.template as<T>();
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
-        phi.layer_moments(mu, v, padded<T>(count), T(in.activation.parameter), scratch, {mu, v});
+        phi.layer_moments(mu, v, padded<T>(count), parameters, scratch, {mu, v});
         const Index at = row * in.units + column;
         std::copy_n(scratch[kMean], count, out.mean + at);
         std::copy_n(scratch[kVariance], count, out.variance + at);
@@ -270,14 +300,15 @@ template <class T>
 void Kernels<T>::layer_moments_backward(const Hidden<T>& in, const LayerMoments<View<T>>& grad_out,
                                         Pair<T> grad_hidden) const {
   const auto phi = activation_rows<T>(in.activation.kind);
+  const auto parameters = in.activation.parameters.template as<T>();
   for_each_tile(
       in, threads,
       [&](Index row, Index column, Index count, const T* mu, const T* v, Block<T> scratch) {
         gather(grad_out.mean, row, 1, column, count, {scratch[kMean], 0});
         gather(grad_out.variance, row, 1, column, count, {scratch[kVariance], 0});
         gather(grad_out.slope, row, 1, column, count, {scratch[kSecond], 0});
-        pull_back_tile(phi.layer_pull_back, mu, v, count, T(in.activation.parameter), scratch,
-                       grad_hidden, row * in.units + column);
+        pull_back_tile(phi.layer_pull_back, mu, v, count, parameters, scratch, grad_hidden,
+                       row * in.units + column);
       });
 }
 

@@ -16,17 +16,18 @@ struct ActivationRows {
   // Rows to fetch while the arithmetic runs: a later call's mu and v and, going back, grad_mu and
   // grad_v.
   using Ahead = std::array<const T*, 4>;
-  void (*moments)(const T* mu, const T* v, Index count, T parameter, Block<T> out,
-                  const Ahead& ahead);
+  void (*moments)(const T* mu, const T* v, Index count, const Parameters<T>& parameters,
+                  Block<T> out, const Ahead& ahead);
   // The chain rule. `both` holds the moments' gradients, and is left holding the moments. The
   // gradients of mu and v may be written over them.
-  void (*pull_back)(const T* mu, const T* v, Index count, T parameter, Block<T> both, Pair<T> grad,
-                    const Ahead& ahead);
+  void (*pull_back)(const T* mu, const T* v, Index count, const Parameters<T>& parameters,
+                    Block<T> both, Pair<T> grad, const Ahead& ahead);
   // The same two, with the slope E[phi'] in row kSecond.
   decltype(moments) layer_moments;
   decltype(pull_back) layer_pull_back;
   // phi = activation(mu + sigma * phi), and its square
-  void (*sample)(const T* mu, const T* sigma, Index count, T parameter, T* phi, T* squared);
+  void (*sample)(const T* mu, const T* sigma, Index count, const Parameters<T>& parameters, T* phi,
+                 T* squared);
 };
 
 template <class T>

@@ -77,7 +77,7 @@ class MomentTile {
   Tile<T> tile_;
   Index rows_;
   ActivationRows<T> phi_;
-  T parameter_;
+  Parameters<T> parameters_;
 
   Block<T> of_row(Index row) const { return {tile_[row], tile_.stride * rows_}; }
 
@@ -86,18 +86,18 @@ class MomentTile {
       : tile_(kMomentRows * shape.rows, shape.span),
         rows_(shape.rows),
         phi_(activation_rows<T>(activation.kind)),
-        parameter_(activation.parameter) {}
+        parameters_(activation.parameters.as<T>()) {}
   Block<T> operator[](MomentRow moment) const { return {tile_[moment * rows_], tile_.stride}; }
   void fill(const Preactivations<T>& in, Index rows, Index count) const {
     for (Index r = 0; r < rows; ++r)
-      phi_.moments(in.mu[r], in.v[r], count, parameter_, of_row(r), {in.next_mu[r], in.next_v[r]});
+      phi_.moments(in.mu[r], in.v[r], count, parameters_, of_row(r), {in.next_mu[r], in.next_v[r]});
   }
   // Turns the gradients that it holds into those of mu and v, and then holds the moments.
   void pull_back(const Preactivations<T>& in, Index rows, Index count, Block<T> grad_mu,
                  Block<T> grad_v) const {
     for (Index r = 0; r < rows; ++r) {
       const Index next = std::min(r + 1, rows - 1);
-      phi_.pull_back(in.mu[r], in.v[r], count, parameter_, of_row(r), {grad_mu[r], grad_v[r]},
+      phi_.pull_back(in.mu[r], in.v[r], count, parameters_, of_row(r), {grad_mu[r], grad_v[r]},
                      {in.next_mu[r], in.next_v[r], grad_mu[next], grad_v[next]});
     }
   }

@@ -65,6 +65,7 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
   const Index variances = noise_rows(weights);
   const Index tasks = useful_threads(threads, in.rows * groups * in.units, kGrain);
   const auto sample = activation_rows<T>(in.activation.kind).sample;
+  const auto parameters = in.activation.parameters.template as<T>();
   const auto start = [&](Index item) {
     return (item / groups * draws.count + item % groups * 4) * q;
   };
@@ -89,7 +90,7 @@ void Kernels<T>::conditional_moments(const Hidden<T>& in, const Weights<T>& weig
         }
         fill_normals<T>(draws, row, group, unit, count, phi);
         for (Index k = 0; k < n; ++k)
-          sample(hidden[0], hidden[1], width, T(in.activation.parameter), phi[k], squared[k]);
+          sample(hidden[0], hidden[1], width, parameters, phi[k], squared[k]);
         add_dots<T>(phi, n, w.mean, q, width, out.first + start(item), q);
         add_dots<T>(squared, n, w.variance, variances, width, out.second + start(item), q);
       }

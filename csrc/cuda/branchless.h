@@ -49,7 +49,7 @@ struct Branchless {
 WG_DEVICE Moments<float> branchless_relu(float mu, float v) {
   using V = Branchless;
   // The mean has a multiple of sigma and the variance is one of v, so this NaN reaches both.
-  const auto m = Relu::moments(V(mu), V(nan_unless((mu == mu) & (v >= 0), v)), V(0));
+  const auto m = Relu::moments(V(mu), V(nan_unless((mu == mu) & (v >= 0), v)), {});
   return {m.mean.x,        m.variance.x,   m.mean_mu.x, m.mean_v.x,
           m.variance_mu.x, m.variance_v.x, m.slope_v.x};
 }

@@ -185,9 +185,10 @@ WG_DEVICE M kept(const Moments<T>& m) {
 }
 
 template <class M, class T>
-static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, T parameter) {
-  return with_activation(
-      kind, [=](auto phi) { return kept<M>(activation_moments<decltype(phi)>(mu, v, parameter)); });
+static WG_DEVICE_CALL M any_moments(int kind, T mu, T v, Parameters<T> parameters) {
+  return with_activation(kind, [=](auto phi) {
+    return kept<M>(activation_moments<decltype(phi)>(mu, v, parameters));
+  });
 }
 
 // For dense input, an infinite variance gives NaN, where otherwise it gives infinity. `OneCall`
@@ -202,12 +203,12 @@ WG_DEVICE void moments(const Activation& phi, Pack<T, N> mu, Pack<T, N> v, M (&m
     WG_FOR(u, N) m[u] = {};
     WG_ROLLED
     for (int done = 0; done < N; ++done) {
-      const M last = any_moments<M>(phi.kind, mu[0], v[0], T(phi.parameter));
+      const M last = any_moments<M>(phi.kind, mu[0], v[0], phi.parameters.as<T>());
       WG_FOR(u, N - 1) m[u] = m[u + 1], mu[u] = mu[u + 1], v[u] = v[u + 1];
       m[N - 1] = last;
     }
   } else {
-    WG_FOR(u, N) m[u] = any_moments<M>(phi.kind, mu[u], v[u], T(phi.parameter));
+    WG_FOR(u, N) m[u] = any_moments<M>(phi.kind, mu[u], v[u], phi.parameters.as<T>());
   }
 }
 

@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-static WG_DEVICE_CALL T apply_any(int kind, T y, T parameter) {
-  return with_activation(kind, [=](auto phi) { return phi.apply(y, parameter); });
+static WG_DEVICE_CALL T apply_any(int kind, T y, Parameters<T> parameters) {
+  return with_activation(kind, [=](auto phi) { return phi.apply(y, parameters); });
 }
 
 template <class T>
@@ -68,12 +68,13 @@ WG_DEVICE Four<T> draw_unit(const Problem<T>& p, const Item& item, std::uint64_t
                             T mu, T v) {
   const Four<T> noise = item.normals<T>(p.draws, seed, unit);
   const T sigma = sqrt(v);
-  const int kind = p.in.activation.kind;
+  const Activation& activation = p.in.activation;
   Four<T> phi;
   WG_FOR(k, 4) {
     const T y = mu + sigma * noise.at[k];
-    phi.at[k] =
-        kind == kRelu ? Relu::apply(y, T(0)) : apply_any(kind, y, T(p.in.activation.parameter));
+    phi.at[k] = activation.kind == kRelu
+                    ? Relu::apply(y, {})
+                    : apply_any(activation.kind, y, activation.parameters.as<T>());
   }
   return phi;
 }

@@ -3,110 +3,23 @@
 // raw moments where |mu| is far above sigma, since that would cancel to noise.
 #pragma once
 
+#include <cstring>
+
+#include "math/elu.h"
+#include "math/gelu_tanh.h"
+#include "math/hardtanh.h"
+#include "math/kink.h"
 #include "math/logistic.h"
-#include "math/moments.h"
-#include "math/normal.h"
 
 namespace wg {
 
-// Where mu lies from a kink at zero: t deviations away, with `tail` the normal's tail beyond t.
-template <class V>
-struct Kink {
-  V sigma, inverse_sigma, t;
-  Tail<V> tail;
-};
-
-// Everything but the tail.
-template <class V>
-WG_INLINE Kink<V> locate_kink(V mu, V v) {
-  const V sigma = sqrt(v), inverse = V(1) / sigma;
-  return {sigma,
-          select(v > V(0), inverse, V(0)),  // so infinite derivatives come out as 0
-          select(mu == V(0), V(0), at_most(abs(mu * inverse), V(kFarTail))),
-          {V(0), V(0)}};
-}
-
-// The base of an activation whose moments are algebra on a Kink, in `Phi::from_kink`. A CPU takes
-// the steps in separate loops, each short enough for its iterations to overlap.
-template <class Phi>
-struct Kinked {
-  template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V parameter) {
-    Kink<V> at = locate_kink(mu, v);
-    at.tail = normal_tail(at.t);
-    return Phi::from_kink(mu, v, at, parameter);
-  }
-};
-
-// phi(y) = k y + c relu(-s y), where s is the side of zero that mu is on, k the slope there and c
-// the jump in slope. The relu then only ever sees a tail.
-template <class V>
-WG_INLINE Moments<V> piecewise_linear(V mu, V v, const Kink<V>& at, V left_slope) {
-  const V d = at.tail.density, n = at.tail.mass, c = V(1) - left_slope;
-  const V k = select(mu > V(0), V(1), left_slope), cs = select(mu > V(0), c, -c);
-  const V rho = at_least(d - at.t * n, V(0));  // E[relu] / sigma
-  const V share = at_least(k * (k - V(2) * cs * n) + c * c * (n - rho * (at.t + rho)), V(0));
-  const V bend = k * d - cs * rho * (V(1) - n);
-  return {k * mu + c * at.sigma * rho,
-          v * share,
-          k - cs * n,
-          V(0.5) * c * d * at.inverse_sigma,
-          V(2) * c * at.sigma * bend,
-          share - at.t * cs * bend,
-          V(-0.5) * cs * at.t * d * at.inverse_sigma * at.inverse_sigma};
-}
-
-struct Relu : Kinked<Relu> {
-  template <class V>
-  static WG_INLINE V apply(V y, V) {
-    return at_least(y, V(0));
-  }
-  // piecewise_linear at slope 0, in half the operations.
-  template <class V>
-  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
-    const V d = at.tail.density, n = at.tail.mass;
-    const auto right = mu > V(0);
-    const V on = select(right, V(1) - n, n), off = select(right, n, V(1) - n);
-    const V rho = at_least(d - at.t * n, V(0)), mean = at_least(mu, V(0)) + at.sigma * rho;
-    return {mean,
-            v * at_least(on - rho * (at.t + rho), V(0)),
-            on,
-            V(0.5) * d * at.inverse_sigma,
-            (mean + mean) * off,
-            on - d * (rho + select(right, at.t, V(0))),
-            select(right, V(-0.5), V(0.5)) * at.t * d * at.inverse_sigma * at.inverse_sigma};
-  }
-};
-
-struct LeakyRelu : Kinked<LeakyRelu> {
-  template <class V>
-  static WG_INLINE V apply(V y, V slope) {
-    return select(y > V(0), y, slope * y);
-  }
-  template <class V>
-  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V slope) {
-    return piecewise_linear(mu, v, at, slope);
-  }
-};
-
-struct Abs : Kinked<Abs> {
-  template <class V>
-  static WG_INLINE V apply(V y, V) {
-    return abs(y);
-  }
-  template <class V>
-  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
-    return piecewise_linear(mu, v, at, V(-1));
-  }
-};
-
 struct Sin {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return sincos(y).sin;
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+  static WG_INLINE Moments<V> moments(V mu, V v, const Parameters<V>&) {
     return from_wave(sincos(mu), decay(v));
   }
   template <class V>
@@ -130,13 +43,13 @@ struct Sin {
 
 struct Sign : Kinked<Sign> {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return select(y > V(0), V(1), select(y < V(0), V(-1), y));
   }
   template <class V>
-  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, V) {
+  static WG_INLINE Moments<V> from_kink(V mu, V v, const Kink<V>& at, const Parameters<V>&) {
     const V d = at.tail.density, n = at.tail.mass;
-    const V side = apply(mu, mu), mean = side * (V(1) - V(2) * n);
+    const V side = apply(mu, {}), mean = side * (V(1) - V(2) * n);
     const V mean_mu = V(2) * d * at.inverse_sigma;
     const V mean_v = V(-0.5) * side * at.t * mean_mu * at.inverse_sigma;
     return {mean,
@@ -169,11 +82,11 @@ struct OwenGap {
 
 struct Erf {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return error_function(y);
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+  static WG_INLINE Moments<V> moments(V mu, V v, const Parameters<V>&) {
     const V b = V(1) / sqrt(V(1) + V(2) * v), h = mu * b;
     const OwenGap<V> gap(h * h, V(4) * v);
     const V mean_h = V(2 * kSqrt2 * kInvSqrt2Pi) * exp(-h * h), h_v = -h * b * b;
@@ -192,12 +105,12 @@ struct Erf {
 // gelu(y) = y + gelu(-y), so everything is worked out at -|mu|, where it is small.
 struct Gelu {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return y * normal_cdf(y);
   }
 
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+  static WG_INLINE Moments<V> moments(V mu, V v, const Parameters<V>&) {
     const V w = V(1) / (V(1) + v), r = sqrt(w);
     const V t = at_most(abs(mu) * r, V(kFarTail)), h = -t, left = h / r;
     const auto [d, n] = normal_tail(t);
@@ -250,21 +163,44 @@ struct Gelu {
 
 struct Identity {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return y;
   }
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+  static WG_INLINE Moments<V> moments(V mu, V v, const Parameters<V>&) {
     return {mu, v, V(1), V(0), V(0), V(1), V(0)};
   }
 };
 
-// `kind` is a row of widegauss/activations/table.py; `parameter` is leaky_relu's slope.
+// The rows of widegauss/activations/table.py that share a formula, and the number of all rows.
+inline constexpr int kElu = 13, kCelu = 14, kSelu = 15, kRelu6 = 16, kHardtanh = 17;
+inline constexpr int kActivations = 18;
+
+// A row of the table and its formula's parameters, from the two numbers of an op's schema.
+//
+// `code` is the row. But hardtanh has two limits: `parameter` is the upper one and, unless the
+// lower is 0, `code` holds the lower's 64 bits. No row is mistaken for those, since as a float a
+// small integer is subnormal.
 struct Activation {
-  int kind;
-  double parameter;
+  int kind;  // -1 if the code is neither
+  Parameters<double> parameters;
+
+  Activation() = default;
+  Activation(Index code, double parameter) : kind(int(code)), parameters{parameter, 0, 0} {
+    constexpr double kSeluScale = 1.0507009873554805, kSeluAlpha = 1.6732632423543772;
+    if (code < 0 || code >= kActivations) {
+      double low;
+      std::memcpy(&low, &code, sizeof low);
+      kind = std::isnormal(low) || std::isinf(low) ? kHardtanh : -1;
+      parameters = {low, parameter, 0};
+    }
+    if (code == kElu) parameters = {1, parameter, 1};
+    if (code == kCelu) parameters = {1, parameter, 1 / parameter};
+    if (code == kSelu) parameters = {kSeluScale, kSeluScale * kSeluAlpha, 1};
+    if (code == kRelu6) parameters = {0, 6, 0};
+    if (code == kHardtanh) parameters = {0, parameter, 0};
+  }
 };
-inline constexpr int kActivations = 12;
 
 template <class F>
 WG_INLINE auto with_activation(int kind, F f) {
@@ -291,14 +227,23 @@ WG_INLINE auto with_activation(int kind, F f) {
       return f(Silu{});
     case 10:
       return f(Softplus{});
+    case 12:
+      return f(GeluTanh{});
+    case kElu:
+    case kCelu:
+    case kSelu:
+      return f(Elu{});
+    case kRelu6:
+    case kHardtanh:
+      return f(Hardtanh{});
     default:
       return f(Identity{});
   }
 }
 
 template <class Phi, class V>
-WG_INLINE Moments<V> activation_moments(V mu, V v, V parameter) {
-  return checked(Phi::moments(mu, v, parameter), mu, v);
+WG_INLINE Moments<V> activation_moments(V mu, V v, const Parameters<V>& parameters) {
+  return checked(Phi::moments(mu, v, parameters), mu, v);
 }
 
 }  // namespace wg

@@ -106,7 +106,7 @@ struct Mixed {
   static constexpr int kScale = 1;
 
   template <class V>
-  static WG_INLINE Moments<V> moments(V mu, V v, V) {
+  static WG_INLINE Moments<V> moments(V mu, V v, const Parameters<V>&) {
     Logistic<V> logistic(V(Phi::kScale) * mu, V(Phi::kScale * Phi::kScale) * v);
     WG_DEVICE_ROLLED
     for (int i = 0; i < kMixtureComponents<Scalar<V>>; ++i) {
@@ -120,14 +120,15 @@ struct Mixed {
 };
 
 // Var[phi], from the expectations m of phi and s of phi^2. For a narrow Y it is the sum over
-// k >= 1 of v^k m_k^2 / k!.
+// k >= 1 of v^k m_k^2 / k!. A phi that bends faster than these needs a lower `limit` on v.
 template <class V, int N, int S>
-WG_INLINE Variance<V> variance_of(const Expected<V, N>& phi, const Expected<V, S>& squared, V v) {
+WG_INLINE Variance<V> variance_of(const Expected<V, N>& phi, const Expected<V, S>& squared, V v,
+                                  double limit = kNarrow) {
   using T = Scalar<V>;
   static_assert(N >= kSeriesTerms<V> + 3 && S >= 3);
   const V(&m)[N] = phi.at;
   const V(&s)[S] = squared.at;
-  const V narrow = at_most(v, V(kNarrow));
+  const V narrow = at_most(v, V(limit));
   Variance<V> series{V(0), V(0), V(0)};
   V weight = V(1);
   WG_UNROLL
@@ -140,13 +141,13 @@ WG_INLINE Variance<V> variance_of(const Expected<V, N>& phi, const Expected<V, S
   }
   const Variance<V> difference{s[0] - m[0] * m[0], s[1] - V(2) * m[0] * m[1],
                                V(0.5) * s[2] - m[0] * m[2]};
-  return either(v <= V(kNarrow), series, difference);
+  return either(v <= V(limit), series, difference);
 }
 
 // sigmoid^2 = sigmoid - sigmoid'
 struct Sigmoid : Mixed<Sigmoid> {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     const V decay = exp(-abs(y));
     return select(y > V(0), V(1), decay) / (V(1) + decay);
   }
@@ -170,7 +171,7 @@ struct Tanh : Mixed<Tanh> {
   static constexpr int kScale = 2;
 
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     const V drop = expm1(V(-2) * abs(y)), size = -drop / (V(2) + drop);
     return select(y < V(0), -size, size);
   }
@@ -199,7 +200,7 @@ struct Tanh : Mixed<Tanh> {
 // softplus(y)^2 = y softplus(y) + softplus(y) softplus(-y)
 struct Softplus : Mixed<Softplus> {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
     return at_least(y, V(0)) + log_one_plus(exp(-abs(y)));
   }
   template <class V>
@@ -216,8 +217,8 @@ struct Softplus : Mixed<Softplus> {
 // silu(y)^2 = y silu(y) - y^2 sigmoid'(y)
 struct Silu : Mixed<Silu> {
   template <class V>
-  static WG_INLINE V apply(V y, V) {
-    return y * Sigmoid::apply(y, y);
+  static WG_INLINE V apply(V y, const Parameters<V>&) {
+    return y * Sigmoid::apply(y, {});
   }
   template <class V>
   static WG_INLINE Moments<V> from_logistic(V mu, const Logistic<V>& logistic) {

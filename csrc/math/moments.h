@@ -12,6 +12,20 @@ struct Moments {
   V mean, variance, mean_mu, mean_v, variance_mu, variance_v, slope_v;
 };
 
+// The numbers that choose one function of a family. Its formula says what they are.
+template <class V>
+struct Parameters {
+  V first, second, third;
+
+  template <class U>
+  WG_INLINE Parameters<U> as() const {
+    return {U(first), U(second), U(third)};
+  }
+};
+
+// The base of an activation whose formula a CPU compiles once, for the forward and backward passes.
+struct LongFormula {};
+
 // A variance, and its derivatives.
 template <class V>
 struct Variance {

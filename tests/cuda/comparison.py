@@ -57,7 +57,7 @@ class Comparison:
         return self._both_ways(
             "activation_moments",
             hidden,
-            (phi.kind, phi.parameter, central),
+            (*phi.kernel_arguments, central),
             lambda *t: reference.activation_moments(*t, activation=phi, central=central),
             needs,
         )
@@ -66,7 +66,7 @@ class Comparison:
         return self._both_ways(
             "layer_moments",
             hidden,
-            (phi.kind, phi.parameter),
+            phi.kernel_arguments,
             lambda *t: activation.layer_moments(*t, phi),
             needs,
         )
@@ -78,7 +78,7 @@ class Comparison:
         return self._both_ways(
             "output_moments",
             layer,
-            (phi.kind, phi.parameter, diagonal),
+            (*phi.kernel_arguments, diagonal),
             lambda *t: reference.output_moments(*t, activation=phi, covariance=covariance),
             needs,
         )
@@ -134,6 +134,6 @@ class Comparison:
         draws = (torch.tensor(2**40 + 5), [2, 11, 3, 4], count)
         mean, var, weight_mean, weight_std = (t.double() for t in layer)
         return relative_error(
-            self._call("conditional_moments", *layer, *draws, phi.kind, phi.parameter),
+            self._call("conditional_moments", *layer, *draws, *phi.kernel_arguments),
             sampling.conditional_moments(mean, var, weight_mean, weight_std, *draws, phi),
         )

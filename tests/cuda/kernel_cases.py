@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from widegauss import reference
-from widegauss.activations import ACTIVATIONS, LeakyReLU, resolve
+from widegauss.activations import ACTIVATIONS, Activation, resolve
 from widegauss.formulas.adam import adam as reference_adam
 from widegauss.formulas.divergence import invkl_objective
 from widegauss.formulas.divergence import kl_inverse as upper_bound
@@ -16,7 +16,8 @@ from widegauss.formulas.orthant import margins
 from widegauss.ops.selftest import relative_error
 
 RELU = resolve("relu")
-PHIS = [LeakyReLU(0.2) if name == "leaky_relu" else resolve(name) for name in ACTIVATIONS]
+PARAMETERS = {"leaky_relu": 0.2, "elu": 1.3, "celu": 0.6, "hardtanh": (-0.3, 0.9)}
+PHIS = [Activation(name, PARAMETERS.get(name)) for name in ACTIVATIONS]
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12}
 CASES = {}
 

@@ -31,7 +31,7 @@ struct Driver {
 
   void run(int kind, Index q) {
     inputs.clear();
-    const Activation phi{kind, 0.01};
+    const Activation phi{kind, 0.5};
     const Hidden<T> hidden{normal(kRows, kUnits), normal(kRows, kUnits, true), kRows, kUnits, phi};
     const Weights<T> top{normal(q, kUnits), normal(q, kUnits, true), q};
     const View<T> x = normal(kRows, kInputs);

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import widegauss as wg
-from widegauss.activations import ACTIVATIONS, resolve
+from widegauss.activations import ACTIVATIONS, Activation
 from widegauss.formulas import deep
 from widegauss.formulas import sampling as plain_sampling
 from widegauss.formulas.activation import layer_moments
@@ -130,14 +130,14 @@ def driver_results(activation, q):
         *ops.network_moments(
             x, mean0, std0, mean1, std1, activation=activation, covariance="diagonal"
         ),
-        *plain_sampling.conditional_moments(*layer, seed, [0, 0, 0, 0], 6, resolve(activation)),
+        *plain_sampling.conditional_moments(*layer, seed, [0, 0, 0, 0], 6, activation),
         *torch.autograd.grad(log_correct.sum(), [M, Q]),
         log_correct,
         ops.gaussian_kl(mean1, std1, mean[:q], var[:q]),
         *torch.autograd.grad(log_diagonal.sum(), independent),
         log_diagonal,
         ops.total_gaussian_kl([mean1], [mean[:q]], [std1], [var[0, 0]]),
-        *layer_moments(mean, var, resolve(activation)),
+        *layer_moments(mean, var, activation),
         deep.weighted_gram(var, mean1, diagonal=False),
     ]
 
@@ -148,7 +148,8 @@ def test_neon_under_an_emulator(tmp_path):
     output, offset = run([emulator, program]).stdout, 0
     for dtype, tolerance in [(np.float32, 5e-5), (np.float64, 1e-12)]:
         for kind, activation in enumerate(ACTIVATIONS):
-            for i, tensor in enumerate(driver_results(activation, 2 + kind % 2)):
+            phi = Activation.from_kind(kind, 0.5)
+            for i, tensor in enumerate(driver_results(phi, 2 + kind % 2)):
                 expected = tensor.detach().numpy().ravel()
                 found = np.frombuffer(output, dtype, expected.size, offset)
                 offset += found.nbytes

@@ -3,12 +3,47 @@ cancellation, or from fine fixed rules where there is no such form. `by_quadratu
 against the definition."""
 
 import functools
+import math
 
 import mpmath as mp
 import numpy as np
 from scipy import special
 
 SLOPE = mp.mpf(0.01)
+SELU_SCALE, SELU_ALPHA = 1.0507009873554804934193349852946, 1.6732632423543772848170429916717
+# scale y on the right, and depth expm1(y / length) on the left
+EXPONENTIAL = {
+    "elu": (1, 1, 1),
+    "celu": (1, 1, 1),
+    "selu": (SELU_SCALE, SELU_SCALE * SELU_ALPHA, 1),
+    **{("elu", alpha): (1, alpha, 1) for alpha in (-2.5, 0.0, 0.1, 300.0)},
+    **{("celu", alpha): (1, alpha, alpha) for alpha in (0.003, 0.7, 200.0)},
+}
+_LIMITS = [
+    (-0.3, 1.7),
+    (3.0, 3 + 2**-10),
+    (-500.0, -0.75),
+    (0.0, 1.0),
+    (-np.inf, 3.0),
+    (-0.75, np.inf),
+]
+CLAMPED = {"relu6": (0, 6), "hardtanh": (-1, 1), **{("hardtanh", pair): pair for pair in _LIMITS}}
+# The name and the parameter of each that is not at its default.
+VARIANTS = [key for key in (*EXPONENTIAL, *CLAMPED) if isinstance(key, tuple)]
+
+
+def _exponential(scale, depth, length, y):
+    return scale * y if y > 0 else depth * mp.expm1(y / length)
+
+
+def _clamped(low, high, y):
+    return min(max(y, mp.mpf(low)), mp.mpf(high))
+
+
+def _cubic(y):
+    return (y + 0.044715 * y**3) * (8 / math.pi) ** 0.5
+
+
 FUNCTIONS = {
     "relu": lambda y: max(y, mp.mpf(0)),
     "leaky_relu": lambda y: y if y > 0 else SLOPE * y,
@@ -22,12 +57,16 @@ FUNCTIONS = {
     "silu": lambda y: y * mp.sigmoid(y),
     "softplus": lambda y: mp.log1p(mp.exp(y)),
     "identity": lambda y: y,
+    "gelu_tanh": lambda y: y * mp.sigmoid(_cubic(y)),
+    **{key: functools.partial(_exponential, *numbers) for key, numbers in EXPONENTIAL.items()},
+    **{key: functools.partial(_clamped, *limits) for key, limits in CLAMPED.items()},
 }
 WITHOUT_CLOSED_FORM = {
     "tanh": np.tanh,
     "sigmoid": special.expit,
     "silu": lambda y: y * special.expit(y),
     "softplus": lambda y: np.logaddexp(y, 0),
+    "gelu_tanh": lambda y: y * special.expit(_cubic(y)),
 }
 
 
@@ -70,8 +109,30 @@ def _owen(h, a):
     ) / (2 * mp.pi)
 
 
+def _raw_clamped(low, high, mu, sigma):
+    low, high = (mp.mpf(min(max(limit, -1e9), 1e9)) for limit in (low, high))
+    a, b = (low - mu) / sigma, (high - mu) / sigma
+    mass, drop = _cdf(b) - _cdf(a), mp.npdf(a) - mp.npdf(b)
+    first = mu * mass + sigma * drop
+    second = mu * first + sigma * (low * mp.npdf(a) - high * mp.npdf(b)) + sigma**2 * mass
+    return [
+        inside + low**k * _cdf(a) + high**k * _cdf(-b) for k, inside in ((1, first), (2, second))
+    ]
+
+
+def _raw_exponential(scale, depth, length, mu, v):
+    scale, depth, m, s = mp.mpf(scale), mp.mpf(depth), mu / length, mp.sqrt(v) / length
+    e0, e1, e2 = (mp.exp(k * m + (k * s) ** 2 / 2) * mp.ncdf(-m / s - k * s) for k in range(3))
+    r1, r2 = _raw("relu", mu, v)
+    return scale * r1 + depth * (e1 - e0), scale**2 * r2 + depth**2 * (e2 - 2 * e1 + e0)
+
+
 def _raw(activation, mu, v):
     sigma = mp.sqrt(v)
+    if activation in CLAMPED:
+        return _raw_clamped(*CLAMPED[activation], mu, sigma)
+    if activation in EXPONENTIAL:
+        return _raw_exponential(*EXPONENTIAL[activation], mu, v)
     if activation == "identity":
         return mu, mu * mu + v
     if activation in WITHOUT_CLOSED_FORM:
@@ -117,7 +178,8 @@ def moments(activation, mu, v):
 def by_quadrature(activation, mu, v):
     """E[phi] and E[phi^2]."""
     phi, sigma = FUNCTIONS[activation], mp.sqrt(v)
-    cuts = sorted([0, mu - 10 * sigma, mu, mu + 10 * sigma])
+    kinks = [limit for limit in CLAMPED.get(activation, [0]) if abs(limit - mu) < 10 * sigma]
+    cuts = sorted([*kinks, mu - 10 * sigma, mu, mu + 10 * sigma])
     return [
         float(mp.quad(lambda y, k=k: phi(y) ** k * mp.npdf(y, mu, sigma), cuts)) for k in (1, 2)
     ]

@@ -10,15 +10,21 @@ from op_cases import (
     assert_near,
     both,
     doubled,
-    every_activation,
     every_dtype,
     values_and_gradients,
 )
 
 import widegauss as wg
-from widegauss.activations import resolve
+from widegauss.activations import ACTIVATIONS, Activation
 
 EPSILON = {torch.float32: 1e-5, torch.float64: 1e-12}
+every_activation = pytest.mark.parametrize(
+    "activation", [*ACTIVATIONS, *exact_moments.VARIANTS], ids=str
+)
+
+
+def phi_of(key):
+    return Activation(key) if isinstance(key, str) else Activation(*key)
 
 
 @functools.cache
@@ -64,9 +70,15 @@ def test_accuracy_against_mpmath(ops, activation, dtype, device):
         scales = scales.clamp(max=1)
     if activation == "sign":
         scales = torch.tensor([[1], [1], [1e-3]], dtype=torch.float64)
+    if activation in exact_moments.EXPONENTIAL:
+        slope = phi_of(activation).slope_bound
+        scales = scales.clamp(min=1e-30) * torch.tensor([[slope], [slope**2], [slope**2]])
+    if activation in exact_moments.CLAMPED:
+        size = phi_of(activation).size_bound
+        scales = scales.minimum(torch.tensor([[size], [size**2], [size**2]]))
     given = mu.to(device, dtype), v.to(device, dtype)
-    first, second = ops.activation_moments(*given, activation=activation)
-    _, variance = ops.activation_moments(*given, activation=activation, central=True)
+    first, second = ops.activation_moments(*given, activation=phi_of(activation))
+    _, variance = ops.activation_moments(*given, activation=phi_of(activation), central=True)
     assert first.dtype == dtype and (variance >= 0).all()
     error = (torch.stack([first, second, variance]).cpu() - exact(activation)).abs()
     error /= torch.maximum(exact(activation).abs(), scales).clamp(min=1e-30)
@@ -75,13 +87,17 @@ def test_accuracy_against_mpmath(ops, activation, dtype, device):
 
 
 @both
-@pytest.mark.parametrize("activation", exact_moments.WITHOUT_CLOSED_FORM)
+@pytest.mark.parametrize(
+    "activation", [*exact_moments.WITHOUT_CLOSED_FORM, "elu", "selu", "relu6", "hardtanh"]
+)
 def test_float32_keeps_a_small_variance_in_the_tail_of_a_wide_gaussian(ops, activation, device):
     t = torch.linspace(-6, 6, 4001, device=device)
-    v = torch.tensor([[0.07], [0.26], [30], [1e4], [6e5], [1e6]], device=device)
+    v = torch.tensor([[0.07], [0.26], [3], [30], [1e4], [6e5], [1e6]], device=device)
     mu = t * (v + 3).sqrt()
-    found = ops.activation_moments(mu, v, activation=activation, central=True)
-    mean, variance = wg.activation_moments(*doubled([mu, v]), activation=activation, central=True)
+    found = ops.activation_moments(mu, v, activation=phi_of(activation), central=True)
+    mean, variance = wg.activation_moments(
+        *doubled([mu, v]), activation=phi_of(activation), central=True
+    )
     assert ((found[0] - mean).abs() <= 1e-4 * mean.abs().clamp(min=1)).all()
     assert ((found[1] - variance).abs() <= 1e-4 * variance.maximum(v.clamp(max=1))).all()
 
@@ -93,7 +109,7 @@ def test_gradients_match_the_reference(activation, central, dtype, device):
     random = Random(device, dtype)
     inputs = [3 * random.normal(3, 531), (2 * random.normal(3, 531)).exp()]
     ours, theirs = (
-        functools.partial(ops.activation_moments, activation=activation, central=central)
+        functools.partial(ops.activation_moments, activation=phi_of(activation), central=central)
         for ops in (wg, wg.reference)
     )
     assert_near(values_and_gradients(ours, inputs), values_and_gradients(theirs, doubled(inputs)))
@@ -105,7 +121,7 @@ def test_gradients_match_the_reference(activation, central, dtype, device):
 def test_gradients_are_finite_over_the_whole_range(ops, activation, dtype, device):
     mu, v = points().to(device, dtype)
     ordinary = (v == 0) | (v > 1e-30)  # below this, sign's true derivative by v overflows float32
-    function = functools.partial(ops.activation_moments, activation=activation)
+    function = functools.partial(ops.activation_moments, activation=phi_of(activation))
     for tensor in values_and_gradients(function, [mu[ordinary], v[ordinary]]):
         assert tensor.isfinite().all()
 
@@ -114,11 +130,11 @@ def test_gradients_are_finite_over_the_whole_range(ops, activation, dtype, devic
 @every_activation
 def test_zero_variance_is_the_activation_itself(activation, dtype, device):
     mu = torch.tensor([-2.5, -0.5, 0.0, 0.25, 3.0], device=device, dtype=dtype)
-    first, variance = wg.activation_moments(mu, 0.0, activation=activation, central=True)
-    assert_near([first], [resolve(activation)(mu.double())])
-    assert (variance == 0).all() and (first[2] == 0) == (resolve(activation)(mu)[2] == 0)
+    first, variance = wg.activation_moments(mu, 0.0, activation=phi_of(activation), central=True)
+    assert_near([first], [phi_of(activation)(mu.double())])
+    assert (variance == 0).all() and (first[2] == 0) == (phi_of(activation)(mu)[2] == 0)
     ours, theirs = (
-        functools.partial(ops.activation_moments, activation=activation)
+        functools.partial(ops.activation_moments, activation=phi_of(activation))
         for ops in (wg, wg.reference)
     )
     inputs = [mu, torch.zeros_like(mu)]
@@ -132,7 +148,9 @@ def test_nan_and_negative_variance_give_nan_there_only(ops, activation, dtype, d
     mu = torch.tensor([math.nan, math.nan, 1, 1, 0, 1], device=device, dtype=dtype)
     v = torch.tensor([1, 0, math.nan, -1e-6, -1, 1], device=device, dtype=dtype)
     for central in (False, True):
-        function = functools.partial(ops.activation_moments, activation=activation, central=central)
+        function = functools.partial(
+            ops.activation_moments, activation=phi_of(activation), central=central
+        )
         for tensor in values_and_gradients(function, [mu, v]):
             assert tensor.isnan().tolist() == [True] * 5 + [False]
 

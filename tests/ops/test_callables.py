@@ -153,7 +153,9 @@ def test_a_learned_slope_is_held_by_a_module():
     assert resolve(phi.function).moments(mu, -mu) == phi.moments(mu, -mu)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh(), torch.relu, nn.ELU(), nn.PReLU()])
+@pytest.mark.parametrize(
+    "activation", [nn.Tanh(), torch.relu, nn.Hardtanh(-0.3, 2), nn.Mish(), nn.PReLU()]
+)
 def test_compile_vmap_and_autocast(activation):
     x, *weights = Random("cpu", torch.float32).network(5, 4, 4, 4)
 

@@ -31,7 +31,7 @@ def seed_of(bits, device):
 
 def conditional(tensors, where=(2, 0, 0, 0), count=6, activation="relu"):
     phi, seed = resolve(activation), seed_of(11, tensors[0].device)
-    return conditional_moments(*tensors, seed, list(where), count, phi.kind, phi.parameter)
+    return conditional_moments(*tensors, seed, list(where), count, *phi.kernel_arguments)
 
 
 @pytest.mark.parametrize(("counter", "key", "words"), KNOWN)

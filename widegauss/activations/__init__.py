@@ -4,9 +4,18 @@ from widegauss.activations.activation import (
     Activation,
     ActivationLike,
     LeakyReLU,
+    from_call,
     from_torch,
     resolve,
 )
 from widegauss.activations.table import ACTIVATIONS
 
-__all__ = ["ACTIVATIONS", "Activation", "ActivationLike", "LeakyReLU", "from_torch", "resolve"]
+__all__ = [
+    "ACTIVATIONS",
+    "Activation",
+    "ActivationLike",
+    "LeakyReLU",
+    "from_call",
+    "from_torch",
+    "resolve",
+]

@@ -1,7 +1,10 @@
 """An activation as the ops and the networks hold it, and the ways to name one."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,14 +19,16 @@ from widegauss.activations.table import ACTIVATIONS, TABLE
 Elementwise = Callable[[Tensor], Tensor]
 ActivationLike = str | Elementwise
 _CALLABLE = "callable"
+_HARDTANH = ACTIVATIONS.index("hardtanh")
 
 
 @dataclass(frozen=True)
 class Activation:
     """An activation and its parameter. Calling it applies it.
 
-    Only `leaky_relu` has a parameter, its slope, which is 0.01 unless given. A slope that is a
-    tensor broadcasts to the input and gets a gradient, in plain torch.
+    The parameter is the slope of `leaky_relu`, the alpha of `elu` or `celu`, or the pair of limits
+    of `hardtanh`. Its default is torch's. A slope that is a tensor broadcasts to the input and gets
+    a gradient, in plain torch.
     """
 
     name: str
@@ -32,16 +37,8 @@ class Activation:
     def __post_init__(self) -> None:
         entry = TABLE[checks.choice("activation", self.name, ACTIVATIONS)]
         parameter = entry.default_parameter if self.parameter is None else self.parameter
-        if not _stays_a_tensor(parameter):
-            number = parameter.item() if isinstance(parameter, Tensor) else parameter
-            parameter = checks.real(f"the parameter of {self.name}", number)
-            if not -math.inf < parameter < math.inf:
-                raise ValueError(f"the slope of {self.name} is {parameter}, but must be finite")
-        if entry.parameter_name is None and (isinstance(parameter, Tensor) or parameter != 0):
-            raise ValueError(
-                f"{self.name} takes no parameter, but was given {parameter}: scale the weights "
-                "below it, or pass a callable such as `lambda y: torch.sin(30 * y)`"
-            )
+        if not (self.name == "leaky_relu" and _stays_a_tensor(parameter)):
+            parameter = _checked_parameter(self.name, parameter)
         object.__setattr__(self, "parameter", parameter)
 
     @staticmethod
@@ -53,46 +50,82 @@ class Activation:
                 "the saved activation is a callable, which a file cannot hold: "
                 "build the network again, and load the file `into=` it"
             )
+        if name == "hardtanh":
+            return Activation(name, parameter)
         activation = Activation(name)
-        Activation("leaky_relu", checks.real(f"the parameter of {name}", parameter))  # is finite
+        checked_as = name if TABLE[name].parameter_names else "leaky_relu"
+        Activation(checked_as, checks.real(f"the parameter of {name}", parameter))
         object.__setattr__(activation, "parameter", parameter)
         return activation
 
     @staticmethod
     def from_kind(kind: int, parameter: float) -> "Activation":
-        """The activation that the kernels run for these two numbers."""
-        return Activation.from_spec({"name": ACTIVATIONS[kind], "parameter": parameter})
+        """The inverse of `kernel_arguments`."""
+        if 0 <= kind < len(ACTIVATIONS) and kind != _HARDTANH:
+            return Activation.from_spec({"name": ACTIVATIONS[kind], "parameter": parameter})
+        low = 0.0 if kind == _HARDTANH else struct.unpack("d", struct.pack("q", kind))[0]
+        if kind != _HARDTANH and not abs(low) >= sys.float_info.min:
+            raise ValueError(f"there is no activation number {kind}")
+        return Activation("hardtanh", (low, parameter))
 
     def spec(self) -> dict[str, Any]:
         """What a saved file holds. It does not say which callable, nor its tensors."""
-        if self.kind is None:
+        if self.function is not None:
             return {"name": _CALLABLE, "parameter": 0.0}
         return {"name": self.name, "parameter": self.parameter}
 
     @property
+    def _fused(self) -> "Activation | None":
+        """The entry of the table, with its parameter, whose kernels compute this."""
+        return None if isinstance(self.parameter, Tensor) else self
+
+    @property
     def kind(self) -> int | None:
         """Its number in the kernels, or None if it runs in plain torch."""
-        return None if isinstance(self.parameter, Tensor) else ACTIVATIONS.index(self.name)
+        return None if (fused := self._fused) is None else ACTIVATIONS.index(fused.name)
+
+    @property
+    def kernel_arguments(self) -> tuple[int, float]:
+        """The `kind` and `parameter` of an op's schema, for an activation that has a kernel.
+
+        A schema has room for one float, so hardtanh's `kind` holds the bits of its lower limit,
+        unless that is 0. As a float, the number of an activation is subnormal.
+        """
+        fused = self._fused
+        assert fused is not None
+        if fused.name != "hardtanh":
+            return ACTIVATIONS.index(fused.name), fused.parameter
+        low, high = fused.parameter
+        if abs(low) < sys.float_info.min:
+            return _HARDTANH, high
+        return struct.unpack("q", struct.pack("d", low))[0], high
 
     @property
     def function(self) -> Elementwise | None:
-        """If it has no kernel, a callable or a module that holds its tensors."""
-        return _TensorSlope(self.parameter) if self.kind is None else None
+        """If a file cannot name it, a callable or a module that holds its tensors."""
+        return _TensorSlope(self.parameter) if isinstance(self.parameter, Tensor) else None
 
     @property
     def slope_bound(self) -> float:
         """A bound on |phi'|; infinite if there is none, or none is known."""
-        if self.kind is None:
+        if (fused := self._fused) is None:
             return math.inf
-        return max(TABLE[self.name].slope_bound, abs(self.parameter))
+        entry = TABLE[fused.name]
+        return max(entry.slope_bound, abs(fused.parameter) if entry.parameter_is_slope else 0.0)
 
     @property
     def size_bound(self) -> float:
         """A bound on |phi|; infinite if there is none, or none is known."""
-        return math.inf if self.kind is None else TABLE[self.name].size_bound
+        if (fused := self._fused) is None:
+            return math.inf
+        if fused.name == "hardtanh":
+            return float(max(map(abs, fused.parameter)))
+        return TABLE[fused.name].size_bound
 
     def _parameters(self) -> tuple[Any, ...]:
-        return () if TABLE[self.name].parameter_name is None else (self.parameter,)
+        if isinstance(self.parameter, tuple):
+            return self.parameter
+        return (self.parameter,) if TABLE[self.name].parameter_names else ()
 
     def __call__(self, y: Tensor) -> Tensor:
         return TABLE[self.name].function(y, *self._parameters())
@@ -101,6 +134,10 @@ class Activation:
         """E[phi], Var[phi] and E[phi'] for N(mu, v), in plain torch. `v` has `mu`'s shape."""
         parameters = [_fitted(p, mu) if isinstance(p, Tensor) else p for p in self._parameters()]
         return TABLE[self.name].moments(mu, v, *parameters)
+
+    def integrand(self, like: Tensor) -> Elementwise | None:
+        """The user's function, if its moments over inputs such as `like` come from quadrature."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -115,8 +152,9 @@ class _Callable(Activation):
         pass
 
     @property
-    def kind(self) -> None:
-        return None
+    def _fused(self) -> Activation | None:
+        """Looked up on each use, since a module's settings and hooks can change."""
+        return from_torch(self.given)
 
     @property
     def function(self) -> Elementwise:
@@ -136,8 +174,13 @@ class _Callable(Activation):
         return self.given(y.clone()) if exact is None else exact(y)  # it may work in place
 
     def moments(self, mu: Tensor, v: Tensor) -> Moments:
-        exact = self._closed_form(mu)
-        return quadrature.moments(self.given, mu, v) if exact is None else exact.moments(mu, v)
+        exact = self._fused or self._closed_form(mu)
+        if exact is not None:
+            return exact.moments(mu, v)
+        return quadrature.flagged(*quadrature.Quadrature(self.given, mu).integrate(mu, v))
+
+    def integrand(self, like: Tensor) -> Elementwise | None:
+        return self.given if self._fused is None and self._closed_form(like) is None else None
 
 
 class _TensorSlope(nn.Module):
@@ -147,6 +190,33 @@ class _TensorSlope(nn.Module):
 
     def forward(self, y: Tensor) -> Tensor:
         return TABLE["leaky_relu"].function(y, self.slope)
+
+
+def _number(name: str, value: Any) -> float:
+    if _stays_a_tensor(value):
+        raise ValueError(
+            f"the parameter of {name} is a tensor, but must be a number: to learn it, pass a "
+            "callable that holds it"
+        )
+    number = value.item() if isinstance(value, Tensor) else value
+    return checks.real(f"the parameter of {name}", number)
+
+
+def _checked_parameter(name: str, given: Any) -> Any:
+    """A float or, for an activation that has two parameters, a pair of them."""
+    entry = TABLE[name]
+    if not entry.parameter_names and (_stays_a_tensor(given) or _number(name, given) != 0):
+        raise ValueError(
+            f"{name} takes no parameter, but was given {given}: scale the weights "
+            "below it, or pass a callable such as `lambda y: torch.sin(30 * y)`"
+        )
+    is_pair = len(entry.parameter_names) == 2
+    parts = given if is_pair and isinstance(given, list | tuple) else [given]
+    numbers = tuple(_number(name, part) for part in parts)
+    if (is_pair and len(numbers) != 2) or not entry.accepts(*numbers):
+        noun = "slope" if name == "leaky_relu" else "parameter"
+        raise ValueError(f"the {noun} of {name} is {given}, but must be {entry.requirement}")
+    return numbers if is_pair else numbers[0]
 
 
 def _stays_a_tensor(parameter: object) -> bool:
@@ -194,18 +264,47 @@ def LeakyReLU(negative_slope: Tensor | float = 0.01) -> Activation:
     return Activation("leaky_relu", negative_slope)
 
 
+def _with_settings(name: str, settings: Mapping[str, Any]) -> Activation | None:
+    """The entry `name`, if its kernels take these settings of torch's. Any may be missing."""
+    entry = TABLE[name]
+    if any(settings.get(key, usual) != usual for key, usual in entry.module_settings.items()):
+        return None
+    unset = Activation(name)
+    defaults = zip(entry.parameter_names, unset._parameters(), strict=True)
+    values = [settings.get(key, default) for key, default in defaults]
+    try:
+        return Activation(name, values if len(values) > 1 else values[0]) if values else unset
+    except (TypeError, ValueError):
+        return None
+
+
+def from_call(
+    function: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Activation | None:
+    """The activation with a kernel that `function(y, *args, **kwargs)` computes, if any."""
+    for name, entry in TABLE.items():
+        if any(function is known for known in entry.torch_functions):
+            names = (*entry.module_settings, *entry.parameter_names)
+            settings = {**dict(zip(names, args, strict=False)), **kwargs}
+            understood = len(args) <= len(names) and all(k in (*names, "inplace") for k in kwargs)
+            if understood and (phi := _with_settings(name, settings)) is not None:
+                return phi
+    return None
+
+
 def from_torch(given: object) -> Activation | None:
     """The activation with a kernel that one of torch's modules or functions computes, if any."""
+    if type(given) is functools.partial:
+        return None if given.args else from_call(given.func, (), given.keywords)
+    if not isinstance(given, nn.Module):
+        return from_call(given, (), {})
     for name, entry in TABLE.items():
-        if not isinstance(given, nn.Module):
-            if any(given is function for function in entry.torch_functions):
-                return Activation(name)
-        elif type(given) is entry.torch_module and _is_unaltered(given):
-            if any(getattr(given, key) != value for key, value in entry.module_settings.items()):
-                return None
-            if entry.parameter_name is None:
-                return Activation(name)
-            return Activation(name, getattr(given, entry.parameter_name))
+        if type(given) is entry.torch_module and _is_unaltered(given):
+            names = (*entry.module_settings, *entry.parameter_names)
+            if (
+                phi := _with_settings(name, {key: getattr(given, key) for key in names})
+            ) is not None:
+                return phi
     return None
 
 
@@ -221,4 +320,10 @@ def resolve(activation: ActivationLike) -> Activation:
             f"but must be an instance, such as {activation.__name__}()"
         )
     known = from_torch(activation)
-    return _Callable(given=activation) if known is None else known
+    if (
+        known is None
+        or TABLE[known.name].stored_as_callable
+        or type(activation) is functools.partial
+    ):
+        return _Callable(given=activation)
+    return known

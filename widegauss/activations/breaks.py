@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_MOST_BREAKS = 4
+MOST_BREAKS = 4
 _CELLS, _SPAN = 256, 5.0  # the first grid is sinh of an even one, out to sinh(_SPAN) = 74
 _ZOOMS = 11  # each lays 16 cells over 4
 _LEAST_SHARE = 1e-3  # of its first roughness, that a break keeps after two zooms
@@ -32,12 +32,12 @@ def _roughness(function: Callable[[Tensor], Tensor], grids: Tensor, like: Tensor
 def find_breaks(function: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """[4]: the strongest breaks of a function of tensors such as `like`. Spare entries are 0."""
     if like.numel() == 0:
-        return like.new_zeros(_MOST_BREAKS)
+        return like.new_zeros(MOST_BREAKS)
     even = torch.linspace(-_SPAN, _SPAN, _CELLS + 1, dtype=like.dtype, device=like.device)
     step = 2 * _SPAN / _CELLS
     rough, inner = _roughness(function, even.sinh()[:, None], like)[:, 0], even[2:-2]
     peaks, heights = [], []
-    for _ in range(_MOST_BREAKS):
+    for _ in range(MOST_BREAKS):
         height, place = rough.max(0, keepdim=True)
         peaks.append(inner.gather(0, place))
         heights.append(height)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 FAR = 40.0  # this many deviations out, the normal's density is zero even in float64
-_RULES = {
+# Nodes and weights on (0, 1).
+GAUSS_LEGENDRE = {
     dtype: [
         ((float(x) + 1) / 2, float(w) / 2)
         for x, w in zip(*np.polynomial.legendre.leggauss(n), strict=True)
@@ -33,6 +34,11 @@ def tail(t: Tensor) -> Tensor:
     return 0.5 * torch.erfc(t / math.sqrt(2))
 
 
+def mills_ratio(t: Tensor) -> Tensor:
+    """tail / density. A tail made from it shares the density's rounding, which then cancels."""
+    return math.sqrt(math.pi / 2) * torch.special.erfcx(t / math.sqrt(2))
+
+
 def ramp(mu: Tensor, v: Tensor, left: Moments) -> Moments:
     """The moments of a phi with phi(y) = y + phi(-y), from those at -|mu|."""
     right = mu > 0
@@ -44,7 +50,7 @@ def ramp(mu: Tensor, v: Tensor, left: Moments) -> Moments:
     )
 
 
-def _distance(mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def distance(mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The side of zero that mu is on, sigma (1 where v is 0), and |mu| / sigma.
 
     |mu| is side * mu, so every derivative at mu = 0 is that of the smooth left branch.
@@ -57,7 +63,7 @@ def _distance(mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def piecewise_linear(mu: Tensor, v: Tensor, left_slope: Tensor | float) -> Moments:
-    side, sigma, t = _distance(mu, v)
+    side, sigma, t = distance(mu, v)
     n, c = tail(t), 1 - left_slope
     k = torch.where(mu > 0, side, left_slope)
     rho = density(t) - t * n
@@ -73,7 +79,7 @@ def sin(mu: Tensor, v: Tensor) -> Moments:
 
 
 def sign(mu: Tensor, v: Tensor) -> Moments:
-    side, sigma, t = _distance(mu, v)
+    side, sigma, t = distance(mu, v)
     n = tail(t)
     return Moments(
         side * torch.erf(t / math.sqrt(2)),
@@ -86,7 +92,7 @@ def _owen_gap(k: Tensor, w: Tensor) -> Tensor:
     """The integral of exp(-k (1 + u^2)) / (1 + u^2) from (1 + w)^(-1/2) to 1."""
     root = torch.sqrt(1 + w)
     length, total = w / (root * (root + 1)), torch.zeros_like(k)
-    for node, weight in _RULES[k.dtype]:
+    for node, weight in GAUSS_LEGENDRE[k.dtype]:
         stretch = 1 + (1 - length * node).square()
         total = total + weight * torch.exp(-k * stretch) / stretch
     return length * total

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.transforms import values_can_be_read
-from widegauss.activations.breaks import find_breaks
+from widegauss.activations.breaks import MOST_BREAKS, find_breaks
 from widegauss.activations.closed_forms import Moments
 
 _REACH = 8.5  # deviations; the mass beyond is 2e-17
@@ -33,6 +33,8 @@ _LOBATTO: Rule = _NODES.clip(-0.9999, 0.9999).tolist(), (1 / 21 / _LEGENDRE(_NOD
 # The rules may differ by this share of the deviation in the mean, and of the variance.
 _TOLERANCE = 0.01
 _NEGLIGIBLE = 1e-9  # a variance, as a share of 1 + v
+VALUES_PER_ELEMENT = (len(_DEVIATIONS) + len(_BREAKS) + MOST_BREAKS - 1) * len(_GAUSS[0])
+_TRIAL_ROWS, _TRIAL_ELEMENTS = 32, 2**17  # a trial has fewer rows if they are long
 
 
 def _leading(values: tuple[float, ...] | list[float], like: Tensor) -> Tensor:
@@ -73,11 +75,37 @@ def _values(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
     return _apply(function, y.flatten(0, 1) if y.dim() > 2 else y).reshape(y.shape)
 
 
+def _trial_index(like: Tensor) -> Tensor:
+    channels = like.shape[1:] if like.dim() > 1 else like.shape
+    size = math.prod(channels)
+    rows = _TRIAL_ROWS
+    if not torch.compiler.is_compiling():
+        rows = min(rows, max(2, _TRIAL_ELEMENTS // max(size, 1)))
+    return torch.arange(rows * size, device=like.device).reshape(rows, *channels)
+
+
+def trial_inputs(like: Tensor) -> Tensor:
+    """A few rows such as those of `like`, with scattered values between -74 and 74."""
+    return (5 * _trial_index(like).sin()).sinh().to(like.dtype)
+
+
+@torch.no_grad()
+def is_one_function(function: Callable[[Tensor], Tensor], like: Tensor) -> bool:
+    """Whether one trial shows it to be the same in all places, so that it takes any column too."""
+    y = trial_inputs(like)
+    column = y.reshape(-1, 1)
+    try:
+        _apply(function, column[:2])  # a tensor for each channel would broadcast, and so raise
+        as_column = _apply(function, column)
+    except Exception:  # a function may raise anything on a shape that it was not made for
+        return False
+    return torch.allclose(as_column.reshape(y.shape), _apply(function, y), equal_nan=True)
+
+
 @torch.no_grad()
 def _mixes_elements(function: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """Whether one trial shows the function to mix elements, or to draw random numbers."""
-    shape = (32, *(like.shape[1:] if like.dim() > 1 else like.shape))
-    index = torch.arange(math.prod(shape), device=like.device).reshape(shape)
+    index = _trial_index(like)
     y, kept = 2 * index.sin().to(like.dtype), index.square() % 11 < 4
     before, after = _apply(function, y), _apply(function, torch.where(kept, y, y + 1))
     return (kept & ~torch.isclose(before, after, rtol=1e-4, atol=0, equal_nan=True)).any()
@@ -116,35 +144,52 @@ def _is_unresolved(
     return mean_is_off | (variance_error > _TOLERANCE * variance + rounding * (2 * std + rounding))
 
 
-def moments(function: Callable[[Tensor], Tensor], mu: Tensor, v: Tensor) -> Moments:
-    """A function that cannot be integrated raises on a CPU, and otherwise gives NaN."""
-    can_raise = mu.is_cpu and values_can_be_read(mu)  # a GPU is never waited for
-    mixes = _mixes_elements(function, mu)
-    if can_raise and mixes:
-        raise ValueError(
-            f"activation is {function!r}, which mixes elements or is random, "
-            "but must be a fixed function of each element"
-        )
-    spread = v > 0
-    safe_sigma = torch.where(spread, v, 1.0).sqrt()
-    sigma = torch.where(spread, safe_sigma, 0.0)
-    edges = _edges(mu, sigma, find_breaks(partial(_apply, function), mu).detach())
-    z, weights = _nodes(edges, _GAUSS)
-    values = _values(function, mu + sigma * z)
-    # Sums of differences from one of the values round less, and are exact where v is 0.
-    centre = values.gather(0, weights.argmax(0, keepdim=True))[0].detach()
-    shift = (weights * (values - centre)).sum(0)
-    mean, deviations = centre + shift, values - centre - shift
-    sums = _panel_sums(weights, deviations, _GAUSS)
-    slope = (weights * deviations * z).sum(0) / safe_sigma  # Stein's identity
+class Quadrature:
+    """For inputs with the rows of `like`, any number of them.
 
-    unresolved = spread & _is_unresolved(function, mu, sigma, edges, mean, sums)
-    if can_raise and unresolved.any():
-        raise ValueError(
-            f"activation is {function!r}, which quadrature cannot follow over an input of mean "
-            f"{mu[unresolved][0]:.3g} and deviation {sigma[unresolved][0]:.3g}: there it "
-            "oscillates, is too steep, or has over four jumps or kinks. Lower the noise, or "
-            'scale the weights and name an activation such as "sin"'
-        )
-    flag = torch.where(mixes | unresolved, math.nan, 1.0)
-    return Moments(mean * flag, sums[1].sum(0) * flag, slope * flag)
+    A function that cannot be integrated raises on a CPU, and otherwise gives NaN.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor], like: Tensor) -> None:
+        self.function = function
+        self.can_raise = like.is_cpu and values_can_be_read(like)  # a GPU is never waited for
+        self.mixes = _mixes_elements(function, like)
+        if self.can_raise and self.mixes:
+            raise ValueError(
+                f"activation is {function!r}, which mixes elements or is random, "
+                "but must be a fixed function of each element"
+            )
+        self.breaks = find_breaks(partial(_apply, function), like).detach()
+
+    def integrate(self, mu: Tensor, v: Tensor, check: bool = True) -> tuple[Tensor, ...]:
+        """The three moments and, with `check`, where they are wrong."""
+        spread = v > 0
+        safe_sigma = torch.where(spread, v, 1.0).sqrt()
+        sigma = torch.where(spread, safe_sigma, 0.0)
+        edges = _edges(mu, sigma, self.breaks)
+        z, weights = _nodes(edges, _GAUSS)
+        values = _values(self.function, mu + sigma * z)
+        # Sums of differences from one of the values round less, and are exact where v is 0.
+        centre = values.gather(0, weights.argmax(0, keepdim=True))[0].detach()
+        shift = (weights * (values - centre)).sum(0)
+        mean, deviations = centre + shift, values - centre - shift
+        sums = _panel_sums(weights, deviations, _GAUSS)
+        slope = (weights * deviations * z).sum(0) / safe_sigma  # Stein's identity
+        if not check:
+            return mean, sums[1].sum(0), slope
+
+        unresolved = spread & _is_unresolved(self.function, mu, sigma, edges, mean, sums)
+        if self.can_raise and unresolved.any():
+            raise ValueError(
+                f"activation is {self.function!r}, which quadrature cannot follow over an input of "
+                f"mean {mu[unresolved][0]:.3g} and deviation {sigma[unresolved][0]:.3g}: there it "
+                "oscillates, is too steep, or has over four jumps or kinks. Lower the noise, or "
+                'scale the weights and name an activation such as "sin"'
+            )
+        return mean, sums[1].sum(0), slope, self.mixes | unresolved
+
+
+def flagged(mean: Tensor, variance: Tensor, slope: Tensor, wrong: Tensor) -> Moments:
+    """The results of `Quadrature.integrate`, with NaN where they are wrong."""
+    flag = torch.where(wrong, math.nan, 1.0)
+    return Moments(mean * flag, variance * flag, slope * flag)

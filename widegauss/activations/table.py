@@ -9,23 +9,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from widegauss.activations import closed_forms, logistic
+from widegauss.activations import closed_forms, elu, gelu_tanh, hardtanh, logistic
 from widegauss.activations.closed_forms import Moments
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`function(y)` and `moments(mu, v)` take the parameter last, if there is one."""
+    """`function(y)` and `moments(mu, v)` take the parameters last, if there are any."""
 
     function: Callable[..., Tensor]
     moments: Callable[..., Moments]
-    slope_bound: float  # on |phi'|, unless the parameter is larger
-    size_bound: float = math.inf  # on |phi|
+    slope_bound: float  # on |phi'|, unless the parameter is a larger slope
+    size_bound: float = math.inf  # on |phi|, unless the parameters are its limits
     torch_functions: tuple[Any, ...] = ()
     torch_module: type[nn.Module] | None = None
     module_settings: Mapping[str, object] = field(default_factory=dict)  # that it must have
-    parameter_name: str | None = None  # in `torch_module`
-    default_parameter: float = 0.0
+    parameter_names: tuple[str, ...] = ()  # in torch's module and functions
+    default_parameter: float | tuple[float, float] = 0.0
+    parameter_is_slope: bool = True
+    accepts: Callable[..., bool] = lambda parameter: -math.inf < parameter < math.inf
+    requirement: str = "finite"  # what `accepts` checks, in words
+    # A network that is given torch's form of it keeps that as a callable, in its file and its hash.
+    # Stored certificates name such hashes.
+    stored_as_callable: bool = False
 
 
 def _leaky_relu(y: Tensor, slope: Tensor | float) -> Tensor:
@@ -46,7 +52,7 @@ TABLE = {
         slope_bound=1.0,
         torch_functions=(functional.leaky_relu, functional.leaky_relu_),
         torch_module=nn.LeakyReLU,
-        parameter_name="negative_slope",
+        parameter_names=("negative_slope",),
         default_parameter=0.01,
     ),
     "abs": Entry(
@@ -121,6 +127,71 @@ TABLE = {
         lambda mu, v: Moments(mu, v, mu.pow(0)),  # ones that autograd can differentiate
         slope_bound=1.0,
         torch_module=nn.Identity,
+    ),
+    # After "gelu", which takes a call of torch's function that does not say which it means.
+    "gelu_tanh": Entry(
+        lambda y: functional.gelu(y, approximate="tanh"),
+        gelu_tanh.moments,
+        slope_bound=1.129,
+        torch_functions=(functional.gelu,),
+        torch_module=nn.GELU,
+        module_settings={"approximate": "tanh"},
+        stored_as_callable=True,
+    ),
+    "elu": Entry(
+        functional.elu,
+        lambda mu, v, alpha: elu.moments(mu, v, 1.0, alpha, 1.0),
+        slope_bound=1.0,
+        torch_functions=(functional.elu,),
+        torch_module=nn.ELU,
+        parameter_names=("alpha",),
+        default_parameter=1.0,
+        stored_as_callable=True,
+    ),
+    # With a negative alpha it would grow exponentially.
+    "celu": Entry(
+        functional.celu,
+        lambda mu, v, alpha: elu.moments(mu, v, 1.0, alpha, 1 / alpha),
+        slope_bound=1.0,
+        torch_functions=(functional.celu, torch.celu),
+        torch_module=nn.CELU,
+        parameter_names=("alpha",),
+        default_parameter=1.0,
+        parameter_is_slope=False,
+        accepts=lambda alpha: 0 < alpha < math.inf,
+        requirement="positive and finite",
+        stored_as_callable=True,
+    ),
+    "selu": Entry(
+        functional.selu,
+        lambda mu, v: elu.moments(mu, v, elu.SELU_SCALE, elu.SELU_SCALE * elu.SELU_ALPHA, 1.0),
+        slope_bound=1.7581,
+        torch_functions=(functional.selu, torch.selu),
+        torch_module=nn.SELU,
+        stored_as_callable=True,
+    ),
+    "relu6": Entry(
+        functional.relu6,
+        lambda mu, v: hardtanh.moments(mu, v, 0.0, 6.0),
+        slope_bound=1.0,
+        size_bound=6.0,
+        torch_functions=(functional.relu6,),
+        torch_module=nn.ReLU6,
+        module_settings={"min_val": 0, "max_val": 6},
+        stored_as_callable=True,
+    ),
+    "hardtanh": Entry(
+        functional.hardtanh,
+        hardtanh.moments,
+        slope_bound=1.0,
+        torch_functions=(functional.hardtanh,),
+        torch_module=nn.Hardtanh,
+        parameter_names=("min_val", "max_val"),
+        default_parameter=(-1.0, 1.0),
+        parameter_is_slope=False,
+        accepts=lambda low, high: low < high,
+        requirement="a lower limit and a higher one",
+        stored_as_callable=True,
     ),
 }
 ACTIVATIONS = tuple(TABLE)

@@ -36,7 +36,7 @@ class _Conversion:
     converter: LayerConverter
     freeze: bool | Collection[str]
     last: str | None
-    wide_head: bool
+    wide_head: bool | str
     keeps_whole: bool  # a head of the user's goes on top
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ def stochastic(
     freeze: bool | Collection[str] = False,
     head: Head | str | None = None,
     features: Features | None = None,
-    wide_head: bool = False,
+    wide_head: bool | str = False,
 ) -> DeepNet:
     """A stochastic copy of a module, with its present weights as the prior's mean.
 
@@ -111,8 +111,9 @@ def stochastic(
         head: a `GaussianHead` to put on top of the module, or the name of its last Linear if
             torch.fx cannot trace it.
         features: a `FeatureMap` to apply first.
-        wide_head: lets any activation that has a kernel into the head, beside ReLU, LeakyReLU and
-            GELU.
+        wide_head: which activations may go into the head, beside ReLU, LeakyReLU and exact GELU.
+            "all" admits any that has a kernel. True leaves out GELU's tanh form, ELU, CELU, SELU,
+            ReLU6 and Hardtanh. A saved network loads into one made with the same choice.
 
     Returns:
         A `DeepNet`.
@@ -124,6 +125,8 @@ def stochastic(
             raise TypeError(f"module holds a {type(part).__name__}, but must be a plain nn.Module")
     if not isinstance(head, Head | str | None):
         raise TypeError(f"head is a {type(head).__name__}, but must be a GaussianHead or a name")
+    if isinstance(wide_head, str):
+        checks.choice("wide_head", wide_head, ["all"])
     converter = LayerConverter(checks.positive("prior_std", prior_std), bool(learn_std))
     last = head if isinstance(head, str) else None
     convert = _Conversion(converter, freeze, last, wide_head, keeps_whole=isinstance(head, Head))

@@ -9,7 +9,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from widegauss._utils import checks
 from widegauss._utils.outputs import main_output
-from widegauss.activations import Activation, from_torch
+from widegauss.activations import Activation, from_call, from_torch
+from widegauss.activations.table import TABLE
 from widegauss.conversion.layers import has_own_hooks, tied_groups
 from widegauss.nn.body import has_hooks
 
@@ -80,7 +81,7 @@ def _is_dense(step: Layer) -> bool:
 
 
 class _Cutter:
-    def __init__(self, module: nn.Module, wide: bool) -> None:
+    def __init__(self, module: nn.Module, wide: bool | str) -> None:
         self.module, self.wide = module, wide
         self.tied: set[Layer] = set().union(*tied_groups(module))
 
@@ -94,9 +95,12 @@ class _Cutter:
         return Split(whole_as_body(self.module), last.out_features)
 
     def _activation(self, step: Any) -> Activation | None:
-        if isinstance(step, Activation):
-            return step if self.wide else None
-        return from_torch(step) if self.wide or type(step) in _ALWAYS_WIDE else None
+        phi = step if isinstance(step, Activation) else from_torch(step)
+        if phi is None or self.wide == "all":
+            return phi
+        if TABLE[phi.name].stored_as_callable:
+            return None
+        return phi if self.wide or type(step) in _ALWAYS_WIDE else None
 
     def _find(self, chain: Sequence[Any], uses: Sequence[Layer]) -> tuple[int | None, Split]:
         """Where in `chain` the head starts (None if nowhere), and its layers."""
@@ -143,7 +147,8 @@ class _Cutter:
             chain.insert(0, step)
             step = step.args[0] if step.args else None
         uses = [_layer_used(traced, node) for node in traced.graph.nodes]
-        start, split = self._find([_step_of(traced, node) for node in chain], uses)
+        steps = [_step_of(traced, node, self.wide == "all") for node in chain]
+        start, split = self._find(steps, uses)
         if start is None:
             return split
         result.args = (chain[start - 1],)
@@ -205,7 +210,7 @@ def _layer_used(traced: fx.GraphModule, node: fx.Node) -> Layer:
     return None
 
 
-def _step_of(traced: fx.GraphModule, node: fx.Node) -> Layer | Activation:
+def _step_of(traced: fx.GraphModule, node: fx.Node, reads_settings: bool) -> Layer | Activation:
     if node.op == "call_module":
         return traced.get_submodule(str(node.target))
     if node.op not in ("call_function", "call_method"):
@@ -214,7 +219,9 @@ def _step_of(traced: fx.GraphModule, node: fx.Node) -> Layer | Activation:
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]()
     has_settings = len(node.args) > 1 or any(key != "inplace" for key in node.kwargs)
-    return None if has_settings else from_torch(getattr(Tensor, name, node.target))
+    if has_settings and not reads_settings:
+        return None
+    return from_call(getattr(Tensor, name, node.target), node.args[1:], node.kwargs)
 
 
 def _erase_from(graph: fx.Graph, first: fx.Node) -> None:
@@ -227,8 +234,8 @@ def _erase_from(graph: fx.Graph, first: fx.Node) -> None:
         graph.erase_node(node)
 
 
-def split_tail(module: nn.Module, last: str | None, *, wide: bool = False) -> Split:
-    """`last` names the last layer. `wide` lets any activation that has a kernel into the head."""
+def split_tail(module: nn.Module, last: str | None, *, wide: bool | str = False) -> Split:
+    """`last` names the last layer. `wide` is the `wide_head` of `stochastic`."""
     cutter, library = _Cutter(module, wide), type(module).__module__.partition(".")[0]
     if last is not None:
         return cutter.by_name(last)

@@ -92,7 +92,7 @@ struct Request final : cuda::Queue {
   }
   template <class S>
   Hidden<S> hidden(int i) const {
-    const Activation activation{int(integers[0]), parameter};
+    const Activation activation{integers[0], parameter};
     return {view<S>(i), view<S>(i + 1), matrices[i].rows, matrices[i].columns, activation};
   }
   template <class T>

@@ -112,7 +112,7 @@ class _Fused(_HeadSampler):
             sizes = torch.full_like(self.mu, phi.size_bound)
         else:
             at_zero = phi(self.mu.new_zeros(())).abs()
-            sizes = (self.mu.abs() + self.v.sqrt()) * max(1, abs(phi.parameter)) + at_zero
+            sizes = (self.mu.abs() + self.v.sqrt()) * max(1, phi.slope_bound) + at_zero
         self.slack = self._slack(sizes, self.underflows)
 
     def __call__(self, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -128,8 +128,7 @@ class _Fused(_HeadSampler):
                 own.seed,
                 own.where(Stream.HIDDEN, self.head.units.start),
                 own.count,
-                phi.kind,
-                phi.parameter,
+                *phi.kernel_arguments,
             )
             for part, own in _pieces(draws, self.rows)
         ]

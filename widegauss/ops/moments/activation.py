@@ -48,7 +48,7 @@ def activation_moments(
     mean, var = check.tensor("mean", mean), check.broadcastable("var", var, "mean", mean.shape)
     if not (use_kernels and has_kernel(phi)):
         return reference.activation_moments(mean, var, phi, central)
-    var, options = expanded(var, mean), (phi.kind, phi.parameter, bool(central))
+    var, options = expanded(var, mean), (*phi.kernel_arguments, bool(central))
     if mean.dim() == 2:
         first, second = activation_moments_op(mean, var, *options)
         return first, second

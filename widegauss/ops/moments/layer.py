@@ -30,8 +30,8 @@ def layer_moments(mu: Tensor, v: Tensor, phi: Activation) -> tuple[Tensor, Tenso
         return reference.layer_moments(mu, v, phi)
     v = expanded(v, mu)
     if mu.dim() == 2:
-        return layer_moments_op(mu, v, phi.kind, phi.parameter)
-    row = layer_moments_op(mu.reshape(1, -1), v.reshape(1, -1), phi.kind, phi.parameter)
+        return layer_moments_op(mu, v, *phi.kernel_arguments)
+    row = layer_moments_op(mu.reshape(1, -1), v.reshape(1, -1), *phi.kernel_arguments)
     mean, variance, slope = (moment.reshape(mu.shape) for moment in row)
     return mean, variance, slope
 

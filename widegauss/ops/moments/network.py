@@ -80,7 +80,7 @@ _tiled = define(
 
 def _on_kernels(net: NetworkTensors, phi: Activation, diagonal: bool) -> tuple[Tensor, Tensor]:
     x, mean0, std0, mean1, std1, *biases = net
-    std1, options = expanded(std1, mean1), (phi.kind, phi.parameter, diagonal)
+    std1, options = expanded(std1, mean1), (*phi.kernel_arguments, diagonal)
     full_biases = [None if bias is None else bias.expand(mean0.shape[0]) for bias in biases]
     if x.is_cpu and mean0.shape[1] <= FUSED_INPUTS and not uses_products(x, mean1, diagonal):
         return _fused(x, mean0, expanded(std0, mean0), mean1, std1, *full_biases, *options)

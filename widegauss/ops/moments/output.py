@@ -96,8 +96,7 @@ def output_moments(
         rows_of(expanded(var, mean)),
         weight_mean,
         expanded(weight_std, weight_mean),
-        phi.kind,
-        phi.parameter,
+        *phi.kernel_arguments,
         diagonal,
     )
     return batched(mean, *add_bias(M, Q, bias_mean, bias_std))

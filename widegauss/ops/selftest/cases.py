@@ -232,7 +232,7 @@ def standard_normal(draw: Inputs) -> Calls:
 
 
 def _sampler(*args: Any, activation: Activation) -> Any:
-    return sampling.conditional_moments(*args, activation.kind, activation.parameter)
+    return sampling.conditional_moments(*args, *activation.kernel_arguments)
 
 
 @checks(_sampler, plain_sampling.conditional_moments)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.activations import Activation, from_torch
+from widegauss.activations import Activation, from_call
 from widegauss.activations.table import TABLE
 from widegauss.ops.moments.layer import layer_moments
 from widegauss.propagation.operands import Noisy, Operand, Weight, has_noise, means, total
@@ -44,8 +44,8 @@ def _with_derivative(
     return value if differentiable else value.detach(), slope
 
 
-@register(*named("elu selu celu mish hardswish hardtanh relu6 logsigmoid softsign"))
-@register(*named("clamp clip clamp_min clamp_max softshrink tanhshrink exp cos"))
+@register(*named("mish hardswish logsigmoid softsign"))
+@register(*named("clamp_min clamp_max softshrink tanhshrink exp cos"))
 def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     """A continuous function of the whole real line that has no kernel."""
     if not isinstance(input, Operand) or has_noise((args, kwargs)):
@@ -75,14 +75,19 @@ def hardsigmoid(func: Function, input: Tensor, inplace: bool = False) -> Tensor:
 
 @register(*_WITH_KERNELS)
 def by_kernel(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
-    phi = from_torch(func)
-    assert phi is not None
-    entry = TABLE[phi.name]
-    settings = dict(zip(entry.module_settings, args, strict=False)) | kwargs
-    if any(settings.get(key, usual) != usual for key, usual in entry.module_settings.items()):
-        return by_quadrature(func, input, *args, **kwargs)  # gelu by tanh, or softplus with a beta
-    if entry.parameter_name is not None:
-        phi = Activation(phi.name, args[0] if args else kwargs.get(entry.parameter_name))
+    phi = from_call(func, args, kwargs)
+    if phi is None:  # such as softplus with a beta
+        return by_quadrature(func, input, *args, **kwargs)
+    return _smoothed(input, *layer_moments(input.fixed, input.variance, phi))
+
+
+@register(*named("clamp clip"))
+def clamp(func: Function, input: Operand, min: Any = None, max: Any = None) -> Any:
+    """Between two numbers, it is hardtanh."""
+    limits = (-math.inf if min is None else min, math.inf if max is None else max)
+    phi = from_call(torch.nn.functional.hardtanh, limits, {})
+    if phi is None or not isinstance(input, Operand):
+        return by_quadrature(func, input, min, max)
     return _smoothed(input, *layer_moments(input.fixed, input.variance, phi))
 
 
