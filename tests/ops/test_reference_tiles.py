@@ -1,11 +1,8 @@
 """The reference gives the same in tiles as whole, and its memory does not grow with the width."""
 
-import weakref
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from peak_bytes import PeakBytes
 
 import widegauss as wg
 from widegauss import reference
@@ -82,25 +79,6 @@ def test_tiles_draw_what_the_whole_draws(monkeypatch):
     whole = plain_sampling.conditional_moments(*args, resolve("relu"))
     tiles_of(monkeypatch, 5)
     torch.testing.assert_close(plain_sampling.conditional_moments(*args, resolve("relu")), whole)
-
-
-class PeakBytes(TorchDispatchMode):
-    """The most that the tensors made under it held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        results = op(*args, **(kwargs or {}))
-        is_new = not any(returned.alias_info for returned in op._schema.returns)
-        for result in tree_leaves(results):
-            if is_new and isinstance(result, torch.Tensor):
-                storage = result.untyped_storage()
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage), None)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return results
 
 
 def test_memory_is_flat_forward_and_backward(monkeypatch):

@@ -4,12 +4,14 @@ import math
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from widegauss._utils.precision import no_autocast
 from widegauss.activations import Activation
-from widegauss.formulas import linear, tiles
+from widegauss.formulas import linear, pieces, tiles
 from widegauss.formulas.activation import activation_moments
+
+_IDENTITY = Activation("identity")
 
 
 def _covariance(variance: Tensor, weight: Tensor) -> Tensor:
@@ -36,11 +38,9 @@ def _of_units(
         return M, torch.diag_embed(noise) + _covariance(variance, weight_mean)
 
 
-def _tile(phi: Activation, diagonal: bool, rows: Tensor, weight: Tensor, inputs: int = 0) -> int:
+def _tile(diagonal: bool, rows: Tensor, weight: Tensor, inputs: int = 0) -> int:
     """How many units to take at a time."""
-    outputs, width = weight.shape
-    if phi.kind is None:  # a user's function may have a parameter for each unit
-        return width
+    outputs = len(weight)
     products = outputs if diagonal else outputs * outputs // 2
     return tiles.units_in_a_tile(rows, max(math.prod(rows.shape[:-1]), products, inputs))
 
@@ -54,13 +54,22 @@ def output_moments(
     diagonal: bool,
 ) -> tuple[Tensor, ...]:
     """M and Q, from the preactivations."""
+    if phi.kind is None:  # a user's function may have a parameter for each unit, so gets them all
+        mean, var = activation_moments(mean, var, phi, central=True)
+        phi = _IDENTITY
     tiling = tiles.Tiling(
         partial(_of_units, phi, diagonal),
         axes=[-1, -1, -1, -1],
         width=mean.shape[-1],
-        tile=_tile(phi, diagonal, mean, weight_mean),
+        tile=_tile(diagonal, mean, weight_mean),
     )
     return tiles.summed(tiling, mean, var, weight_mean, weight_std)
+
+
+def _has_own_rows(phi: Activation, x: Tensor) -> bool:
+    """Whether `x` is one row, or the activation has a slope for each row of it."""
+    tensors = phi.function.parameters() if isinstance(phi.function, nn.Module) else []
+    return x.dim() < 2 or any(t.dim() >= x.dim() and len(t) > 1 for t in tensors)
 
 
 def network_moments(
@@ -76,6 +85,17 @@ def network_moments(
 ) -> tuple[Tensor, ...]:
     """M and Q, from the input."""
 
+    def of_rows(x: Tensor, mean1: Tensor, std1: Tensor, *below: Tensor) -> tuple[Tensor, ...]:
+        return output_moments(*linear.preactivations(x, *below), mean1, std1, phi, diagonal)
+
+    if phi.kind is None:
+        row = x.new_zeros(()).expand(1, *x.shape[1:-1], len(mean0))
+        step = pieces.rows_in_a_piece(row)
+        if step < math.inf and _has_own_rows(phi, x):
+            step = math.inf
+        weights = (mean1, std1, mean0, std0, bias_mean0, bias_std0)
+        return pieces.by_rows(of_rows, [x], weights, phi=phi, row=row, step=step)
+
     def of_units(mean1: Tensor, std1: Tensor, *first_layer: Tensor) -> tuple[Tensor, Tensor]:
         return _of_units(phi, diagonal, *linear.preactivations(*first_layer), mean1, std1)
 
@@ -83,6 +103,6 @@ def network_moments(
         of_units,
         axes=[-1, -1, None, -2, -2, -1, -1],
         width=mean0.shape[0],
-        tile=_tile(phi, diagonal, x, mean1, x.shape[-1]),
+        tile=_tile(diagonal, x, mean1, x.shape[-1]),
     )
     return tiles.summed(tiling, mean1, std1, x, mean0, std0, bias_mean0, bias_std0)

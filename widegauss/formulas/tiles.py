@@ -45,7 +45,16 @@ class Tiling:
         for first in range(0, self.width, self.tile):
             yield first, [self.cut(place, each, first) for place, each in enumerate(operands)]
 
-    def gradients(self, tile: list[Any], places: list[int], grad_results: Any) -> Sequence[Tensor]:
+    def results(self, operands: Operands) -> tuple[Tensor, ...]:
+        totals: list[Tensor] = []
+        for _, tile in self.tiles(operands):
+            parts = self.function(*tile)
+            totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else list(parts)
+        return tuple(totals)
+
+    def gradients(
+        self, first: int, tile: list[Any], places: list[int], grad_results: Any
+    ) -> Sequence[Tensor]:
         def of_chosen(*chosen: Tensor) -> tuple[Tensor, ...]:
             given = dict(zip(places, chosen, strict=True))
             return self.function(*[given.get(place, each) for place, each in enumerate(tile)])
@@ -54,18 +63,14 @@ class Tiling:
         return tuple(pull_back(grad_results))
 
 
-class _SumOfTiles(torch.autograd.Function):
+class Recomputed(torch.autograd.Function):
     """Keeps only its operands, and makes each tile again going back."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(tiling: Tiling, *operands: Tensor | None) -> tuple[Tensor, ...]:
-        totals: list[Tensor] = []
-        for _, tile in tiling.tiles(operands):
-            parts = tiling.function(*tile)
-            totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else list(parts)
-        return tuple(totals)
+        return tiling.results(operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -79,7 +84,7 @@ class _SumOfTiles(torch.autograd.Function):
         totals: dict[int, Tensor] = {}
         for first, tile in tiling.tiles(operands):
             for place, part in zip(
-                places, tiling.gradients(tile, places, grad_results), strict=True
+                places, tiling.gradients(first, tile, places, grad_results), strict=True
             ):
                 if first == 0:
                     totals[place] = part.new_zeros(operands[place].shape)
@@ -92,6 +97,6 @@ def summed(tiling: Tiling, *operands: Tensor | None) -> tuple[Tensor, ...]:
     if torch.compiler.is_compiling() or tiling.width <= tiling.tile:
         return tiling.function(*operands)
     if any(each is not None and unpack_dual(each).tangent is not None for each in operands):
-        return _SumOfTiles.forward(tiling, *operands)  # forward mode keeps nothing anyway
-    results: tuple[Tensor, ...] = _SumOfTiles.apply(tiling, *operands)
+        return tiling.results(operands)  # forward mode keeps nothing anyway
+    results: tuple[Tensor, ...] = Recomputed.apply(tiling, *operands)
     return results
