@@ -96,6 +96,10 @@ class Activation:
         if fused.name != "hardtanh":
             return ACTIVATIONS.index(fused.name), fused.parameter
         low, high = fused.parameter
+        if torch.compiler.is_compiling():  # a symbolic float has no bits
+            from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+            low = guard_scalar(low)
         if abs(low) < sys.float_info.min:
             return _HARDTANH, high
         return struct.unpack("q", struct.pack("d", low))[0], high
