@@ -61,7 +61,8 @@ def kept_entries(x: Tensor, mean0: Tensor, std0: Tensor, keep: bool) -> Any:
     if not keep:
         return 0
     everything = _products(std0) * x.shape[0] * mean0.shape[0]
-    return torch.sym_min(everything, budget(x.device).kept_bytes // x.element_size())
+    tiles = torch.sym_min(everything, budget(x.device).kept_bytes // x.element_size())
+    return tiles + x.shape[0] if std0.shape[0] == 1 else tiles
 
 
 def _rows(tensor: Any, units: Units) -> Any:
@@ -74,46 +75,65 @@ def _columns(tensor: Any, units: Units) -> Any:
 
 
 class FirstLayer:
-    """Gives each tile's mu and v."""
+    """Gives each tile's mu and v. What fits in `kept` is written there if `filling`, or else read.
 
-    def __init__(self, kernels: Any, net: NetworkTensors, kept: Tensor) -> None:
-        self.kernels, self.net, self.kept = kernels, net, kept.contiguous()
-        if net.std0.shape[1] == 1:  # the inputs share a deviation
-            self.squares = torch.linalg.vector_norm(net.x, dim=1, keepdim=True).square_()
-        else:
-            self.squares = net.x * net.x
+    If the units share their deviations, `kept` ends with the variance that those give each row.
+    """
+
+    def __init__(self, kernels: Any, net: NetworkTensors, kept: Tensor, *, filling: bool) -> None:
+        self.kernels, self.net, self.kept, self.filling = kernels, net, kept.contiguous(), filling
         self.rows, inputs = net.x.shape
         longest = budget(net.x.device).tile_entries // max(self.rows, inputs // 4, 1)
         self.width, self.span = net.mean0.shape[0], max(longest // _GRAIN, 1) * _GRAIN
+        self.room, self.shared_v = kept.shape[0], None
+        if net.std0.shape[0] == 1:
+            if self.room:
+                self.room -= self.rows
+                self.shared_v = self._in_kept(self.room, 1)
+            if filling or self.shared_v is None:
+                self.shared_v = self._noise(net.std0, self.shared_v)
+
+    @functools.cached_property
+    def squares(self) -> Tensor:
+        x = self.net.x
+        if self.net.std0.shape[1] == 1:  # the inputs share a deviation
+            return torch.linalg.vector_norm(x, dim=1, keepdim=True).square_()
+        return x * x
+
+    def _in_kept(self, offset: int, width: int) -> Tensor:
+        first = self.kept.storage_offset() + offset
+        return self.kept.as_strided((self.rows, width), (width, 1), first)
+
+    def _noise(self, std0: Tensor, out: Tensor | None) -> Tensor:
+        return product(self.kernels, self.squares, std0.T, square=True, out=out)
 
     def _mu(self, units: Units, out: Tensor | None = None) -> Tensor:
         mu = product(self.kernels, self.net.x, _rows(self.net.mean0, units).T, out=out)
         return mu if self.net.bias_mean0 is None else mu.add_(_rows(self.net.bias_mean0, units))
 
     def _v(self, units: Units, out: Tensor | None = None) -> Tensor:
-        std0 = _rows(self.net.std0, units)
-        v = product(self.kernels, self.squares, std0.T, square=True, out=out)
+        v = self.shared_v
+        if v is None:
+            v = self._noise(_rows(self.net.std0, units), out)
         if self.net.bias_std0 is None:
             return v
         return torch.add(v, compact(_rows(self.net.bias_std0, units)).square(), out=out)
 
-    def tiles(self, *, filling: bool) -> Iterator[tuple[Units, Tensor, Tensor]]:
-        """The tiles that fit in `kept` are written there if `filling`, and otherwise read."""
-        rows, count, kept = self.rows, _products(self.net.std0), self.kept
+    def tiles(self) -> Iterator[tuple[Units, Tensor, Tensor]]:
+        rows, count, filling = self.rows, _products(self.net.std0), self.filling
         for first in range(0, self.width or 1, self.span):
             width = min(self.span, self.width - first)
             units = None if width == self.width else slice(first, first + width)
-            if count * rows * (first + width) > kept.shape[0]:
+            if count * rows * (first + width) > self.room:
                 mu, v = self._mu(units), self._v(units)
             else:
-                offset = kept.storage_offset() + count * rows * first
-                mu = kept.as_strided((rows, width), (width, 1), offset)
+                mu = self._in_kept(count * rows * first, width)
                 if filling:
                     self._mu(units, mu)
                 if count == 1:
                     v = self._v(units)
                 else:
-                    v = kept.as_strided((rows, width), (width, 1), offset + rows * width)
+                    v = self._in_kept(count * rows * first + rows * width, width)
                     if filling:
                         self._v(units, v)
             yield units, mu, expanded(v, mu)
@@ -160,7 +180,7 @@ def forward(kernels: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         return M, Q, kept.zero_()
     parts = (
         contract(kernels, mu, v, _columns(net.mean1, units), _columns(net.std1, units), *options)
-        for units, mu, v in FirstLayer(kernels, net, kept).tiles(filling=True)
+        for units, mu, v in FirstLayer(kernels, net, kept, filling=True).tiles()
     )
     M, Q = next(parts)
     for more_M, more_Q in parts:
@@ -189,13 +209,13 @@ def backward(kernels: Any, grad_M: Tensor, grad_Q: Tensor, *args: Any, needs: Ne
             *call_backward(kernels.network_moments_backward.default, *inputs, needs=needs)
         )
         return grad._replace(std0=grad.std0.sum_to_size(net.std0.shape)) if needed.std0 else grad
-    layer = FirstLayer(kernels, net, kept)
+    layer = FirstLayer(kernels, net, kept, filling=False)
     tile_needs = (True, needed.x or needed.std0 or needed.bias_std0, needed.mean1, needed.std1)
     is_one_tile = layer.width <= layer.span  # whose gradients of the last layer need no copy
     grad = _room_for_gradients(
         kernels, net, needed._replace(mean1=False, std1=False) if is_one_tile else needs
     )
-    for units, mu, v in layer.tiles(filling=False):
+    for units, mu, v in layer.tiles():
         tile = (mu, v, _columns(net.mean1, units), _columns(net.std1, units), *options)
         rooms = [_columns(grad.mean1, units), _columns(grad.std1, units)]
         grad_mu, grad_v, *of_weights = contract_backward(
