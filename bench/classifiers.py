@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.resnet import BasicBlock
 
+from bench.smoke import sized
+
 
 def mlp() -> nn.Sequential:
     hidden = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
@@ -62,7 +64,7 @@ CLASSIFIERS = {"MLP": mlp, "LeNet": lenet, "ResNet": resnet, "ViT": vit}
 def trained(name: str, x: Tensor, y: Tensor) -> nn.Sequential:
     """After 400 steps of 64 images, in evaluation mode."""
     torch.manual_seed(0)
-    model, steps = CLASSIFIERS[name]().to(x.device), 400
+    model, steps = CLASSIFIERS[name]().to(x.device), sized(400, 5)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
     for rows in torch.randperm(len(x))[: 64 * steps].split(64):

@@ -15,14 +15,15 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import widegauss as wg
+from bench.smoke import cases, interleaved, sized
 from bench.training import step_of_fit
 from widegauss.bench.machine import peak_bytes, write_json
-from widegauss.bench.timing import Work, interleaved
+from widegauss.bench.timing import Work
 from widegauss.data.readers.sources import load_data
 
-PIXELS, CLASSES, BATCH = 784, 10, 500
-WIDTHS, DEPTHS = (8, 16, 32, 64, 128, 256), (2, 3, 5)
-DRAWS = 20_000
+PIXELS, CLASSES, BATCH = 784, 10, sized(500, 20)
+WIDTHS, DEPTHS = cases((8, 16, 32, 64, 128, 256)), (2, 3, 5)
+DRAWS = sized(20_000, 100)
 Record = dict[str, Any]
 Examples = tuple[Tensor, Tensor]
 
@@ -87,7 +88,7 @@ def risks(folder: Path | None) -> list[Record]:
     """Longer runs on all the rows, with the predicted and the real risk on the test set."""
     train, (x, y) = mnist(folder)
     records = []
-    for widths in ([200, 200], [200, 200, 200]):
+    for widths in cases(([200, 200], [200, 200, 200])):
         net = trained(widths, *train, epochs=3, batch=250)
         record = {"widths": widths, **errors_in_Q(net, x[:31])}
         for name, moments in {
@@ -137,7 +138,7 @@ def steps(folder: Path | None) -> list[Record]:
     """On noise of MNIST's shape."""
     x, y = torch.randn(BATCH, PIXELS), torch.randint(CLASSES, (BATCH,))
     records = []
-    for widths in ([200] * 2, [200] * 3, [600] * 2, [1200] * 2):
+    for widths in cases(([200] * 2, [200] * 3, [600] * 2, [1200] * 2)):
         for learn_std in (False, True):
             net = wg.WideNet(PIXELS, widths, CLASSES, learn_std=learn_std)
             rivals = {
@@ -156,7 +157,7 @@ def activations(folder: Path | None) -> list[Record]:
     """`activation_moments` of 64 x 4,096 units, forward and backward."""
     records = []
     for dtype in (torch.float32, torch.float64):
-        mean, var, *incoming = torch.randn(4, 64, 4096, dtype=dtype)
+        mean, var, *incoming = torch.randn(4, 64, sized(4096, 16), dtype=dtype)
         inputs = [mean.clone().requires_grad_(), var.exp().requires_grad_()]
 
         def step(name: str, inputs: list[Tensor] = inputs, by: list[Tensor] = incoming) -> object:

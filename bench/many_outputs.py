@@ -21,8 +21,9 @@ from torch.func import functional_call
 import widegauss as wg
 from bench import wide_models
 from bench.parts import Record, run_parts
+from bench.smoke import interleaved, sized
 from widegauss.bench.machine import peak_bytes
-from widegauss.bench.timing import Work, interleaved, seconds_per_call
+from widegauss.bench.timing import Work, seconds_per_call
 
 
 class Case(NamedTuple):
@@ -65,11 +66,11 @@ class Noisy:
 
 def real_draws(case: Case, noisy: Noisy, folder: Path) -> Tensor:
     """[draws, q]"""
-    path = folder / f"{case.name}-{case.noisy or 'all'}-{case.level}.pt"
+    path = folder / f"{case.name}-{case.noisy or 'all'}-{case.level}{sized('', '-smoke')}.pt"
     if not path.exists():
         torch.manual_seed(1)
         folder.mkdir(parents=True, exist_ok=True)
-        torch.save(torch.stack([noisy.draw() for _ in range(case.reference_draws)]), path)
+        torch.save(torch.stack([noisy.draw() for _ in range(sized(case.reference_draws, 8))]), path)
     return torch.load(path, noisy.x.device)
 
 
@@ -119,7 +120,7 @@ def estimates(options: argparse.Namespace) -> Iterator[Record]:
         propagate = functools.partial(wg.propagate, *arguments, **settings)
         M, Q, report = propagate()
         rivals = {"plain": functools.partial(noisy.model, noisy.x), "draw": noisy.draw}
-        turns = [_turn(propagate, rivals, options.device) for _ in range(3)]
+        turns = [_turn(propagate, rivals, options.device) for _ in range(sized(3, 1))]
         passes, draws, seconds = map(statistics.median, zip(*turns, strict=True))
         record = {"model": case.name, "noise": case.noisy or "all", "level": case.level}
         record |= {"covariance": case.covariance, "way": report.ways[0], "pairs": report.pairs}
@@ -131,8 +132,10 @@ def last_layer(options: argparse.Namespace) -> Iterator[Record]:
     """With `draws=0`, a deviation for each weight, and the exact variances beside it."""
     resnet, image = wide_models.resnet18()
     resnet.fc = nn.Linear(512, 1000).requires_grad_(False)
-    wide = nn.Sequential(resnet, nn.ReLU(), nn.Linear(1000, 20_000)).requires_grad_(False)
-    unet, picture = wide_models.unet(256)
+    wide = nn.Sequential(resnet, nn.ReLU(), nn.Linear(1000, sized(20_000, 200))).requires_grad_(
+        False
+    )
+    unet, picture = wide_models.unet(sized(256, 28))
     cases = [(resnet, image, "fc", form) for form in ("full", "diagonal", "low_rank")]
     cases += [(wide, image.expand(4, -1, -1, -1), "2", form) for form in ("diagonal", "low_rank")]
     for model, x, name, covariance in [*cases, (unet, picture, "head", "diagonal")]:
@@ -156,7 +159,7 @@ def last_layer(options: argparse.Namespace) -> Iterator[Record]:
 
 def probabilities(options: argparse.Namespace) -> Iterator[Record]:
     """`class_probabilities` for one row of 50,257 classes."""
-    M = 3 * torch.randn(1, 50_257, device=options.device)
+    M = 3 * torch.randn(1, sized(50_257, 100), device=options.device)
     low_rank = wg.LowRank(0.1 * torch.randn(*M.shape, 32, device=M.device), torch.rand_like(M))
     for form, Q in {"diagonal": low_rank.variance, "low_rank": low_rank}.items():
         work = functools.partial(wg.class_probabilities, M, Q, "softmax")

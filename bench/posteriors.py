@@ -18,9 +18,9 @@ import widegauss as wg
 from bench import classifiers
 from bench.depth import mnist
 from bench.parts import Record, run_parts
-from widegauss.bench.timing import interleaved
+from bench.smoke import interleaved, sized
 
-IMAGES, JOINT_IMAGES, FITTED_ON = 64, 8, 500
+IMAGES, JOINT_IMAGES, FITTED_ON = sized((64, 8, 500), (2, 2, 10))
 FORMS = [("all", "diag"), ("all", "kron")]
 FORMS += [("last_layer", structure) for structure in ("diag", "kron", "full")]
 FORMS += [("subnetwork", "diag"), ("subnetwork", "full")]
@@ -60,8 +60,8 @@ def forms(options: argparse.Namespace) -> Iterator[Record]:
     """
     folder, device = options.data, options.device
     model, x, y, test = _lenet(folder, device)
-    largest = nn.utils.parameters_to_vector(model.parameters()).abs().topk(1000).indices
-    for subset, structure in FORMS:
+    largest = nn.utils.parameters_to_vector(model.parameters()).abs().topk(sized(1000, 20)).indices
+    for subset, structure in FORMS[:: sized(1, 3)]:
         chosen = {"subnetwork_indices": largest} if subset == "subnetwork" else {}
         posterior = Laplace(model, "classification", subset, structure, **chosen)
         posterior.fit(DataLoader(TensorDataset(x[:FITTED_ON], y[:FITTED_ON]), 50))
@@ -74,8 +74,11 @@ def joint(options: argparse.Namespace) -> Iterator[Record]:
     folder, device = options.data, options.device
     lenet, *_, test = _lenet(folder, device)
     hidden = nn.Linear(6, 50), nn.Tanh(), nn.Linear(50, 50), nn.Tanh()
-    mlp, points = nn.Sequential(*hidden, nn.Linear(50, 1)).to(device), torch.randn(4000, 6)
-    for name, model, x in ("MLP", mlp, points.to(device)), ("LeNet", lenet, test[:300]):
+    mlp, points = (
+        nn.Sequential(*hidden, nn.Linear(50, 1)).to(device),
+        torch.randn(sized(4000, 20), 6),
+    )
+    for name, model, x in ("MLP", mlp, points.to(device)), ("LeNet", lenet, test[: sized(300, 10)]):
         stds = {key: 0.05 * weight.detach().abs() for key, weight in model.named_parameters()}
         for method in "linear", "moments":
             propagate = functools.partial(wg.propagate, model, method=method, joint=True)

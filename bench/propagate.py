@@ -19,15 +19,16 @@ import widegauss as wg
 from bench import classifiers
 from bench.depth import mnist
 from bench.parts import Record, run_parts
+from bench.smoke import cases, interleaved, sized
 from widegauss.bench.machine import peak_bytes
-from widegauss.bench.timing import interleaved, seconds_per_call
+from widegauss.bench.timing import seconds_per_call
 from widegauss.diagnostics import MomentError
 from widegauss.propagation.forward import Forward
 from widegauss.propagation.graph import Graph
 from widegauss.propagation.noise import Independent
 from widegauss.propagation.parameters import Parameter
 
-IMAGES, DRAWS = 16, 1500
+IMAGES, DRAWS = sized((16, 1500), (2, 20))
 # A parameter's deviation is this share of its tensor's root mean square. "weights" leaves out the
 # biases and the norms' scales, and "parameters" does not. Pixels have variance 1.
 NOISES = [("weights", 0.1), ("weights", 0.3), ("parameters", 0.3), ("input", 0.3)]
@@ -137,7 +138,7 @@ def comparison(options: argparse.Namespace) -> list[Record]:
     for name in classifiers.CLASSIFIERS:
         model = _trained(name, folder, device)
         test_error = float((model(x[:2000]).argmax(1) != y[:2000]).float().mean())
-        for where, level in NOISES + [("input", 1.0)] * (name == "MLP"):
+        for where, level in (NOISES + [("input", 1.0)] * (name == "MLP"))[:: sized(1, 3)]:
             torch.manual_seed(0)
             case = Case(model, x[:IMAGES], where, level)
             real = torch.stack([case.draw() for _ in range(DRAWS)])
@@ -162,8 +163,13 @@ def resnet18(options: argparse.Namespace) -> list[Record]:
     """The closed form, with 10 outputs and noise on every parameter, on images of 224 x 224."""
     device = options.device
     model, records = torchvision.models.resnet18(num_classes=10).to(device).eval(), []
-    for batch in (2, 8):
-        case = Case(model, torch.randn(batch, 3, 224, 224, device=device), "parameters", 0.02)
+    for batch in cases((2, 8)):
+        case = Case(
+            model,
+            torch.randn(batch, 3, *sized((224, 224), (32, 32)), device=device),
+            "parameters",
+            0.02,
+        )
         plain = interleaved({"plain": functools.partial(model, case.x)}, seconds=0, rounds=3)
         seconds = {"plain": plain["plain"].median}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 import widegauss as wg
+from bench.smoke import sized
 from widegauss.cli.recipes import read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
 
@@ -23,8 +24,8 @@ def main() -> None:
         features=recipe.features,
     )
     net.provenance.prior_choices = recipe.prior_choices
-    wg.fit(net, *data.train, **recipe.fit)
-    print(wg.certify(net, *data.train, **recipe.certify))
+    wg.fit(net, *data.train, **recipe.fit | sized({}, {"epochs": 3}))
+    print(wg.certify(net, *data.train, **recipe.certify | sized({}, {"passes": 4})))
     if data.test is not None:
         print(f"Test error: {wg.evaluate(net, *data.test):.4f}")
 

@@ -7,16 +7,17 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from bench.smoke import shape, sized
 from widegauss.bench import report, scaling
-from widegauss.bench.problems import Problem
 from widegauss.bench.scaling import Sweep
 
 
 def sweeps(device: str, quick: bool) -> list[Sweep]:
     widths = [2**10, 2**13, 2**16] if quick else [2**k for k in range(10, 21, 2)]
     classes = [2, 1000] if quick else [2, 10, 100, 1000, 10_000]
-    problem = partial(Problem, 2048, 10, device=device)
+    problem = partial(shape, 2048, 10, device=device)
     diagonal = problem(inputs=512, scalar_std=True, covariance="diagonal")
+    widths, classes = sized((widths, classes), ([64], [3]))
     return [
         Sweep(problem(inputs=16), "width", widths, ["broadcast"]),
         Sweep(problem(inputs=784, scalar_std=True), "width", widths),

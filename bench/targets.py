@@ -12,20 +12,21 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import widegauss as wg
 from bench import rivals, rows
 from bench.rows import Row
+from bench.smoke import cases, interleaved, shape, sized
 from widegauss._utils.precision import has_bfloat16
 from widegauss.bench import machine
 from widegauss.bench import rivals as network_rivals
 from widegauss.bench.problems import BATCH, Problem, both_ways, require_equal
-from widegauss.bench.timing import Timing, Work, interleaved
+from widegauss.bench.timing import Timing, Work
 from widegauss.ops import products
 from widegauss.training.step import chosen_covariance
 
-ACTIVATIONS = ("relu", "sin")
+ACTIVATIONS = cases(("relu", "sin"))
 
 
 def race(problem: Problem, *names: str) -> dict[str, Timing]:
@@ -46,9 +47,9 @@ def faster(problem: Problem, **goals: float) -> Iterator[Row]:
 
 def outputs_at(width: int, compiled: tuple[float, float], **goals: float) -> Iterator[Row]:
     """`compiled` holds the goals for two classes and for ten."""
-    for classes, goal in zip((2, 10), compiled, strict=True):
+    for classes, goal in cases(zip((2, 10), compiled, strict=True)):
         for activation in ACTIVATIONS:
-            yield from faster(Problem(width, classes, activation), compiled=goal, **goals)
+            yield from faster(shape(width, classes, activation), compiled=goal, **goals)
 
 
 def small_call(
@@ -98,9 +99,24 @@ def small() -> Iterator[Row]:
         yield Row(work, "speed over eager", ratio, at_least=1.3, details=times)
 
 
+def activations() -> Iterator[Row]:
+    """The kernels with the longest formulas, through torch's modules."""
+    modules = [nn.SiLU(), nn.GELU("tanh"), nn.ELU(), nn.CELU(0.5), nn.SELU(), nn.ReLU6()]
+    modules.append(nn.Hardtanh(-0.3, 2.0))
+    for dtype in (torch.float32, torch.float64):
+        mean, log_var, *incoming = torch.randn(4, BATCH, sized(4096, 16), dtype=dtype)
+        inputs = [mean.clone().requires_grad_(), (2 * log_var).exp().requires_grad_()]
+        ops = {str(m): functools.partial(wg.activation_moments, activation=m) for m in modules}
+        times = interleaved({name: both_ways(op, inputs, incoming) for name, op in ops.items()})
+        silu = times.pop("SiLU()").median
+        for name, time in times.items():
+            work = f"`activation_moments`, {name}, {dtype}"
+            yield Row(work, "time over silu's", time.median / silu, at_most=2)
+
+
 def few_inputs() -> Iterator[Row]:
     for activation in ACTIVATIONS:
-        yield from faster(Problem(131_072, 2, activation, inputs=16), compiled=6)
+        yield from faster(shape(131_072, 2, activation, inputs=16), compiled=6)
 
 
 def bare_products(problem: Problem) -> Work:
@@ -134,7 +150,7 @@ def all_products(problem: Problem) -> Work:
 
 def many_inputs() -> Iterator[Row]:
     for scalar_std, activation in itertools.product((False, True), ACTIVATIONS):
-        problem = Problem(16_384, 10, activation, inputs=784, scalar_std=scalar_std)
+        problem = shape(16_384, 10, activation, inputs=784, scalar_std=scalar_std)
         require_equal("eager", problem.step("eager")(), problem.step("fused")())
         times = interleaved({"fused": problem.step("fused"), "products": bare_products(problem)})
         ratio = times["fused"].median / times["products"].median
@@ -152,11 +168,11 @@ def on_torch_mm(work: Work) -> Work:
 
 def products_dominate() -> Iterator[Row]:
     """Where every contender's time goes to matrix products. Ours are also sent to `torch.mm`."""
-    wide = Problem(65_536, 10, inputs=784, scalar_std=True)
+    wide = shape(65_536, 10, inputs=784, scalar_std=True)
     goals = {wide: 2 if wg.backend_info()["instructions"] == "avx512" else 1.3}
     for classes in (10, 1000, 10_000):
-        goals[Problem(2048, classes, inputs=512, scalar_std=True, covariance="diagonal")] = 1.2
-    for problem, goal in goals.items():
+        goals[shape(2048, classes, inputs=512, scalar_std=True, covariance="diagonal")] = 1.2
+    for problem, goal in list(goals.items())[sized(0, -1) :]:
         steps = {name: problem.step(name) for name in ("fused", "compiled")}
         require_equal("compiled", steps["compiled"](), steps["fused"]())
         peaks = {name: machine.peak_bytes(step, "cpu") for name, step in steps.items()}
@@ -175,25 +191,25 @@ def products_dominate() -> Iterator[Row]:
 def under_autocast() -> Iterator[Row]:
     """Without bfloat16 instructions, the rival's products would be emulated."""
     if has_bfloat16(torch.device("cpu")):
-        for width in (4096, 16_384, 65_536):
-            yield from faster(Problem(width, 10, inputs=784, autocast=True), compiled=1.4)
+        for width in cases((4096, 16_384, 65_536)):
+            yield from faster(shape(width, 10, inputs=784, autocast=True), compiled=1.4)
 
 
 def small_networks() -> Iterator[Row]:
     """Shapes of `widegauss bench` at which the cost of a call counts."""
     shapes = [(64, 1, 2), (64, 1, 10), (64, 16, 10), (64, 256, 10), (1024, 1, 10)]
     shapes += [(1024, 16, 100), (64, 1, 1000), (64, 16, 1000)]
-    for width, batch, classes in shapes:
+    for width, batch, classes in cases(shapes):
         form = chosen_covariance("auto", classes)
         problem = Problem(width, classes, inputs=784, batch=batch, covariance=form)
-        for scalar_std in (True, False):
+        for scalar_std in cases((True, False)):
             yield from faster(replace(problem, scalar_std=scalar_std), compiled=1)
 
 
 def probability() -> Iterator[Row]:
     """On a new network's outputs, labelled by its mean: many classes are then in the running."""
     with torch.no_grad():
-        M, Q = wg.network_moments(*Problem(1200, 10, inputs=16).tensors)
+        M, Q = wg.network_moments(*shape(1200, 10, inputs=16).tensors)
     target = M.argmax(1)
     exact = wg.error_probability(M.double(), Q.double(), target, points=2**14, seed=0)
     estimators = {"fused": wg.error_probability, "sampled": rivals.sampled_error}
@@ -213,7 +229,7 @@ def probability() -> Iterator[Row]:
         return lambda: torch.autograd.grad(estimator(M, Q, target).mean(), [M, Q])
 
     torch.compiler.reset()
-    for size in (BATCH, 16):
+    for size in cases((BATCH, 16)):
         estimators[f"eager by {size}"] = eager = functools.partial(rivals.sampled_error, rows=size)
         estimators[f"compiled by {size}"] = torch.compile(eager, dynamic=False)
     del estimators["sampled"]
@@ -227,8 +243,8 @@ def probability() -> Iterator[Row]:
 
 def memory() -> Iterator[Row]:
     for problem, goal in (
-        (Problem(2**20, 10, inputs=16, batch=1024), 256),
-        (Problem(2**18, 10, inputs=784, batch=1024), 512),
+        (shape(2**20, 10, inputs=16, batch=1024), 256),
+        (shape(2**18, 10, inputs=784, batch=1024), 512),
     ):
         replace(problem, width=64).step("fused")()  # the kernels' code is not the op's memory
         peak = machine.peak_bytes(problem.step("fused"), "cpu")
@@ -241,7 +257,7 @@ def memory() -> Iterator[Row]:
 
 def growth() -> Iterator[Row]:
     for inputs in (None, 16):
-        base = Problem(16_384, 10, inputs=inputs)
+        base = shape(16_384, 10, inputs=inputs)
         larger = {
             "width": replace(base, width=10 * base.width),
             "batch": replace(base, batch=10 * base.batch),
@@ -265,8 +281,8 @@ def on_threads(threads: int, work: Work) -> Work:
 
 def threads() -> Iterator[Row]:
     for inputs, (batch, width) in itertools.product((None, 16), [(BATCH, 16_384), (1, 131_072)]):
-        problem = Problem(width, 10, inputs=inputs, batch=batch)
-        layer = Problem(16_384, 10, inputs=784, batch=batch, scalar_std=True)
+        problem = shape(width, 10, inputs=inputs, batch=batch)
+        layer = shape(16_384, 10, inputs=784, batch=batch, scalar_std=True)
         works = {"fused": problem.step("fused"), "products": bare_products(layer)}
         times = interleaved(
             {f"{name} on {n}": on_threads(n, w) for name, w in works.items() for n in (1, 2)},
@@ -279,10 +295,11 @@ def threads() -> Iterator[Row]:
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     "small": small,
+    "activations": activations,
     "width-1200": lambda: outputs_at(1200, compiled=(2, 2)),
     "width-16384": lambda: outputs_at(16_384, compiled=(4, 3), eager=6),
     "width-131072": lambda: outputs_at(131_072, compiled=(4, 3)),
-    "many-classes": lambda: faster(Problem(16_384, 100), compiled=1.3),
+    "many-classes": lambda: faster(shape(16_384, 100), compiled=1.3),
     "few-inputs": few_inputs,
     "many-inputs": many_inputs,
     "products": products_dominate,

@@ -22,9 +22,10 @@ from torch import Tensor
 import widegauss as wg
 from bench import rows
 from bench.rows import Row
+from bench.smoke import interleaved, sized
 from widegauss._utils.precision import has_bfloat16
 from widegauss.bench import machine
-from widegauss.bench.timing import Work, interleaved
+from widegauss.bench.timing import Work
 from widegauss.certificates.inequalities import pac_bayes_bound
 from widegauss.cli.recipes import read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
@@ -44,7 +45,7 @@ def step_of_fit(
     step = TrainingStep(
         net, wg.Objective(examples=len(x)), lr=1e-4, output_lr_factor=5, points=16, **options
     )
-    return lambda: step(inputs.index_select(0, chosen), labels[chosen], risk, 1.0)
+    return lambda: step(inputs.index_select(0, chosen), labels.index_select(0, chosen), risk, 1.0)
 
 
 def step(options: Options) -> Iterator[Row]:
@@ -64,11 +65,18 @@ def step(options: Options) -> Iterator[Row]:
         torch.mm(batch, weight.T, out=hidden)
         torch.mm(hidden.T, batch, out=grad_weight)
 
-    rivals = {"step": step_of_fit(net, x, y, size), "products": products}
+    rivals = {"step": step_of_fit(net, x, y, size), "torch.mm": products}
+    if batch.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        # Each factor is laid out beforehand as oneDNN reads it fastest.
+        pairs = [(batch, weight), (hidden.T.contiguous(), batch.T.contiguous())]
+        linear = torch.ops.mkldnn._linear_pointwise
+        rivals["oneDNN"] = lambda: [linear(a, b, None, "none", [], "") for a, b in pairs]
     times = interleaved(rivals, seconds=6, device=options.device)
-    ratio = times["step"].median / times["products"].median
     yield Row(work, "milliseconds", 1e3 * times["step"].median)
-    yield Row(work, "time over its two bare products", ratio, at_most=1.4, details=times)
+    for route, goal in {"oneDNN": 1.7, "torch.mm": None}.items():
+        if route in times:
+            ratio = times["step"].median / times[route].median
+            yield Row(work, f"time over its two products by {route}", ratio, None, goal, times)
 
 
 # Takes ten steps of `mnist` for each line that it reads, with the checkout on its path.
@@ -113,8 +121,10 @@ def step_beside_released(options: Options) -> Iterator[Row]:
 
 def many_classes(options: Options) -> Iterator[Row]:
     def step_with(classes: int, risk: str = "gaussian") -> Work:
-        net = wg.WideNet(512, 2048, classes).to(options.device)
-        return step_of_fit(net, torch.randn(1280, 512), torch.randint(classes, (1280,)), 128, risk)
+        net = wg.WideNet(512, sized(2048, 16), classes).to(options.device)
+        return step_of_fit(
+            net, torch.randn(1280, 512), torch.randint(classes, (1280,)), sized(128, 4), risk
+        )
 
     steps = {
         "1,000": step_with(1000),
@@ -140,7 +150,7 @@ def many_classes(options: Options) -> Iterator[Row]:
 
 
 def predict(options: Options) -> Iterator[Row]:
-    x, y = load_digits(return_X_y=True)
+    x, y = (each[: sized(None, 100)] for each in load_digits(return_X_y=True))
     classifier = CertifiedClassifier(epochs=3, mc_error=0.02).fit(x, y)
     one_by_one = [classifier.predict_proba(row[None]).argmax() for row in x[:300]]
     if classifier.predict(x)[:300].tolist() != classifier.classes_[one_by_one].tolist():

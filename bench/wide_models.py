@@ -5,6 +5,8 @@ from sklearn.datasets import load_sample_image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bench.smoke import sized
+
 
 def resnet18() -> tuple[nn.Module, Tensor]:
     """Pretrained on ImageNet, with a photograph of 224 x 224."""
@@ -94,7 +96,7 @@ def unet(size: int) -> tuple[nn.Module, Tensor]:
     model = UNet()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     with torch.enable_grad():
-        for _ in range(200):
+        for _ in range(sized(200, 2)):
             pictures, masks = _blobs(8, 28)
             optimizer.zero_grad()
             functional.binary_cross_entropy_with_logits(model(pictures), masks).backward()

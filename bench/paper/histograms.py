@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 
 import widegauss as wg
 from bench.paper.toy import clusters
+from bench.smoke import sized
 from widegauss.bench.machine import write_json
 
-DRAWS = 200_000
+DRAWS = sized(200_000, 1000)
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
     default = Path("runs/paper_histograms.json")
     parser.add_argument("--out", type=Path, default=default, help="the plot goes beside it")
     out = parser.parse_args().out
-    x, y = clusters(6000)
+    x, y = clusters(sized(6000, 100))
     net, probe = wg.WideNet(4, 1200, 3), x[:1]
     figure = Figure(figsize=(9, 4.6), layout="constrained")
     distances = {}
@@ -26,7 +27,7 @@ def main() -> None:
         ("before training", "after training"), figure.subplots(2, 3), strict=True
     ):
         if stage == "after training":
-            wg.fit(net, x, y, epochs=20, lr=0.02, progress=False)
+            wg.fit(net, x, y, epochs=sized(20, 2), lr=0.02, progress=False)
         with torch.no_grad():
             M, Q = net(probe)
         outputs = net.sample(probe, draws=DRAWS, seed=0)[0]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import widegauss as wg
+from bench.smoke import sized
 from widegauss.bench.machine import write_json
 from widegauss.cli.recipes import Recipe, read_recipe
 from widegauss.cli.recipes.building import recipe_data, recipe_network
@@ -18,6 +19,7 @@ from widegauss.data.readers.sources import Data
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 FIRST_RATES = RATES[3:7]
+PASSES = sized(None, 4)
 COLUMNS = ("bound", "test error", "Gaussian bound", "Gaussian risk", "pen")
 PAPER = {
     "binary-mnist": {
@@ -66,7 +68,7 @@ def row(recipe: Recipe, data: Data, method: str, epochs: int) -> dict[str, Any]:
     net, risk, penalty = runs[lr]
     test_error = math.nan if data.test is None else wg.evaluate(net, *data.test)
     ours = (
-        wg.certify(net, *data.train).bound,
+        wg.certify(net, *data.train, passes=PASSES).bound,
         test_error,
         wg.kl_inverse(risk, penalty),
         risk,

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 
 import widegauss as wg
 from bench.paper.toy import clusters
+from bench.smoke import sized
 from widegauss.bench.machine import write_json
 
-EXAMPLES, DRAWS = 2000, 20_000
+EXAMPLES, DRAWS = sized((2000, 20_000), (200, 20))
 PANELS = {
     "distance from the Gaussian": ("proven bound", "the paper's bound", "measured"),
     "movement in training": ("2 KL", "squared distance", "root mean square move"),

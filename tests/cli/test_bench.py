@@ -153,6 +153,7 @@ def test_every_activation_has_a_rival_that_agrees_and_traces(activation, hurried
 
 def test_the_limit_is_the_fastest_route(monkeypatch):
     def times(routes, **_):
+        assert routes["widegauss"]() is None  # the real kernel, which writes its result in place
         return {name: timing.Timing.of([0.1 if name == "widegauss" else 1.0]) for name in routes}
 
     monkeypatch.setattr(machine, "interleaved", times)

@@ -33,7 +33,7 @@ print(json.dumps([name for name in names if has_kernel(name, "CUDA")]))
 def library():
     if cuda_plan.pip_nvcc() is None:
         missing(f"there is no nvcc from {cuda_plan.INSTALL}")
-    gpus = ";".join(f"{number / 10:.1f}" for number in ARCHITECTURES)
+    gpus = ";".join(f"{number / 10:.1f}" for number in ARCHITECTURES) + "+PTX"
     variables = {"TORCH_CUDA_ARCH_LIST": gpus, "CUDA_HOME": "", "CUDA_PATH": ""}
     output = python("-m", "widegauss", "build", "--device", "cuda", **variables)
     return Path(output.splitlines()[0].partition(" are in ")[2])

@@ -5,12 +5,10 @@ import inspect
 import re
 
 import pytest
-from manual import run_page, runnable
+from manual import PAGES, run_page, runnable
 from processes import ROOT, python, torchrun
 
 import widegauss as wg
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
