@@ -7,10 +7,8 @@ squares gives the two columns of
     phi(y) phi(-y) = sum over k >= 0 of bump_k * g_(2k)(y).
 """
 
-import subprocess
-
 import mpmath as mp
-from fit_logistic_mixture import ROOT, Row, literals
+from tables import Row, write_header, write_module
 
 mp.mp.dps = 100  # the normal equations square the condition number
 TERMS = {"float32": 12, "float64": 24}
@@ -42,39 +40,12 @@ def terms(count: int) -> list[Row]:
     return [(gates[k], bumps[k]) for k in range(count)]
 
 
-def header(tables: dict[str, list[Row]]) -> str:
-    single, double = (
-        f"{{static constexpr GeluTerm<T> table[] = {{\n{literals(rows, '{}')}}};\n"
-        "return table[i];}"
-        for rows in tables.values()
-    )
-    return (
-        f'// {HEADING}\n#pragma once\n\n#include "math/scalar.h"\n\nnamespace wg {{\n\n'
-        f"inline constexpr double kGeluTau = {TAU};\n\n"
-        "template <class T> struct GeluTerm {T gate, bump;};\n\n"
-        "template <class T> inline constexpr int kGeluTerms = "
-        f"is_single<T> ? {TERMS['float32']} : {TERMS['float64']};\n\n"
-        "template <class T> WG_INLINE GeluTerm<T> gelu_term(int i) {\n"
-        f"if constexpr (is_single<T>) {single} else {double}}}\n\n}}  // namespace wg\n"
-    )
-
-
-def module(tables: dict[str, list[Row]]) -> str:
-    entries = "".join(
-        f"torch.{name}: [\n{literals(rows, '()')}],\n" for name, rows in tables.items()
-    )
-    return (
-        f'"""{HEADING}"""\n\nimport torch\n\nTAU = {TAU}\n# gate, bump\nTERMS = {{\n{entries}}}\n'
-    )
-
-
 def main() -> None:
-    tables = {name: terms(count) for name, count in TERMS.items()}
-    cpp, python = ROOT / "csrc/math/gelu_series.h", ROOT / "widegauss/activations/gelu_series.py"
-    cpp.write_text(header(tables))
-    python.write_text(module(tables))
-    subprocess.run(["clang-format", "-i", cpp], check=True)
-    subprocess.run(["ruff", "format", python], check=True)
+    tables, columns = {name: terms(count) for name, count in TERMS.items()}, "gate, bump"
+    cpp, python = "csrc/math/gelu_series.h", "widegauss/activations/gelu_series.py"
+    tau = f"inline constexpr double kGeluTau = {TAU};\n\n"
+    write_header(cpp, HEADING, tables, "GeluTerm", columns, "gelu_term", tau)
+    write_module(python, HEADING, tables, "TERMS", columns, f"TAU = {TAU}\n")
 
 
 if __name__ == "__main__":

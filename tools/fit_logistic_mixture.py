@@ -10,17 +10,13 @@ with positive weights. The bump softplus(y) softplus(-y) is then fitted by least
     sum of weight * (bump * g(y) + bump_curvature * g''(y)),    g the density of N(0, tau).
 """
 
-import subprocess
-from pathlib import Path
-
 import mpmath as mp
+from tables import Row, write_header, write_module
 
 mp.mp.dps = 40
-ROOT = Path(__file__).resolve().parents[1]
 COMPONENTS = {"float32": 8, "float64": 20}
 SHIFT = 1.5  # the rule is in (tau + SHIFT)^(-1/2), in which it converges fastest
 HEADING = "Written by tools/fit_logistic_mixture.py, which says what the columns are."
-Row = tuple[mp.mpf, ...]
 
 
 def mixing_density(tau: mp.mpf) -> mp.mpf:
@@ -63,44 +59,13 @@ def components(count: int) -> list[Row]:
     return [(*rule[k], fit[k], fit[count + k]) for k in range(count)]
 
 
-def literals(rows: list[Row], brackets: str) -> str:
-    opening, closing = brackets
-    return "".join(f"{opening}{', '.join(repr(float(x)) for x in row)}{closing},\n" for row in rows)
-
-
-def header(tables: dict[str, list[Row]]) -> str:
-    single, double = (
-        f"{{static constexpr MixtureComponent<T> table[] = {{\n{literals(rows, '{}')}}};\n"
-        "return table[i];}"
-        for rows in tables.values()
-    )
-    return (
-        f'// {HEADING}\n#pragma once\n\n#include "math/scalar.h"\n\nnamespace wg {{\n\n'
-        "template <class T> struct MixtureComponent {T tau, weight, bump, bump_curvature;};\n\n"
-        "template <class T> inline constexpr int kMixtureComponents = "
-        f"is_single<T> ? {COMPONENTS['float32']} : {COMPONENTS['float64']};\n\n"
-        "template <class T> WG_INLINE MixtureComponent<T> mixture_component(int i) {\n"
-        f"if constexpr (is_single<T>) {single} else {double}}}\n\n}}  // namespace wg\n"
-    )
-
-
-def module(tables: dict[str, list[Row]]) -> str:
-    entries = "".join(
-        f"torch.{name}: [\n{literals(rows, '()')}],\n" for name, rows in tables.items()
-    )
-    return (
-        f'"""{HEADING}"""\n\nimport torch\n\n'
-        f"# tau, weight, bump, bump_curvature\nMIXTURES = {{\n{entries}}}\n"
-    )
-
-
 def main() -> None:
     tables = {name: components(count) for name, count in COMPONENTS.items()}
-    cpp, python = ROOT / "csrc/math/mixture.h", ROOT / "widegauss/activations/mixture.py"
-    cpp.write_text(header(tables))
-    python.write_text(module(tables))
-    subprocess.run(["clang-format", "-i", cpp], check=True)
-    subprocess.run(["ruff", "format", python], check=True)
+    columns = "tau, weight, bump, bump_curvature"
+    write_header(
+        "csrc/math/mixture.h", HEADING, tables, "MixtureComponent", columns, "mixture_component"
+    )
+    write_module("widegauss/activations/mixture.py", HEADING, tables, "MIXTURES", columns)
 
 
 if __name__ == "__main__":
