@@ -1,6 +1,4 @@
 // Elementwise moments. A task owns a run of tiles, each a stretch of one row.
-#include <cstring>
-
 #include "cpu/activation_rows.h"
 
 namespace wg::cpu {
@@ -48,13 +46,9 @@ struct Kinks {
     using W = Wide<T>;
     // The kinks are found a little ahead, so that the divider works while the exponentials do.
     constexpr Index kLead = 4 * W::size;
-    // Under one deviation for all the weights, a row's units share their variance, and so its root.
-    const bool shared = v[0] == v[count - 1] && std::memcmp(v, v + 1, (count - 1) * sizeof(T)) == 0;
-    const W root = sqrt(W(v[0])), inverse = W(1) / root;
     for (Index j = 0; j < count + kLead; j += W::size) {
       if (j < count) {
-        const W mu_j = W::load(mu + j), v_j = W::load(v + j);
-        const Kink<W> at = shared ? locate_kink(mu_j, v_j, root, inverse) : locate_kink(mu_j, v_j);
+        const Kink<W> at = locate_kink(W::load(mu + j), W::load(v + j));
         at.sigma.store(sigma + j), at.inverse_sigma.store(inverse_sigma + j), at.t.store(t + j);
       }
       if (j >= kLead) normal_density(W::load(t + (j - kLead))).store(density + (j - kLead));

@@ -15,17 +15,12 @@ struct Kink {
 
 // Everything but the tail.
 template <class V>
-WG_INLINE Kink<V> locate_kink(V mu, V v, V sigma, V inverse) {
+WG_INLINE Kink<V> locate_kink(V mu, V v) {
+  const V sigma = sqrt(v), inverse = V(1) / sigma;
   return {sigma,
           select(v > V(0), inverse, V(0)),  // so infinite derivatives come out as 0
           select(mu == V(0), V(0), at_most(abs(mu * inverse), V(kFarTail))),
           {V(0), V(0)}};
-}
-
-template <class V>
-WG_INLINE Kink<V> locate_kink(V mu, V v) {
-  const V sigma = sqrt(v);
-  return locate_kink(mu, v, sigma, V(1) / sigma);
 }
 
 // The base of an activation whose moments are algebra on a Kink, in `Phi::from_kink`. A CPU takes
