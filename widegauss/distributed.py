@@ -13,7 +13,6 @@ from widegauss._utils.files import StrPath
 from widegauss._utils.ranks import Ranks
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
 from widegauss.nn.heads import GaussianHead, Head
-from widegauss.nn.scalers import Scaler
 from widegauss.nn.wide import WideNet
 
 
@@ -26,9 +25,10 @@ def _unit_dimension(name: str) -> int | None:
     return 1 if name.startswith("head.output.weight.") else None
 
 
-def _fill(net: WideNet, state: dict[str, Tensor], scaler: Scaler | None) -> None:
+def _fill(net: WideNet, state: dict[str, Tensor], source: WideNet) -> None:
     """Loads a state whose prior was checked before it was cut or joined, and seals it anew."""
-    net.scaler = copy.deepcopy(scaler)
+    net.scaler = copy.deepcopy(source.scaler)
+    net.provenance.rows = source.provenance.rows  # with their keys, which no state holds
     net.load_state_dict(state, assign=True)
     net.prior.seal_gaussians()
 
@@ -90,7 +90,7 @@ class ShardedWideNet(WideNet):
             return None
         with torch.device("meta"):
             net = WideNet(**self.settings())
-        _fill(net, state, self.scaler)
+        _fill(net, state, self)
         return net
 
     @classmethod
@@ -108,7 +108,7 @@ class ShardedWideNet(WideNet):
                 tensor if dimension is None else tensor.narrow(dimension, units.start, len(units))
             )
             state[name] = part.clone(memory_format=torch.contiguous_format)
-        _fill(shard, state, net.scaler)
+        _fill(shard, state, net)
         return shard
 
     @classmethod

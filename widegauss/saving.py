@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from widegauss._migrations import old_files, sketches
+from widegauss._migrations import old_files, old_hashes
 from widegauss._utils import files
 from widegauss._utils.files import StrPath
 from widegauss.activations import Activation, ActivationLike
@@ -24,7 +24,7 @@ from widegauss.nn.scalers import Scaler
 from widegauss.nn.single import Probes, SingleNet
 from widegauss.nn.wide import WideNet
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MODEL_FILE = "model.safetensors"
 _WIDE_SETTINGS = (
     "in_features", "width", "out_features", "bias", "learn_std", "prior_std", "prior_mean_scale",
@@ -126,7 +126,7 @@ def _single(
     net = SingleNet(source, header["input_shape"], getattr(torch, header["input_dtype"]))
     description.fill(net, _under("single/", tensors), assign=False)
     net.provenance.set_extra_state(tensors["rows"])
-    sketches.drop_from_single(net)
+    old_hashes.upgrade_single(net)
     net.certificate = Certificate.from_dict(header["certificate"], version)
     if probes := _under("probes/", tensors):
         net.probes = Probes(**probes)

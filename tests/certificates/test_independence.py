@@ -82,11 +82,15 @@ def fitted():
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-def test_a_part_of_the_trained_rows_is_refused_alone_or_among_new_ones(fitted, fresh, tmp_path):
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_part_of_the_trained_rows_is_refused_alone_or_among_new_ones(
+    fitted, fresh, loaded, tmp_path
+):
     wg.save(fitted[0], tmp_path / "net")
-    net, picked = wg.load(tmp_path / "net"), fitted[2]
+    net, picked = wg.load(tmp_path / "net") if loaded else fitted[0], fitted[2]
+    counts = r"About \d+ of the rows .* \d+" if loaded else "100 of the rows .* 200"
     for rows in (picked, map(torch.cat, zip(picked, blobs(50, seed=1), strict=True))):
-        with pytest.raises(ValueError, match=r"100 of the rows .* 200 other .* all the rows"):
+        with pytest.raises(ValueError, match=f"{counts} other .* all the rows"):
             wg.certify(net, *rows, passes=1, fresh=fresh)
     with pytest.raises(ValueError, match="may have picked"):
         wg.certify_single(net, *picked, candidates=1, fresh=fresh)

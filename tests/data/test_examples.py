@@ -102,7 +102,7 @@ def test_fit_pays_for_the_rows_of_a_subset_sampler_only():
     (row,) = wg.fit(net := wg.WideNet(6, 4, 3), loader, epochs=1, progress=False)
     penalty = wg.Objective(examples=10).penalty(torch.tensor(row["kl"])).item()
     assert row["bound"] == pytest.approx(wg.kl_inverse(row["risk"], penalty))
-    assert len(net.provenance.trained) == 10
+    assert len(net.provenance.rows.trained) == 10
 
 
 def test_the_tails_are_scipys():

@@ -59,7 +59,7 @@ def test_there_is_a_fixture_for_each_format():
         (lambda good: struct.pack("<Q", 2**40) + good[8:], "cut off"),
         (lambda good: good[:-200] + bytes([good[-200] ^ 1]) + good[-199:], "were changed"),
         (
-            lambda good: good.replace(b'"format_version":"4"', b'"format_version":"7"'),
+            lambda good: good.replace(b'"format_version":"5"', b'"format_version":"7"'),
             "format version 7",
         ),
         (lambda good: safetensors.torch.save({"w": torch.ones(1)}), "not a widegauss model"),
@@ -72,8 +72,8 @@ def test_damaged_and_foreign_files(saved, spoil, cause):
 
 
 def test_a_header_that_claims_a_vast_width_allocates_nothing(saved):
-    tensors, header, _ = files.read_tensors(saved, "model", 4)
-    files.write_tensors(saved, "model", 4, tensors, {**header, "width": 10**13})
+    tensors, header, _ = files.read_tensors(saved, "model", 5)
+    files.write_tensors(saved, "model", 5, tensors, {**header, "width": 10**13})
     with pytest.raises(ValueError, match="do not fit"):
         wg.load(saved)
 

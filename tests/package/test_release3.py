@@ -1,6 +1,5 @@
 """What the release at commit a2c34bf stored opens and verifies, and is saved without its rows."""
 
-import io
 import json
 import pickle
 import shutil
@@ -11,6 +10,7 @@ from commandline import succeeds, widegauss
 from release2_programs import certificates, orders, sums_and_gradients
 from release3_programs import RELEASE, interrupted, untrained
 from released_programs import sample
+from row_hashes import stored_forms
 
 import widegauss as wg
 from widegauss._utils import files
@@ -36,16 +36,6 @@ def from_state(file):
     return net
 
 
-def stored_forms(net, path):
-    """The bytes of each way to store it, with the network that they give back."""
-    wg.save(net, path)
-    yield path.read_bytes(), wg.load(path)
-    yield (content := pickle.dumps(net)), pickle.loads(content)
-    if not isinstance(net, wg.nn.SingleNet):
-        torch.save(net.state_dict(), file := io.BytesIO())
-        yield file.getvalue(), from_state(io.BytesIO(file.getvalue()))
-
-
 @pytest.mark.parametrize(
     "load",
     [
@@ -59,7 +49,7 @@ def test_a_model_verifies_and_loses_its_sketches_in_every_stored_form(load, tmp_
     rows = sketches(RELEASE / "model.safetensors", "provenance._extra_state")
     net = load()
     assert wg.verify(CERTIFICATE, net, X, Y)
-    for content, again in stored_forms(net, tmp_path / "model"):
+    for content, again in stored_forms(net, tmp_path, untrained):
         assert not any(row in content for row in rows) and wg.verify(CERTIFICATE, again, X, Y)
 
 
@@ -68,7 +58,7 @@ def test_so_does_a_single_network(method, tmp_path):
     path = RELEASE / f"{method}.safetensors"
     rows = sketches(path, "rows") + sketches(path, "source/provenance._extra_state")
     net = wg.load(path)
-    for content, again in stored_forms(net, tmp_path / "model"):
+    for content, again in stored_forms(net, tmp_path, untrained):
         assert not any(row in content for row in rows)
         assert again.certified() == net.certificate and wg.verify(net.certificate, again, X, Y)
 
@@ -78,13 +68,6 @@ def test_the_former_hash_is_not_that_of_changed_weights():
     net.head.output.weight.mean.data[0, 0] += 1e-3
     with pytest.raises(wg.VerificationError, match="weights were changed"):
         wg.verify(CERTIFICATE, net, X, Y)
-
-
-def test_a_new_model_has_nothing_of_its_rows_but_hashes_and_labels():
-    net = untrained()
-    wg.learn_prior(net, X, Y, epochs=0, progress=False)
-    record = net.state_dict()["provenance._extra_state"]
-    assert len(record) == 7 + 3 * len(X)
 
 
 @pytest.mark.parametrize("rule", ["single", "vote"])

@@ -15,9 +15,10 @@ from released_programs import FIXTURES, MODULES
 from torch import nn
 
 import widegauss as wg
-from widegauss._migrations import format1
+from widegauss._migrations import format1, old_records
 from widegauss._utils import files
 from widegauss.data.examples import as_examples
+from widegauss.nn.gaussian import gaussians
 
 RELEASE = FIXTURES / "release1"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -57,9 +58,11 @@ def test_the_frozen_serialiser_gives_the_released_file(name):
     tensors, header, _ = files.read_tensors(RELEASE / f"{name}.safetensors", "model", 1)
     net = load(name)
     net.head.output.weight.register_buffer("a_later_field", torch.ones(1))
-    record = tensors["provenance._extra_state"]
-    sketches = record[3 + 2 * record[:2].sum() :][: 16 * record[2]].reshape(-1, 16)
-    torch.testing.assert_close(format1.tensors(net, sketches), tensors, rtol=0, atol=0)
+    record = old_records.read(tensors["provenance._extra_state"])
+    for tensor in gaussians(net):  # loading renewed the seals of those that saw rows
+        if not tensor.prior_is_intact():
+            tensor.prior_seal = tensor.seal_for(record.fingerprint())
+    torch.testing.assert_close(format1.tensors(net, record.as_format1()), tensors, rtol=0, atol=0)
     assert json.loads(json.dumps(format1.describe(net))) == header
 
 
@@ -104,7 +107,7 @@ def test_weights_that_the_release_untied_load_into_the_tied_conversion(tmp_path)
         return wg.stochastic(nn.Sequential(*layers), seen=None)
 
     untied = module(False)
-    saved = format1.tensors(untied), format1.describe(untied)
+    saved = format1.tensors(untied, old_records.OldRecord().as_format1()), format1.describe(untied)
     files.write_tensors(tmp_path / "model", "model", 1, *saved)
     loaded = wg.load(tmp_path / "model", into=module(True))
     assert format1.weights_hash(loaded) == format1.weights_hash(untied)

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from widegauss._migrations.old_records import OldRecord
 from widegauss._utils.hashing import hash_tensors, seal
 from widegauss.nn.description import Description, describe_leaf
 from widegauss.nn.gaussian import Gaussian, gaussians
-from widegauss.nn.provenance import Provenance
 from widegauss.nn.scalers import Standardize
 
 _GAUSSIAN_FIELDS = ("mean", "log_std_ratio", "prior_mean", "prior_std", "prior_seal")
@@ -78,32 +78,35 @@ def _tensors_of(prefix: str, module: nn.Module | None) -> dict[str, Tensor]:
     return kept
 
 
-def _record(provenance: Provenance, sketches: Tensor | None) -> Tensor:
-    """The tables' lengths, their rows without the exact keys, then the prior's count of choices."""
-    last = provenance.seen[:0] if sketches is None else sketches
-    return provenance.packed([provenance.seen[:, :2], provenance.held_out[:, :2], last])
-
-
-def tensors(net: Any, sketches: Tensor | None = None) -> dict[str, Tensor]:
+def tensors(net: Any, record: Tensor) -> dict[str, Tensor]:
     found = {
         **_tensors_of("body", net.body),
         **_tensors_of("head.hidden", net.head.hidden),
         **_tensors_of("head.output", net.head.output),
         "fixed_seal": seal(net.prior.fixed_tensors()),
-        "provenance._extra_state": _record(net.provenance, sketches),
+        "provenance._extra_state": record,
     }
     if isinstance(net.scaler, Standardize):
         found |= {"scaler.shift": net.scaler.shift, "scaler.scale": net.scaler.scale}
     return found
 
 
-def hash_with_sketches(net: Any, sketches: Tensor | None) -> str:
-    return hash_tensors(tensors(net, sketches), describe(net))
+def hash_with(net: Any, record: OldRecord) -> str:
+    return hash_tensors(tensors(net, record.as_format1()), describe(net))
+
+
+def hash_with_digests(net: Any) -> str:
+    """With today's record. `former_hashes` maps it to the hash that covered the rows' keys."""
+    return hash_tensors(tensors(net, net.provenance.as_tensor()), describe(net))
 
 
 def weights_hash(net: Any) -> str | None:
     """None for a network that this format cannot hold."""
-    return net.provenance.known_as(hash_with_sketches(net, None)) if can_hold(net) else None
+    if not can_hold(net):
+        return None
+    if net.prior.saw_rows:
+        return net.provenance.former_hashes.get(hash_with_digests(net))
+    return hash_with(net, OldRecord(choices=net.provenance._choices))
 
 
 def untie(net: Any) -> None:

@@ -15,15 +15,18 @@ from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 
 _FIELDS_SINCE = {
+    1: "bound vote_bound confidence method empirical_risk empirical_upper kl examples excluded "
+    "passes draws errors allowance delta delta_mc prior_choices attempts seed replayed data_hash "
+    "weights_hash versions",
     2: "evidence copied_rows class_counts class_errors class_bounds class_names details",
     3: "dependence notes_hash",
     4: "assume_independent unpaid_models",
 }
 
 
-def fields_added_after(version: int) -> list[str]:
-    """Those that a certificate of this format lacks. Each has a default."""
-    return [n for since, names in _FIELDS_SINCE.items() if since > version for n in names.split()]
+def fields_of_format(version: int) -> list[str]:
+    """Those that every certificate of this format has. Any other has a default."""
+    return [n for since, names in _FIELDS_SINCE.items() if since <= version for n in names.split()]
 
 
 def with_evidence(cert: Any, evidence: Evidence, class_counts: tuple[int, ...]) -> Any:
@@ -93,13 +96,14 @@ def checkpoint_task(
 ) -> dict[str, Any]:
     """`task` as the checkpoint with this header and these tensors would have recorded it.
 
-    Up to format 2, the hash of the starting weights covered sketches of the prior's rows. Those
-    are no longer made, so such a prior is recognised by the checkpoint's KL from it.
+    Up to format 3, the hash of the starting weights covered a record of the rows that is no longer
+    made. So a network that has met rows is recognised by the checkpoint's KL from its prior.
     """
     if version == 1:
         data = batches.examples.keys().sum().item() if batches.loader is None else None
         start = format1.weights_hash(net)
         task = {"data": data, "starting weights": start, "settings": task["settings"]}
-    if version <= 2 and net.prior.saw_rows and _has_recorded_kl(net, tensors, header["history"]):
+    met_rows = any(net.provenance.rows.digests())
+    if version <= 3 and met_rows and _has_recorded_kl(net, tensors, header["history"]):
         return {**task, "starting weights": header["task"].get("starting weights")}
     return task

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from widegauss.audit import clusters, copies, interpolation, order
 from widegauss.audit.cells import Cells, Sign
-from widegauss.audit.overlap import holds_some, part_of_training, refuse_overlap
+from widegauss.audit.overlap import overlaps, part_of_training, refuse_overlap
 from widegauss.data.examples import Examples
 
-__all__ = ["Findings", "audit", "holds_some", "part_of_training", "refuse_overlap"]
+__all__ = ["Findings", "audit", "overlaps", "part_of_training", "refuse_overlap"]
 
 _FEWEST_ROWS = 50  # for any sign but exact copies
 

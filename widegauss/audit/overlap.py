@@ -11,16 +11,10 @@ from torch import Tensor
 
 from widegauss._utils.tails import log_binomial_tail, log_choose, log_hypergeometric_tail
 from widegauss.audit.cells import Sign
-from widegauss.data.examples import LABEL, ROUNDED, Examples, row_numbers
-from widegauss.data.unseen import (
-    Counted,
-    Evidence,
-    SeenRows,
-    compared_column,
-    labelled_keys,
-    numbered,
-    share_rows,
-)
+from widegauss.data.examples import ROUNDED, Examples, row_numbers
+from widegauss.data.row_record import RowRecord
+from widegauss.data.row_sets import RowSet, labelled_keys, numbered
+from widegauss.data.unseen import Counted, Evidence, compared_column, share_rows
 
 LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest sample
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared distribution to hold
@@ -66,10 +60,14 @@ def holds_all(given: Tensor, part: Tensor) -> bool:
     return _in_order(part, given, in_given) or _too_alike(in_part, in_given)
 
 
-def holds_some(given: Tensor, part: Tensor) -> bool:
-    """Whether `given` evidently holds many rows of `part`, or all of them."""
-    _, (in_given, in_part) = numbered(given, part)
-    return _pairs_straddle(in_part, in_given) or holds_all(given, part)
+def overlaps(keys: Tensor, rows: RowSet, column: int = ROUNDED) -> bool:
+    """Whether the rows with these keys evidently hold many of `rows`, or all of them."""
+    given, part = keys[:, column], rows.keys[:, column]
+    if share_rows(given, part):
+        _, (in_given, in_part) = numbered(given, part)
+        if _pairs_straddle(in_part, in_given) or holds_all(given, part):
+            return True
+    return any(summary.overlaps(keys) for summary in rows.without_keys)
 
 
 def is_thinned(given: Tensor, part: Tensor) -> bool:
@@ -107,27 +105,31 @@ def holds_copies(examples: Examples, seen: Examples) -> bool:
     return len(copies.unique()) >= _SHARE * len(known)
 
 
-def part_of_training(
-    counted: Counted, trained: Tensor, seen: Tensor, *, fresh: bool
-) -> Sign | None:
+def part_of_training(counted: Counted, record: RowRecord, *, fresh: bool) -> Sign | None:
     """The counted rows hold some that a posterior was trained on, and lack others.
 
-    `trained` and `seen` are the keys of the posterior's rows and of the prior's. Where rows recur,
-    a new sample may lie wholly among the trained ones by chance, which `fresh` admits.
+    Where rows recur, a new sample may lie wholly among the trained ones, which `fresh` admits.
     """
     is_recorded_part = counted.record is not None and len(counted.record.held_out) > 0
     if is_recorded_part and counted.evidence != Evidence.DECLARED:
         return None  # it was set aside before the network could have a say
-    given, trained = counted.examples.row_keys[:, ROUNDED], trained[:, ROUNDED]
-    missing = int((~torch.isin(trained, torch.cat([given, seen[:, ROUNDED]]))).sum())
-    among = torch.isin(given, trained)
-    if not missing or not among.any():
+    keys = counted.examples.row_keys
+    record = record.recognising(keys)
+    given, trained = keys[:, ROUNDED], record.trained.keys[:, ROUNDED]
+    missing = int((~torch.isin(trained, torch.cat([given, record.seen.keys[:, ROUNDED]]))).sum())
+    among = int(torch.isin(given, trained).sum())
+    all_among = among == len(given)
+    for summary in record.trained.without_keys:
+        shared, absent = summary.sketch.shared_and_missing(keys)
+        among, missing = among + shared, missing + absent
+    if not missing:
         return None
-    if not (evident := holds_some(given, trained)) and (fresh or not among.all()):
+    if not (evident := overlaps(keys, record.trained)) and (fresh or not all_among):
         return None
     cure = "certify all the rows that `fit` was given, or new ones"
     return Sign(
-        f"{int(among.sum()):,} of the rows are ones that the network was trained on, but "
+        f"{'About ' if record.trained.without_keys else ''}"
+        f"{among:,} of the rows are ones that the network was trained on, but "
         f"{missing:,} other such rows are left out, so the network may have picked these, as it "
         "does its confident rows.",
         cure if evident else f"{cure}; if these are new, and recur by chance, pass fresh=True",
@@ -150,10 +152,10 @@ def check_split_is_random(seen: Tensor, rest: Tensor) -> None:
             )
 
 
-def _check_declared(keys: Tensor, record: SeenRows) -> None:
+def _check_declared(keys: Tensor, record: RowRecord) -> None:
     """For rows that are neither the whole sample nor its held-out part."""
     column = compared_column(keys, record)
-    tables = (keys, record.seen, record.held_out)
+    tables = (keys, record.seen.keys, record.held_out.keys)
     given, seen, held_out = (table[:, column] for table in tables)
     overlaps = share_rows(given, seen)
     if not overlaps and share_rows(held_out, seen) and share_rows(given, held_out):
@@ -167,7 +169,7 @@ def _check_declared(keys: Tensor, record: SeenRows) -> None:
             "these examples are the old rows with their repeats taken out: dropping rows by "
             "content makes a certificate false"
         )
-    if holds_all(given, torch.cat([seen, held_out])):
+    if len(seen) and holds_all(given, torch.cat([seen, held_out])):
         raise _holds_seen_rows()
 
 
@@ -178,10 +180,10 @@ def _holds_seen_rows() -> ValueError:
     )
 
 
-def _check_holds_none(counted: Examples, record: SeenRows, removed: Examples | None) -> None:
+def _check_holds_none(counted: Examples, record: RowRecord, removed: Examples | None) -> None:
     column = compared_column(counted.row_keys, record)
-    given, seen = counted.row_keys[:, column], record.seen[:, column]
-    if holds_some(given, seen):
+    given, seen = counted.row_keys[:, column], record.seen.keys[:, column]
+    if overlaps(counted.row_keys, record.seen, column):
         raise _holds_seen_rows()
     unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
     if removed is not None and len(unequal) and holds_copies(counted.subset(unequal), removed):
@@ -203,4 +205,4 @@ def refuse_overlap(counted: Counted, *, grouped: bool) -> None:
             _check_declared(form.row_keys, counted.record)
         _check_holds_none(form, counted.record, counted.removed)
     if counted.evidence != Evidence.DECLARED and not grouped:
-        check_split_is_random(counted.record.seen[:, LABEL], counted.examples.labels())
+        check_split_is_random(counted.record.seen.labels(), counted.examples.labels())

@@ -19,7 +19,7 @@ from widegauss.certificates.record import Record
 from widegauss.ops.sampling import GENERATOR_VERSION
 from widegauss.version import __version__
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # What a file holds in the fields that its method has no use for.
 _NOT_APPLICABLE = {
     "kl": 0.0, "allowance": 0.0, "delta_mc": 0.0, "passes": 0, "draws": 0, "errors": 0,
@@ -104,9 +104,22 @@ class Certificate(Record):
     def from_dict(
         cls, record: Mapping[str, Any], version: int, name: str = "the certificate"
     ) -> "Certificate":
-        """From the JSON of that format version. An error calls it `name`."""
-        absent, values = old_files.fields_added_after(version), dict[str, Any]()
-        for key, annotation in ((f.name, f.type) for f in fields(cls) if f.name not in absent):
+        """From the JSON of that format version. An error calls it `name`.
+
+        Format 5 takes new fields: one that a file lacks gets its default.
+        """
+        names = {each.name for each in fields(cls)}
+        # A field that this release does not know may change what the bound is about.
+        if version >= 5 and (later := set(record) - names - {"format", "format_version"}):
+            raise ValueError(
+                f"{name} has the field {min(later)!r}, which widegauss {__version__} does not "
+                "know: a later release may read it"
+            )
+        values, required = dict[str, Any](), old_files.fields_of_format(version)
+        for each in fields(cls):
+            key, annotation = each.name, each.type
+            if key not in required and (version < 5 or key not in record):
+                continue
             if key not in record or not _is_a(record[key], annotation):
                 raise ValueError(f"{name} has no valid {key}")
             values[key] = tuple(record[key]) if isinstance(record[key], list) else record[key]

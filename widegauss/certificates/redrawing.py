@@ -14,7 +14,7 @@ from widegauss._utils import checks
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.ranks import Ranks
 from widegauss.data.examples import ROUNDED, Examples
-from widegauss.data.unseen import labelled_keys
+from widegauss.data.row_sets import labelled_keys
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 

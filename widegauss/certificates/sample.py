@@ -17,6 +17,11 @@ from widegauss.nn.base import BaseNetwork
 from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
 
+_NAME_THEM_AGAIN = (
+    ". A stored network finds the rows that `seen=` named only in a sample that it met before it "
+    "was saved: convert the module again with `seen=`, and pass that to `load` as `into=`"
+)
+
 
 def own_names(model: nn.Module) -> tuple[str, ...]:
     """The names that a model of ours has for its outputs, if any."""
@@ -79,27 +84,30 @@ class Sample:
 
     def _refuse_seen_rows(self) -> None:
         """Raises unless a record or the user says that they are new, and the audit agrees."""
+        record, advice = self.counted.record, ""
+        if record is not None and record.seen.without_keys and not len(record.held_out):
+            advice = _NAME_THEM_AGAIN
         try:
             for counted in self.compared:
                 audit.refuse_overlap(counted, grouped=self.groups is not None)
         except ValueError as error:
-            raise ValueError(f"{self.refusal}{error}") from None
+            raise ValueError(f"{self.refusal}{error}{advice}") from None
         if self.counted.evidence == Evidence.DECLARED and not self.declared:
             raise ValueError(
                 "nothing shows that these examples are new to the network, and if they hold the "
                 "rows that it learned from in any altered form, the bound is false. Pass the "
-                "original sample or its recorded held-out part; or, if they are new, fresh=True"
+                "original sample or its recorded held-out part; or, if they are new, "
+                f"fresh=True{advice}"
             )
 
     def _findings(self, model: nn.Module, fresh: bool) -> audit.Findings:
         scaler = model.scaler if isinstance(model, BaseNetwork) else None
         units = self.given if self.groups is None else one_of_each(self.examples, self.groups)
         found = audit.audit(units, None if scaler is None else scaler.column_names)
-        for part in model.modules():
-            if isinstance(net := part.source if isinstance(part, SingleNet) else part, Network):
-                trained, seen = net.provenance.trained, net.provenance.seen
-                if sign := audit.part_of_training(self.counted, trained, seen, fresh=fresh):
-                    return replace(found, signs=(*found.signs, sign))
+        parts = (part.source if isinstance(part, SingleNet) else part for part in model.modules())
+        for record in (net.provenance.rows for net in parts if isinstance(net, Network)):
+            if sign := audit.part_of_training(self.counted, record, fresh=fresh):
+                return replace(found, signs=(*found.signs, sign))
         return found
 
     def audited_fields(

@@ -49,7 +49,7 @@ def redo_prior(net: Network) -> str:
     except ValueError as error:
         raise VerificationError(str(error)) from None
     if net.prior.saw_rows:
-        return f"the prior is as sealed, and declares {len(net.provenance.seen):,} rows seen"
+        return f"the prior is as sealed, and declares {len(net.provenance.rows.seen):,} rows seen"
     if not isinstance(net, WideNet):
         return "the prior is as sealed, and declares no rows seen"
     require(

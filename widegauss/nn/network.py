@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss._migrations import old_state, sketches
+from widegauss._migrations import old_hashes, old_state
 from widegauss._utils import checks
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision, no_autocast
@@ -61,8 +61,9 @@ class Network(BaseNetwork):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        old_state.upgrade_network(self)
-        sketches.drop_from_network(self)
+        if old_state.link_network(self):
+            _after_loading(self, None)
+        old_hashes.upgrade_network(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.scaler is None and (shift := state_dict.get(f"{prefix}scaler.shift")) is not None:
@@ -348,7 +349,7 @@ def _seeded_draw(body: nn.Module, bits: Tensor, number: int) -> OneDraw:
 def _after_loading(net: Network, _keys: Any) -> None:
     if not any(tensor.is_meta for tensor in (*net.parameters(), *net.buffers())):
         old_state.after_loading_network(net)
-        sketches.drop_from_network(net)
+        old_hashes.upgrade_network(net)
         net.prior.restore_marks()
 
 

@@ -9,17 +9,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from widegauss._migrations import sketches
+from widegauss._migrations import old_hashes
 from widegauss._utils.hashing import hash_tensors
 from widegauss._utils.precision import full_precision
 from widegauss.activations import Activation
+from widegauss.data.row_record import RowRecord
 from widegauss.nn import description
 from widegauss.nn.base import BaseNetwork, finite
 from widegauss.nn.body import copy_hooks, run_body
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.layers import GaussianConv2d, GaussianLayer
 from widegauss.nn.network import Network
-from widegauss.nn.provenance import Provenance, joined
+from widegauss.nn.provenance import Provenance
 from widegauss.nn.scalers import check_features
 from widegauss.nn.seals.fixed import tensor_attributes
 
@@ -56,8 +57,8 @@ def _plain(layer: GaussianLayer, weights: dict[Gaussian, nn.Parameter]) -> nn.Mo
 class SingleNet(BaseNetwork):
     """A deterministic module from raw input to logits, which `certify_single` makes.
 
-    `source` is the stochastic network that it came from, which `verify` needs. `provenance` holds
-    every row that it learned from. Neither is a child, so the module exports as a plain one.
+    `source` is the stochastic network that it came from, which `verify` needs. `provenance`
+    records the rows that it learned from. Neither is a child, so it exports as a plain module.
     """
 
     source: Network
@@ -70,7 +71,8 @@ class SingleNet(BaseNetwork):
         super().__init__()
         source = copy.deepcopy(source).requires_grad_(False)
         vars(self).update(source=source, provenance=Provenance())
-        self.provenance.seen = joined(source.provenance.trained, source.provenance.seen)
+        rows = source.provenance.rows
+        self.provenance.rows = RowRecord(rows.seen | rows.trained, splits=rows.splits)
         self.input_shape, self.input_dtype = tuple(input_shape), input_dtype
         self.certificate: Any = None
         weights = {t: nn.Parameter(t.moments()[0], requires_grad=False) for t in gaussians(source)}
@@ -96,7 +98,7 @@ class SingleNet(BaseNetwork):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        sketches.drop_from_single(self)
+        old_hashes.upgrade_single(self)
 
     def train(self, mode: bool = True) -> Self:
         """It is always in evaluation mode, which is what its certificate covers."""

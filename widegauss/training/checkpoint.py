@@ -17,7 +17,7 @@ from widegauss._utils.hashing import hash_tensors
 from widegauss.training.batches import Batches
 from widegauss.training.step import TrainingStep
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 History = list[dict[str, float]]
 
 

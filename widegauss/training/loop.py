@@ -225,7 +225,7 @@ def fit(
             history = saved.restore()
             ranks.agree("checkpoints", len(history))
         if repeatable and epochs:
-            network.provenance.record_training(examples)
+            network.prior.record_training(examples)
 
         seeder = torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (epochs,), generator=seeder, device="cpu").tolist()

@@ -9,6 +9,7 @@ The ratio is that of the exact draw. Rounding the weights is part of what the ne
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,10 @@ from widegauss.certificates.record import Record, close, require
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import exact_kl, redo_prior, redo_sample
 from widegauss.data.examples import Examples, row_numbers
+from widegauss.data.row_sets import RowSet
 from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
-from widegauss.nn.provenance import joined
 from widegauss.nn.single import SingleNet
 from widegauss.ops.dense import linear
 
@@ -118,8 +119,8 @@ def best_candidate(
 
 def _record_every_row(single: SingleNet, sample: Sample) -> None:
     """A drawn network learned from the prior's rows, the posterior's, and those that picked it."""
-    own, source = single.provenance, single.source.provenance
-    own.seen = joined(joined(sample.given.row_keys, source.trained), source.seen)
+    rows = single.provenance.rows
+    single.provenance.rows = replace(rows, seen=rows.seen | RowSet.of(sample.given.row_keys))
 
 
 class Draw(FixedKind):

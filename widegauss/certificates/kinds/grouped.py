@@ -23,7 +23,8 @@ from widegauss.certificates.kinds.held_out import (
 )
 from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample
-from widegauss.data.examples import Examples
+from widegauss.data.examples import EXACT, Examples
+from widegauss.data.row_sets import digest_of
 from widegauss.data.split import Split
 from widegauss.data.unseen import Counted, Evidence
 from widegauss.nn.network import Network
@@ -34,8 +35,9 @@ def split_sample(net: Network, given: Examples, split: Split) -> Sample:
     """The groups that `split` holds out, if the prior saw the rows of the others and no more."""
     assert split.groups is not None
     prior_rows, rest = split.rows(len(given))
+    seen = [part.exact_digest for part in net.provenance.rows.seen.summaries]
     require(
-        torch.equal(given.row_keys[prior_rows], net.provenance.seen),
+        seen == [digest_of(given.row_keys[prior_rows], EXACT)],
         "the prior's rows are not those that this split of the groups gives it",
     )
     counted = Counted(given.subset(rest).with_classes(net.out_features), Evidence.REMOVED)

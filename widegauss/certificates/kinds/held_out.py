@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,15 +23,15 @@ from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import redo_prior, redo_sample
 from widegauss.data.examples import ROUNDED, Examples, as_examples
+from widegauss.data.row_sets import RowSet
 from widegauss.data.unseen import Counted, Evidence, count_unseen, share_rows
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
-from widegauss.nn.provenance import joined
 from widegauss.nn.single import SingleNet
 
 _REFUSAL = "a hold-out bound needs rows that the network never learned from"
 _AS_THE_PRIOR = f"{_REFUSAL}, and here it counts as the prior: "
-Overlap = Callable[[Tensor, Tensor], bool]  # of two sets of rows' keys
+Overlap = Callable[[Tensor, RowSet], bool]  # of some rows' keys with recorded rows
 
 
 def set_prior_means(single: SingleNet) -> None:
@@ -43,14 +44,12 @@ def _singles(model: nn.Module) -> list[SingleNet]:
 
 def _unseen(single: SingleNet, given: Examples, fresh: bool) -> Counted:
     try:
-        counted = count_unseen(
-            given, single.provenance.rows(), features=single.features, fresh=fresh
-        )
+        counted = count_unseen(given, single.provenance.rows, features=single.features, fresh=fresh)
     except ValueError as error:
         raise ValueError(f"{_AS_THE_PRIOR}{error}") from None
     if counted.evidence == Evidence.REMOVED:
         raise ValueError(
-            f"{_REFUSAL}, but these overlap the {len(single.provenance.seen):,} that it saw"
+            f"{_REFUSAL}, but these overlap the {len(single.provenance.rows.seen):,} that it saw"
         )
     return counted
 
@@ -59,12 +58,13 @@ def _were_at_hand(single: SingleNet, given: Examples, overlap: Overlap | None) -
     """Whether it was certified on these rows, or they `overlap` those held out from its prior."""
     if single.certificate is not None and single.certificate.data_hash == given.sha256():
         return True
-    known = joined(single.provenance.held_out, single.provenance.trained)[:, ROUNDED]
-    return overlap is not None and overlap(given.row_keys[:, ROUNDED], known)
+    rows = single.provenance.rows.recognising(given.row_keys)
+    return overlap is not None and overlap(given.row_keys, rows.held_out | rows.trained)
 
 
-def _overlap_beyond_chance(rows: Tensor, known: Tensor) -> bool:
-    return share_rows(rows, known) and audit.holds_some(rows, known)
+def _may_share_rows(keys: Tensor, rows: RowSet) -> bool:
+    """A summary cannot rule it out."""
+    return bool(rows.without_keys) or share_rows(keys[:, ROUNDED], rows.keys[:, ROUNDED])
 
 
 def _evidence(
@@ -85,10 +85,10 @@ def _evidence(
     try:
         single.certified()
     except ValueError as error:  # so its record of rows may be incomplete
-        if not fresh and _were_at_hand(single, given, share_rows):
+        if not fresh and _were_at_hand(single, given, _may_share_rows):
             raise ValueError(
-                f"{_REFUSAL}, but {error}, and these rows were at hand then. If they had no part "
-                "in the change, pass fresh=True"
+                f"{_REFUSAL}, but {error}, and these rows may have been at hand then. If they had "
+                "no part in the change, pass fresh=True"
             ) from None
         return counted, Evidence.DECLARED
     return counted, counted.evidence
@@ -109,7 +109,7 @@ def new_sample(request: Request) -> Sample:
         classes,
         groups,
         # For a module that records no rows, asking for the bound is itself the user's word.
-        declared=request.fresh or not any(len(single.provenance.seen) for single in singles),
+        declared=request.fresh or not any(len(single.provenance.rows.seen) for single in singles),
         compared=tuple(counted for counted, _ in found),
         refusal=_AS_THE_PRIOR,
     )
@@ -123,7 +123,7 @@ def least_choices(model: nn.Module, sample: Sample, overlap: Overlap | None) -> 
             choices *= single.source.prior.choices
         elif evidence == Evidence.HELD_OUT or _were_at_hand(single, sample.given, overlap):
             choices *= max(single.source.prior.choices, single.certificate.prior_choices)
-        elif not len(single.provenance.seen):
+        elif not len(single.provenance.rows.seen):
             choices *= single.source.prior.choices
     return choices
 
@@ -156,8 +156,9 @@ def _prior_means(network: Network, sample: Sample) -> SingleNet:
     """They saw the prior's rows only. The counted ones are noted, as they may help to pick it."""
     single = single_for(network, sample)
     set_prior_means(single)
-    single.provenance.set_extra_state(single.source.provenance.as_tensor())
-    single.provenance.record_training(sample.examples)
+    own = single.provenance
+    own.copy_from(single.source.provenance)
+    own.rows = replace(own.rows, trained=own.rows.trained | RowSet.of(sample.examples.row_keys))
     return single
 
 
@@ -178,7 +179,7 @@ class HeldOut(FixedKind):
     def choose(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
         if isinstance(request.model, Network):
             return _prior_means(request.model, sample), {"prior_choices": request.network_choices}
-        overlap = _overlap_beyond_chance if request.fresh else share_rows
+        overlap = audit.overlaps if request.fresh else _may_share_rows
         choices = max(request.prior_choices, least_choices(request.model, sample, overlap))
         return request.model, {"prior_choices": choices}
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from widegauss._utils.hashing import seal
 from widegauss.data.examples import Examples
-from widegauss.data.unseen import Counted, count_unseen
+from widegauss.data.row_record import RowRecord
+from widegauss.data.row_sets import NO_KEYS
+from widegauss.data.unseen import Counted, count_unseen, with_training
 from widegauss.nn.base import BaseNetwork
 from widegauss.nn.gaussian import Gaussian, gaussians
 from widegauss.nn.scalers import Scaler
 from widegauss.nn.seals.fixed import fixed_tensors, own_attributes, tensor_attributes
 
 # A frozen layer keeps its rows' fingerprint in this attribute, even inside another network.
-_MARK = "_widegauss_stamp"
+MARK = "_widegauss_stamp"
 _PARTED = (
     "taken out of the network that records which rows it saw, so it may depend on the data: pass "
     "that whole network, and use learn_prior or stochastic(..., seen=...) to move a prior"
@@ -38,7 +41,7 @@ class Prior:
 
     @property
     def saw_rows(self) -> bool:
-        return len(self.record.seen) > 0
+        return len(self.record.rows.seen) > 0
 
     @property
     def is_a_classifier(self) -> bool:
@@ -86,16 +89,24 @@ class Prior:
                 f"KL infinite; or it was {_PARTED}"
             )
         own = None if fingerprint is None else fingerprint.tolist()
-        if any(getattr(layer, _MARK, own) != own for layer in self._frozen_layers()):
+        if any(getattr(layer, MARK, own) != own for layer in self._frozen_layers()):
             raise ValueError(f"a frozen layer was {_PARTED}")
 
     def count(self, examples: Examples, *, fresh: bool = False) -> Counted:
         """The examples that a certificate may count, and why."""
-        return count_unseen(examples, self.record.rows(), features=self.net.features, fresh=fresh)
+        rows = self.record.rows
+        counted = count_unseen(examples, rows, features=self.net.features, fresh=fresh)
+        if counted.record is not None:  # so that this sample is still recognised after saving
+            self.record.rows = replace(rows, splits=counted.record.splits)
+        return counted
+
+    def record_training(self, examples: Examples) -> None:
+        self.record.rows = with_training(self.record.rows, examples.row_keys)
 
     def declare(self, seen: Examples, held_out: Examples | None, *, by_head: bool) -> None:
         """Records that the weights of a new network saw these rows."""
-        self.record.record(seen, held_out)
+        rest = NO_KEYS if held_out is None else held_out.row_keys
+        self.record.rows = RowRecord.of(seen.row_keys, rest)
         self.record.head_was_learned = by_head
         fingerprint = self.record.fingerprint()
         assert fingerprint is not None
@@ -104,14 +115,14 @@ class Prior:
                 tensor.prior_seal = tensor.seal_for(fingerprint)
         self.net.fixed_seal = self._fixed_seal(fingerprint)
         for layer in self._frozen_layers():
-            vars(layer).setdefault(_MARK, fingerprint.tolist())
+            vars(layer).setdefault(MARK, fingerprint.tolist())
 
     @contextmanager
     def learning(self, seen: Examples, held_out: Examples, scaler: Scaler | None) -> Iterator[None]:
         """The means that the block leaves become the prior. If it fails, nothing has changed."""
         earlier_seal, earlier_scaler = self.net.fixed_seal, self.net.scaler
         try:
-            self.record.record(seen, held_out)
+            self.record.rows = rows = RowRecord.of(seen.row_keys, held_out.row_keys)
             if scaler is not None:
                 self.net.scaler = scaler.to(self.net.device, self.net.dtype)
                 self.net.fixed_seal = self._fixed_seal(self.record.fingerprint())
@@ -121,7 +132,7 @@ class Prior:
             self.net.fixed_seal, self.net.scaler = earlier_seal, earlier_scaler
             raise
         else:
-            self.record.trained = self.record.trained[:0]  # they are the seen rows now
+            self.record.rows = rows  # no posterior has been trained yet
             for tensor in gaussians(self.net):
                 tensor.prior_mean.copy_(tensor.mean.detach())
             self.seal_gaussians()
@@ -147,4 +158,4 @@ class Prior:
         fingerprint = self.record.fingerprint()
         if fingerprint is not None and self._fixed_are_sealed(fingerprint):
             for layer in self._frozen_layers():
-                vars(layer)[_MARK] = fingerprint.tolist()
+                vars(layer)[MARK] = fingerprint.tolist()
