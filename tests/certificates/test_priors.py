@@ -45,8 +45,9 @@ def test_the_prior_and_its_scaler_owe_nothing_to_the_held_out_rows(learned):
     )
     assert held.sum() == 180 and net.kl() == 0
     torch.testing.assert_close(
-        (twin.weights(), twin.scaler.shift), (net.weights(), x[~held].mean(0))
+        (twin.weights(), twin.scaler.state_dict()), (net.weights(), net.scaler.state_dict())
     )
+    assert ((net.scaler.shift - x[~held].mean(0)).abs() <= net.scaler.scale / 64).all()
     assert wg.evaluate(net, held_out, passes=4, seed=0) < 0.2
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from widegauss.tables.coding import Column
 from widegauss.tables.columns import learn_columns
@@ -59,7 +60,7 @@ def test_day_and_month_are_declared_where_no_date_shows_them(form):
 @pytest.mark.parametrize("form", ["P{:03}", "INV-{}", "loan 0-{}", "v1.{}.0", "name {} x y z"])
 def test_identifiers_are_neither_dates_nor_quantities(form):
     cells = [form.format(number) for number in range(40)]
-    assert schema_of(2 * cells).columns == [Column("a", cells)]
+    assert schema_of(10 * cells).columns == [Column("a", cells)]
 
 
 @pytest.mark.parametrize(
@@ -98,22 +99,43 @@ def test_a_column_of_mostly_unique_text_is_unused(form, text):
     assert schema_of([*cells, *["none given"] * 300]).columns[0].categories == ["none given"]
 
 
+@pytest.mark.parametrize("text", [(), ["a"]], ids=["learned", "declared"])
+def test_a_category_needs_ten_rows_and_a_column_of_mostly_rarer_ones_is_unused(text):
+    towns = ["Ayr"] * 30 + ["Bath"] * 10 + ["Cork"] * 9
+    assert schema_of(towns, text=text).columns[0].categories == ["Ayr", "Bath"]
+    customers = [f"{name}@a.org" for name in "bcdefghijklmnop" for _ in range(4)]
+    assert schema_of([*customers, *["a@a.org"] * 12], text=text).columns[0].categories == []
+    beside_blanks = schema_of([*customers, *["a@a.org"] * 12, *["not given"] * 300], text=text)
+    assert beside_blanks.columns[0].categories == ["not given"]
+
+
+def test_with_groups_a_category_needs_ten_of_those_in_any_spelling():
+    cells = ["flu"] * 6 + ["Flu"] * 4 + ["cold"] * 30 + ["rare"] * 20
+    groups = torch.cat([torch.arange(40), torch.arange(20) % 9])
+    assert schema_of(cells).columns[0].categories == ["cold", "rare", "flu"]
+    assert schema_of(cells, groups=groups).columns[0].categories == ["cold", "flu"]
+
+
 @pytest.mark.parametrize(("new", "code"), [("Red", 0), ("red.", 0), (1234, 1), ("NEW_YORK", 2)])
 def test_a_respelled_category_is_matched(new, code):
-    assert coded(schema_of(2 * ["red", "01234", "New York"]), [new, "blue"]).tolist() == [code, -1]
+    assert coded(schema_of(10 * ["red", "01234", "New York"]), [new, "blue"]).tolist() == [code, -1]
 
 
 def test_two_spellings_in_training_are_one_category():
-    schema = schema_of(["Red", "blue", "red", "red", "Blue", "Red", "red"])
+    schema = schema_of(5 * ["Red", "blue", "red", "red", "Blue", "Red", "red"])
     assert schema.columns == [Column("a", ["red", "blue"])]
     assert coded(schema, ["Red", "red", "Blue"]).tolist() == [0, 0, 1]
-    assert schema_of(2 * ["A+", "A-", "A", ".", "?"]).columns[0].categories[:3] == ["A+", "A-", "A"]
+    assert schema_of(10 * ["A+", "A-", "A", ".", "?"]).columns[0].categories[:3] == [
+        "A+",
+        "A-",
+        "A",
+    ]
 
 
 def test_short_codes_that_differ_in_case_are_refused_until_declared():
     with pytest.raises(ValueError, match=r"'aa' and 'Aa' may be one name or two.*--text"):
         schema_of(2 * ["aa", "Aa"])
-    assert coded(schema_of(2 * ["aa", "Aa"], text=["a"]), ["Aa", "aa"]).tolist() == [1, 0]
+    assert coded(schema_of(10 * ["aa", "Aa"], text=["a"]), ["Aa", "aa"]).tolist() == [1, 0]
     with pytest.raises(ValueError, match=r"'a' and 'A' may be one name or two.*--classes"):
         learn_classes(pd.Series([*"aAb"] * 2))
     with pytest.warns(UserWarning, match="row 1 .* counts as an error"):
@@ -136,7 +158,7 @@ def test_many_unknown_categories_are_refused_until_allowed():
     assert check_unknown(schema, renamed[:603]) == 3
 
 
-@pytest.mark.parametrize(("rows", "names"), [(60, 30), (400, 300), (3000, 150)])
+@pytest.mark.parametrize(("rows", "names"), [(60, 6), (400, 40), (3000, 150)])
 def test_rare_categories_of_the_same_source_pass(rows, names):
     random, chances = np.random.default_rng(0), 1 / np.arange(1, names + 1)
     texts = [f"town-{number}" for number in range(names)]

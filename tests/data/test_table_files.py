@@ -72,6 +72,13 @@ SAME = {
 }
 
 
+@pytest.fixture
+def two_rows_make_a_category(monkeypatch):
+    """These files have five rows."""
+    monkeypatch.setattr("widegauss.tables.columns.MANY", 2)
+
+
+@pytest.mark.usefixtures("two_rows_make_a_category")
 @pytest.mark.parametrize("variant", SAME)
 def test_files_as_people_save_them(tmp_path, variant):
     schema, codes, labels = read(tmp_path, SAME[variant])
@@ -85,6 +92,7 @@ def test_files_as_people_save_them(tmp_path, variant):
     assert schema.classes == ["1", "no", "yes"] and labels.tolist() == [2, 1, 0, 1, 2]
 
 
+@pytest.mark.usefixtures("two_rows_make_a_category")
 def test_gzip_and_small_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "_CHUNK_CELLS", 10)
     content = gzip.compress(SAME["blank lines"].encode())
@@ -146,7 +154,7 @@ def test_numbers(cell, decimal, number):
 
 @pytest.mark.parametrize(
     "cells",
-    [["2", "3", "4", "5more"] * 20, [f"{n} {'kg' if n % 2 else 'lb'}" for n in range(40)] * 2],
+    [["2", "3", "4", "5more"] * 20, [f"{n} {'kg' if n % 2 else 'lb'}" for n in range(40)] * 10],
 )
 def test_numbers_become_categories_only_if_declared(cells):
     frame = pd.DataFrame({"a": cells})
@@ -157,7 +165,7 @@ def test_numbers_become_categories_only_if_declared(cells):
 
 def test_other_rows_meet_a_schema_and_never_change_it():
     prior = pd.DataFrame({"id": ["p", "q", "r"], "city": ["NA", "NA", "x"], "flat": ["0"] * 3})
-    schema = Schema(learn_columns(prior), "y", ["a", "b"])
+    schema = Schema(learn_columns(pd.concat([prior] * 5)), "y", ["a", "b"])
     new = pd.DataFrame({"FLAT": ["3+", "1"], "extra": ["", ""], "city": ["Oslo", "NA"]})
     np.testing.assert_array_equal(schema.code(new), [[NAN, -1, NAN], [NAN, 0, 1]])
     assert schema.code_labels(pd.Series(["b", "c"])).tolist() == [1, -1]

@@ -11,6 +11,7 @@ from tasks import blobs
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import widegauss as wg
+from widegauss.data.rounded import rounded_location, rounded_scale
 
 pytestmark = pytest.mark.filterwarnings("ignore::widegauss.TrainingWarning")
 X, Y = blobs(200)
@@ -238,6 +239,12 @@ def test_the_scaler_streams_and_is_that_of_all_the_priors_rows():
     rest = wg.learn_prior(net, Lazy(), share=0.9, standardize=True, epochs=0).spread(500)[0]
     seen = x[~torch.isin(x[:, 0], rest[:, 0])]
     reach = (seen - seen.mean(0)).abs().amax(0) / 3
-    expected = torch.maximum(seen.std(0, correction=0), reach).index_fill(0, torch.tensor(5), 1)
-    torch.testing.assert_close((net.scaler.shift, net.scaler.scale), (seen.mean(0), expected))
+    scales = [
+        *map(rounded_scale, torch.maximum(seen.std(0, correction=0), reach)[:5].tolist()),
+        1.0,
+    ]
+    shifts = [*map(rounded_location, seen.mean(0).tolist(), scales[:5]), seen[0, 5].item()]
+    torch.testing.assert_close(
+        (net.scaler.shift.tolist(), net.scaler.scale.tolist()), (shifts, scales)
+    )
     assert 0 < most <= 2048

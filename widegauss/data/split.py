@@ -67,3 +67,7 @@ class Split:
             )
         in_prior = torch.isin(self.groups, random_split(groups, self.share, self.seed)[0])
         return in_prior.nonzero()[:, 0], (~in_prior).nonzero()[:, 0]
+
+    def prior_groups(self) -> Tensor | None:
+        """The group of each of the prior's rows."""
+        return None if self.groups is None else self.groups[self.rows(len(self.groups))[0]]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss.data.rounded import rounded_location, rounded_scale
 
 
 def check_features(x: Tensor, features: int) -> Tensor:
@@ -84,9 +85,12 @@ class Standardize(Scaler):
             count += len(x)
         # A column that barely varies in these rows must not blow up in others.
         reach = torch.maximum(high - mean, mean - low)
+        # Exact figures would give away an extreme row, or the one row in which a column differs.
+        scales = [*map(rounded_scale, torch.maximum(std, reach / 3).tolist())]
+        shifts = [*map(rounded_location, mean.tolist(), scales)]
         scaler = cls(len(mean))
-        scaler.shift = mean
-        scaler.scale = torch.where(high > low, torch.maximum(std, reach / 3), 1.0)
+        scaler.shift = torch.where(high > low, mean.new_tensor(shifts), mean)
+        scaler.scale = torch.where(high > low, mean.new_tensor(scales), 1.0)
         return scaler
 
     def spec(self) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from widegauss.data.rounded import SortedColumn
 from widegauss.nn.scalers import Scaler
 
 _KINDS = ("level", "ramp", "category", "empty")
 _LEVEL_LIMIT = 3.0  # in standard deviations
 _RAMPS, _RAMPS_IN_ALL = 8, 2000
 _CATEGORY_GAIN = 1.5
+_CENTER_STEP = 2**-6  # an exact mean would give away the one cell that differs from the others
 
 
 class _Feature(NamedTuple):
@@ -25,8 +27,9 @@ class TableEncoder(Scaler):
     """Maps [rows, columns] of numbers, codes for text and NaN for empty cells to features.
 
     A number gives its standardised level, bent so that it stays within 3, and a ramp from 0 to 1
-    between each two neighbouring quantiles. A text gives 0 or 1 for each category. A column that
-    had empty cells gives a flag for those. All are centred, and an empty cell takes the centre.
+    between each two neighbouring knots, which are rounded quantiles. A text gives 0 or 1 for each
+    category. A column that had empty cells gives a flag for those. All are centred, and an empty
+    cell takes the centre.
 
     `schema` holds the names of the columns, their categories, the target and the classes.
     """
@@ -62,20 +65,20 @@ class TableEncoder(Scaler):
         return cls(spec["schema"], spec["counts"])
 
     @classmethod
-    def fit(cls, schema: Mapping[str, Any], x: Tensor) -> Self:
-        """`x` holds the prior's rows, and no others."""
+    def fit(cls, schema: Mapping[str, Any], x: Tensor, groups: Tensor | None = None) -> Self:
+        """`x` holds the prior's rows, and no others. `groups` numbers the group of each."""
         columns = schema["columns"]
         numeric = sum(column["categories"] is None for column in columns)
         ramps = min(_RAMPS, _RAMPS_IN_ALL // max(1, numeric))
-        groups: dict[str, list[_Feature]] = {kind: [] for kind in _KINDS}
+        by_kind: dict[str, list[_Feature]] = {kind: [] for kind in _KINDS}
         # By name, so that the order of a file's columns has no effect on the network.
         for place in sorted(range(len(columns)), key=lambda i: columns[i]["name"].casefold()):
-            for kind, feature in _features_of(place, columns[place], x[:, place], ramps):
-                groups[kind].append(feature)
-        if not any(groups.values()):  # a network needs an input, though it can only guess
-            groups["empty"].append(_Feature(0))
-        encoder = cls(schema, {kind: len(group) for kind, group in groups.items()}).to(x.device)
-        features = [feature for group in groups.values() for feature in group]
+            for kind, feature in _features_of(place, columns[place], x[:, place], groups, ramps):
+                by_kind[kind].append(feature)
+        if not any(by_kind.values()):  # a network needs an input, though it can only guess
+            by_kind["empty"].append(_Feature(0))
+        encoder = cls(schema, {kind: len(some) for kind, some in by_kind.items()}).to(x.device)
+        features = [feature for some in by_kind.values() for feature in some]
         places, shifts, scales = encoder.shift.new_tensor(features).unbind(1)
         encoder.column.copy_(places)
         encoder.shift.copy_(shifts)
@@ -84,7 +87,7 @@ class TableEncoder(Scaler):
         for rows in x.split(1024):
             values, empty = encoder._uncentred(rows)
             total, filled = total + values.masked_fill(empty, 0).sum(0), filled + (~empty).sum(0)
-        encoder.center.copy_(total / filled.clamp(min=1))
+        encoder.center.copy_((total / filled.clamp(min=1) / _CENTER_STEP).round() * _CENTER_STEP)
         return encoder
 
     def features_of_kind(self, kind: str) -> slice:
@@ -131,19 +134,19 @@ class TableEncoder(Scaler):
 
 
 def _features_of(
-    place: int, column: Mapping[str, Any], cells: Tensor, ramps: int
+    place: int, column: Mapping[str, Any], cells: Tensor, groups: Tensor | None, ramps: int
 ) -> Iterator[tuple[str, _Feature]]:
-    values = cells[~cells.isnan()].sort().values
-    if 0 < len(values) < len(cells):
+    filled = ~cells.isnan().cpu()
+    if filled.any() and not filled.all():
         yield "empty", _Feature(place)
     if column["categories"] is not None:
         for code in range(len(column["categories"])):
             yield "category", _Feature(place, code)
-    elif len(values) and values[0] < values[-1]:
-        median, span = values.median(), values[-1] - values[0]
-        deviation = ((values - median) / span).std(correction=0) * span  # squares could overflow
-        yield "level", _Feature(place, float(median), float(deviation))
-        ranks = torch.linspace(0, len(values) - 1, ramps + 1, dtype=torch.float64, device="cpu")
-        knots = values[ranks.round().long()].unique().tolist()
+        return
+    own_groups = None if groups is None else groups[filled].numpy()
+    values = SortedColumn(cells.cpu()[filled].double().numpy(), own_groups)
+    if values.varies:
+        yield "level", _Feature(place, values.quantile(0.5), values.deviation())
+        knots = sorted({values.quantile(step / max(1, ramps)) for step in range(ramps + 1)})
         for start, end in pairwise(knots):
             yield "ramp", _Feature(place, start, end - start)

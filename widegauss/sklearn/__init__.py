@@ -187,7 +187,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
         numbers = None if groups is None else group_numbers(groups, len(labels))
         split = Split(self.prior_share, self.seed_, numbers)
-        columns = learn_columns(frame.iloc[split.rows(len(labels))[0].numpy()])
+        seen = frame.iloc[split.rows(len(labels))[0].numpy()]
+        columns = learn_columns(seen, groups=split.prior_groups())
         schema = Schema(columns, target, [str(label) for label in self.classes_])
         if not declared:
             check_distinct_classes(pd.Series(y, frame.index, name=target))
@@ -201,7 +202,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         shared = {"seed": self.seed_, "class_weight": self._class_weight(), "progress": False}
         model = {"width": self.width, "activation": self.activation, "prior_std": self.prior_std}
         model["seed"] = self.seed_
-        learn = partial(learn_table_prior, schema.spec(), model=model, epochs=self.epochs, **shared)
+        options = {"model": model, "epochs": self.epochs, "groups": split.prior_groups(), **shared}
+        learn = partial(learn_table_prior, schema.spec(), **options)
         prior = LearnedPrior(split, learn, weight, [column.name for column in schema.columns])
         certifying = {
             "prior_choices": max(self.prior_choices, meta_estimators.settings_searched()),

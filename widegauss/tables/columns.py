@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from widegauss._utils.text import as_text
+from widegauss.data.rounded import MANY
 from widegauss.tables import dates, spellings, units
 from widegauss.tables.cells import by_either_mark, means_missing
 from widegauss.tables.coding import Column, distinct_cells, find_column, holds_numbers
@@ -37,22 +39,38 @@ def _is_mostly_unique(counts: Sequence[int]) -> bool:
     return 2 * counts.count(1) > sum(counts)
 
 
-def _text_column(name: str, counts: Counter[str], rows: int) -> Column:
-    """A text that occurs once teaches nothing. Where most do, the texts name people or things, and
-    those that recur by chance must not be published with the model."""
-    ranked = counts.most_common()
-    times = [count for _, count in ranked]
-    if _is_mostly_unique(times):
+def _holders(cells: pd.Series, groups: Tensor, listed: Collection[str]) -> Counter[str]:
+    """How many groups have each of the `listed` texts, in any spelling that is not listed too."""
+    places, distinct = distinct_cells(cells)
+    usual = {spellings.loose_key(text): text for text in listed}
+    texts = [*map(as_text, distinct), ""]
+    names = [text if text in listed else usual.get(spellings.loose_key(text), "") for text in texts]
+    pairs = {(names[place], group) for place, group in zip(places, groups.tolist(), strict=True)}
+    return Counter(name for name, _ in pairs)
+
+
+def _text_column(
+    name: str, cells: pd.Series, counts: Counter[str], groups: Tensor | None
+) -> Column:
+    """A rare text may name a person, and must not be published with the model.
+
+    Where most cells are rare, the column names people or things, and so do its common texts.
+    """
+    holders = counts if groups is None else _holders(cells, groups, counts)
+    common = [text for text, _ in counts.most_common() if holders[text] >= MANY]
+    rows, in_common = len(cells), sum(counts[text] for text in common)
+    in_rare = counts.total() - in_common
+    if not common or in_rare > in_common:
         return Column(name, [], unlisted=counts.total() / rows)
     # Beside one common text, such as "not given", the others may still be identifiers.
-    one_only = times.count(1) > _FEW_VALUES and _is_mostly_unique(times[1:])
-    listed = {t: n for t, n in ranked[: 1 if one_only else _MOST_CATEGORIES] if n > 1}
-    unlisted = counts.total() - sum(listed.values())
+    one_only = len(counts) - len(common) > _FEW_VALUES and in_rare > in_common - counts[common[0]]
+    listed = common[: 1 if one_only else _MOST_CATEGORIES]
+    unlisted = counts.total() - sum(counts[text] for text in listed)
     # A new row is as likely to be unknown as one of these would be, were it left out.
-    least = 2 if len(listed) == len(times) else max(2, times[len(listed)] + 1)
-    rare = sum(count for count in times if count <= least)
+    least = max([MANY, *(holders[text] + 1 for text in common[len(listed) :])])
+    rare = sum(count for text, count in counts.items() if holders[text] <= least)
     most_unknown = min(1.0, (rare + 4 * math.sqrt(rare) + 10) / rows)
-    return Column(name, list(listed), unlisted=unlisted / rows, most_unknown=most_unknown)
+    return Column(name, listed, unlisted=unlisted / rows, most_unknown=most_unknown)
 
 
 def _are_few(strays: int, cells: int) -> bool:
@@ -93,7 +111,9 @@ def _unit_column(name: str, counts: Counter[str]) -> Column | None:
     return Column(name, unit=unit) if rare and len(fitting) > max(1, len(strays)) else None
 
 
-def _learn_column(name: str, cells: pd.Series, date_order: str | None) -> Column:
+def _learn_column(
+    name: str, cells: pd.Series, date_order: str | None, groups: Tensor | None
+) -> Column:
     if holds_numbers(cells.infer_objects()):
         return Column(name, constant=cells.nunique() < 2)
     counts = _counts(cells)
@@ -119,22 +139,25 @@ def _learn_column(name: str, cells: pd.Series, date_order: str | None) -> Column
         )
     if not _is_mostly_unique(list(counts.values())):
         counts = spellings.merged(counts, f"the column {name!r}", _AS_TEXT)
-    return _text_column(name, counts, len(cells))
+    return _text_column(name, cells, counts, groups)
 
 
 def learn_columns(
-    frame: pd.DataFrame, text: Sequence[str] = (), date_order: str | None = None
+    frame: pd.DataFrame,
+    text: Sequence[str] = (),
+    date_order: str | None = None,
+    groups: Tensor | None = None,
 ) -> list[Column]:
     """The columns named in `text` are categories, whatever they hold and just as they are spelled.
 
-    `date_order` is for the dates that do not show it themselves.
+    `date_order` is for the dates that do not show it themselves. `groups` numbers each row's group.
     """
     declared = {find_column(frame, name).name for name in text}
     columns = []
     for name in frame.columns:
         cells = find_column(frame, name)
         if name in declared or isinstance(cells.dtype, pd.CategoricalDtype):
-            columns.append(_text_column(name, _counts(cells), len(cells)))
+            columns.append(_text_column(name, cells, _counts(cells), groups))
         else:
-            columns.append(_learn_column(name, cells, date_order))
+            columns.append(_learn_column(name, cells, date_order, groups))
     return columns

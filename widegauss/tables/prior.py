@@ -50,16 +50,18 @@ def learn_table_prior(
     seed: int = 0,
     class_weight: Any = None,
     sample_weight: Any = None,
+    groups: Tensor | None = None,
     device: torch.device | str = "cpu",
     progress: bool = False,
 ) -> TablePrior:
     """`model` holds the arguments of the WideNet. `held_out` is recorded, and never read.
 
-    `schema` must come from the `seen` rows alone, and `sample_weight` has a value for each of them.
+    `schema` must come from the `seen` rows alone. `sample_weight` and `groups` have a value for
+    each of them.
     """
     epochs = checks.size("epochs", epochs, "epochs", least=0)
     x, y = seen.fetch(torch.arange(len(seen), device="cpu"))
-    encoder = TableEncoder.fit(schema, x)
+    encoder = TableEncoder.fit(schema, x, groups)
     net = table_network(encoder, **model).to(device)
     weight = _row_weights(y, net.out_features, class_weight, sample_weight)
     usable = weight > 0

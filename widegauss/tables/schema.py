@@ -51,7 +51,7 @@ class Schema:
     # The format of the model. In format 2, a file's other rows may settle what 1,234 means, and a
     # respelled category is unknown. Up to format 3, a label is read just as it is spelled, and
     # doubts about a file only warn. Those models go on reading so.
-    version: int = 4
+    version: int = 5
 
     def spec(self) -> dict[str, Any]:
         return asdict(self)

@@ -102,7 +102,8 @@ def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
     text = [
         name for name in options.get("text", ()) if find_column(seen.inputs, name).name in inputs
     ]
-    columns = learn_columns(inputs.iloc[prior_rows.numpy()], text, options.get("dates"))
+    own_inputs = inputs.iloc[prior_rows.numpy()]
+    columns = learn_columns(own_inputs, text, options.get("dates"), split.prior_groups())
     schema = Schema(columns, str(table.labels.name), classes, options.get("decimal"), group)
     if table.separator is not None:
         schema = schema.with_decimal_of(seen.inputs, table.separator)

@@ -60,6 +60,7 @@ def table_task(recipe: Recipe, path: StrPath | None, device: torch.device, progr
     options = training_options(recipe.learned_prior or {}, table.schema.classes)
     options.pop("share", None)
     options |= {"model": wide_options(recipe), "device": device, "progress": progress}
+    options["groups"] = table.split.prior_groups()
 
     def learn(seen: Examples, held_out: Examples, sample_weight: None) -> TablePrior:
         prior = learn_table_prior(table.schema.spec(), seen, held_out, **options)
