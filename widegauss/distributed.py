@@ -9,8 +9,8 @@ from torch import Tensor
 
 from widegauss import saving
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
 from widegauss._utils.ranks import Ranks
+from widegauss._utils.writing import StrPath
 from widegauss.nn.gaussian import Gaussian, gaussians, total_kl
 from widegauss.nn.heads import GaussianHead, Head
 from widegauss.nn.wide import WideNet

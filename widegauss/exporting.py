@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss._utils import files
-from widegauss._utils.files import StrPath
+from widegauss._utils import writing
+from widegauss._utils.writing import StrPath
 from widegauss.certificates import Certificate
 from widegauss.certificates.kind import declaration
 from widegauss.certificates.wording import class_name, dependence
@@ -57,6 +57,11 @@ def export(
         assume_independent: for a stored certificate that has signs of dependent rows and no such
             declaration, which is otherwise refused.
     """
+    writing.write_atomically(path, exported_content(net, path, x, assume_independent))
+
+
+def exported_content(net: SingleNet, path: StrPath, x: Any, assume_independent: bool) -> bytes:
+    """What `export` writes to `path`."""
     if not isinstance(net, SingleNet):
         raise TypeError(
             f"net is a {type(net).__name__}, but only a single network can ship under its bound: "
@@ -68,8 +73,7 @@ def export(
         raise ValueError(f"the file name {Path(path).name!r} must end in .onnx or .pt2")
     metadata = _metadata(net, exported_certificate(net, assume_independent))
     with torch.device("cpu"):  # whatever the default is
-        content = _checked_file(copy.deepcopy(net).cpu().eval(), formats[suffix], metadata, x)
-    files.write_atomically(path, content)
+        return _checked_file(copy.deepcopy(net).cpu().eval(), formats[suffix], metadata, x)
 
 
 def _checked_file(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from widegauss._migrations import old_files, old_hashes
 from widegauss._utils import files
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.activations import Activation, ActivationLike
 from widegauss.certificates.certificate import Certificate
 from widegauss.features.feature_map import FeatureMap

@@ -76,6 +76,13 @@ def test_earlier_results_are_replaced_only_when_asked_and_finished(hurried, tmp_
     assert len(list(saved.parent.iterdir())) == 3
 
 
+def test_results_that_appear_meanwhile_are_kept(hurried, tmp_path, monkeypatch):
+    theirs = tmp_path / "out" / "scaling.json"
+    monkeypatch.setattr(machine, "rates", lambda *_: (theirs.write_text("theirs"), RATES)[1])
+    assert "meanwhile" in widegauss("bench", *SMALL, "--width", 8, "--cap", 0, "--out", "out")[0]
+    assert theirs.read_text() == "theirs"
+
+
 def test_every_contender_runs_under_autocast(hurried, monkeypatch):
     seen, function = {}, Problem.function
 

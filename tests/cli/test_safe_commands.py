@@ -1,6 +1,9 @@
 """The commands lose no file, publish no path, and ship no bound that they doubt in silence."""
 
 import json
+import os
+import shutil
+import signal
 from unittest import mock
 
 import numpy as np
@@ -9,7 +12,8 @@ import torch
 from commandline import widegauss
 from dependent_tables import measured, visits
 
-from widegauss.cli.runs import stages
+from widegauss.cli.runs import run as training
+from widegauss.cli.runs import shipping, stages
 
 RECIPE = """prior_bits = 0
 data = { name = "table", target = "y" }
@@ -49,6 +53,88 @@ def test_only_overwrite_replaces_a_file_and_never_an_input(run, command, tmp_pat
     for needed in (run / "certificate.json", *data[1:]):
         assert "choose another" in widegauss(*call, needed, "--overwrite")[0]
     assert widegauss(*call, out, "--overwrite")[0] == 0 and out.read_bytes() != b"mine"
+
+
+def meanwhile(module, name, action):
+    """Patches a function that a command calls, so that `action` comes first."""
+    function = getattr(module, name)
+    return mock.patch.object(module, name, lambda *a, **k: (action(), function(*a, **k))[1])
+
+
+@pytest.mark.parametrize("command", ["predict", "certify", "export"])
+def test_a_file_that_appears_meanwhile_is_kept(run, command, tmp_path):
+    data = () if command == "export" else ("--data", run.parent / "new.csv")
+    out, fresh = tmp_path / "theirs.pt2", ["--fresh"] if command == "certify" else []
+    with meanwhile(shipping, "load_single", lambda: out.write_text("theirs")):
+        refusal = widegauss(command, run, *data, *fresh, "--out", out)[0]
+    assert "meanwhile" in refusal and out.read_text() == "theirs"
+    assert os.listdir(tmp_path) == [out.name]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_prediction_leaves_no_file(run, stop, tmp_path):
+    def terminate():
+        assert os.listdir(tmp_path) and callable(signal.getsignal(stop))
+        signal.raise_signal(stop)
+
+    earlier = signal.signal(stop, signal.SIG_DFL)
+    try:
+        with meanwhile(shipping, "_write_predictions", terminate):
+            data = run.parent / "new.csv"
+            status = widegauss("predict", run, "--data", data, "--out", tmp_path / "p.csv")[0]
+        assert signal.getsignal(stop) == signal.SIG_DFL
+    finally:
+        signal.signal(stop, earlier)
+    assert status == 128 + stop and os.listdir(tmp_path) == []
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+def test_a_private_folder_is_private_during_and_after_training(tmp_path):
+    (tmp_path / "run").mkdir(0o750)
+    modes = []
+    with meanwhile(training, "run_pipeline", lambda: modes.append(mode(tmp_path / "run.partial"))):
+        assert train(tmp_path, measured(np.random.default_rng(0), 100))[0] == 0
+    assert [*modes, mode(tmp_path / "run")] == [0o700, 0o750]
+
+
+def test_overwriting_a_run_keeps_its_permissions_and_all_of_the_users_files(run, tmp_path):
+    own = shutil.copytree(run, tmp_path / "run")
+    mine = ["lock", "tuned.checkpoint", "prior.checkpoint", ".notes.tmp"]
+    for name in mine:
+        (own / name).write_text(name)
+    (own / "latest").symlink_to("gone")
+    own.chmod(0o710), (own / "single.safetensors").chmod(0o600)
+    assert train(tmp_path, measured(np.random.default_rng(1), 100), "--overwrite")[0] == 0
+    assert [(own / name).read_text() for name in mine] == mine and (own / "latest").is_symlink()
+    assert (mode(own), mode(own / "single.safetensors")) == (0o710, 0o600)
+    assert (own / "certificate.json").read_text() != (run / "certificate.json").read_text()
+    assert sorted(os.listdir(tmp_path)) == ["quick.toml", "rows.csv", "run"]
+
+
+def test_a_folder_that_fills_during_training_is_left_alone(tmp_path):
+    (theirs := tmp_path / "run" / "model.safetensors").parent.mkdir()
+    with meanwhile(training, "run_pipeline", lambda: theirs.write_text("theirs")):
+        assert "choose another" in train(tmp_path, measured(np.random.default_rng(0), 100))[0]
+    assert theirs.read_text() == "theirs" and (tmp_path / "run.partial" / theirs.name).exists()
+
+
+def test_no_file_of_a_run_holds_an_identifier_or_a_rare_cell(tmp_path):
+    random = np.random.default_rng(0)
+    customer, frame = random.integers(100, size=600), measured(random, 600)
+    frame["email"] = [f"customer{number}@example.org" for number in customer]
+    frame["shop"] = np.where(customer < 8, "Hidden Lane", "High Street")  # many rows, few groups
+    frame["card"] = random.integers(10**14, 10**15, 100)[customer]
+    assert train(tmp_path, frame.assign(customer=customer), "--group", "customer")[0] == 0
+    content = b"".join(path.read_bytes() for path in (tmp_path / "run").iterdir())
+    secrets = [
+        b"example.org",
+        b"Hidden Lane",
+        *(c.tobytes() for c in frame["card"].to_numpy(float)),
+    ]
+    assert b"High Street" in content and not any(secret in content for secret in secrets)
 
 
 def test_no_file_of_a_run_says_where_it_lies(run):

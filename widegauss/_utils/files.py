@@ -1,10 +1,8 @@
-"""Writing files whole or not at all, and reading this package's safetensors files."""
+"""This package's safetensors files, with their format's version and a checksum."""
 
 import json
 import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +12,8 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.hashing import hash_tensors
+from widegauss._utils.writing import StrPath, write_atomically
 from widegauss.version import __version__
-
-StrPath = str | os.PathLike[str]
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yields a file to write, which becomes `path` on success.
-
-    After a crash or a full disk, `path` holds either all of it or what it held before.
-    """
-    path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    temporary.touch(exist_ok=False)
-    try:
-        yield temporary
-        with temporary.open("ab") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def write_atomically(path: StrPath, content: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
 
 
 def check_version(path: StrPath, found: object, known: int) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from widegauss._migrations import old_files, old_state
-from widegauss._utils import files
-from widegauss._utils.files import StrPath
+from widegauss._utils import files, writing
+from widegauss._utils.writing import StrPath
 from widegauss.certificates import wording
 from widegauss.certificates.kind import Kind
 from widegauss.certificates.record import Record
@@ -72,7 +72,7 @@ class Certificate(Record):
 
     def save(self, path: StrPath) -> None:
         """Writes it to the JSON file `path`, atomically."""
-        files.write_atomically(path, self.to_json())
+        writing.write_atomically(path, self.to_json())
 
     @classmethod
     def load(cls, path: StrPath) -> "Certificate":

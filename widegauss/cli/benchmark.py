@@ -4,6 +4,8 @@ import itertools
 import math
 import os
 import re
+import secrets
+import tempfile
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from widegauss._utils.writing import write_atomically
 from widegauss.activations import resolve
 from widegauss.cli.runs.run import usable_device
 from widegauss.training.step import chosen_covariance
@@ -94,7 +97,13 @@ def bench(
         )
     cap = (_QUICK_CAP if quick else _CAP) if cap is None else cap
     seconds = _QUICK_START if quick else math.inf
-    results = scaling.run(sweeps, folder / "scaling.json", cap=cap, seconds=seconds)
+    # Until it is published, the result has a name that nothing else can have taken.
+    measured = folder / f"scaling.{secrets.token_hex(4)}"
+    results = scaling.run(sweeps, measured, cap=cap, seconds=seconds)
     print(report.tables(results))
-    report.draw(results, folder / "scaling")
+    write_atomically(folder / "scaling.json", measured.read_bytes(), overwrite=overwrite)
+    measured.unlink()
+    with tempfile.TemporaryDirectory() as drawn:
+        for plot in report.draw(results, Path(drawn, "scaling")):
+            write_atomically(folder / plot.name, plot.read_bytes(), overwrite=overwrite)
     print(f"\nSaved in {folder}: scaling.json, scaling-time.png and scaling-memory.png.")

@@ -1,8 +1,12 @@
 """The `widegauss` command."""
 
 import io
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -229,11 +233,27 @@ def _in_flags(message: object) -> str:
     return text.replace("assume_independent=True", "--assume-independent")
 
 
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A termination or a hang-up then exits as an error does, which removes unfinished files."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        fatal = []
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a table's names, whatever the locale
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_signals():
             warnings.showwarning = _show_warning
             app(prog_name="widegauss")
     except (

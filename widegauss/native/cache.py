@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from widegauss._utils.files import write_atomically
+from widegauss._utils.writing import write_atomically
 from widegauss.native import build
 from widegauss.native.build import BuildError, CompilerError, Plan
 

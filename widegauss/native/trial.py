@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from widegauss._utils.files import write_atomically
+from widegauss._utils.writing import write_atomically
 from widegauss.native.build import BuildError
 from widegauss.version import __version__
 

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
 from widegauss._utils.text import as_text, name_key
+from widegauss._utils.writing import StrPath
 from widegauss.tables.doubts import STRICT, Doubts
 
 _SEPARATORS = ",;\t|"

@@ -12,8 +12,8 @@ from torch import nn
 
 from widegauss._migrations import old_files
 from widegauss._utils import files
-from widegauss._utils.files import StrPath
 from widegauss._utils.hashing import hash_tensors
+from widegauss._utils.writing import StrPath
 from widegauss.training.batches import Batches
 from widegauss.training.step import TrainingStep
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from widegauss import native
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
 from widegauss._utils.precision import has_bfloat16
 from widegauss._utils.progress import progress_bar
+from widegauss._utils.writing import StrPath
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training.batches import Augment, Batches

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.activations import LeakyReLU
 from widegauss.cli.recipes.recipe import Recipe, Table
 from widegauss.conversion.stochastic import stochastic

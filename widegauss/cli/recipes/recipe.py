@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from widegauss._utils import checks, files
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.features.feature_map import FeatureMap
 
 FORMAT_VERSION = 1

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from widegauss._utils.files import StrPath
 from widegauss._utils.text import as_text, name_key
+from widegauss._utils.writing import StrPath
 from widegauss.cli.recipes.recipe import Recipe
 from widegauss.data.examples import Examples
 from widegauss.data.readers import sources

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import torch
 
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.certificates import Certificate, wording
 from widegauss.certificates.kind import Kind, percent
 from widegauss.cli.recipes import Recipe

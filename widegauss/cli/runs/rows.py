@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.cli.recipes import Recipe
 from widegauss.data.examples import Examples
 from widegauss.data.readers import sources

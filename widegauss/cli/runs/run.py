@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from widegauss import saving
-from widegauss._utils import files
-from widegauss._utils.files import StrPath
+from widegauss._utils import writing
+from widegauss._utils.writing import StrPath
 from widegauss.certificates import Certificate, VerificationError, evaluate, verify
 from widegauss.certificates.certify import METHODS
 from widegauss.certificates.sample import own_names
@@ -63,7 +63,7 @@ def train_run(
     run = folder.default_folder(recipe.name, resume, overwrite) if out is None else Path(out)
     with folder.working_folder(run, resume=resume, overwrite=overwrite) as work:
         place = usable_device(device)
-        files.write_atomically(work / folder.RECIPE_FILE, recipe.text.encode())
+        writing.write_atomically(work / folder.RECIPE_FILE, recipe.text.encode())
         if recipe.is_table:
             task = stages.table_task(recipe, data, place, progress)
         else:
@@ -84,11 +84,11 @@ def train_run(
         cert.save(work / folder.CERTIFICATE_FILE)
 
         plot = history_png(history, recipe.name, cert.bound, result.prior_history)
-        files.write_atomically(work / "history.png", plot)
+        writing.write_atomically(work / folder.PLOT_FILE, plot)
         page = report.render(
             recipe, task, cert, certified, run=run, data=data, test_error=test_error, plot=plot
         )
-        files.write_atomically(work / folder.REPORT_FILE, page.encode())
+        writing.write_atomically(work / folder.REPORT_FILE, page.encode())
         seconds = time.perf_counter() - started
         summary = {
             "test_error": test_error,
@@ -96,7 +96,7 @@ def train_run(
             "history": history,
             "prior_history": result.prior_history,
         }
-        files.write_atomically(work / "history.json", json.dumps(summary, indent=1).encode())
+        writing.write_atomically(work / folder.HISTORY_FILE, json.dumps(summary, indent=1).encode())
     return Run(run, cert, test_error, seconds)
 
 

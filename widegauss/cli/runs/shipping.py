@@ -12,14 +12,14 @@ from typing import IO
 import torch
 
 from widegauss import saving
-from widegauss._utils import files
-from widegauss._utils.files import StrPath
+from widegauss._utils import writing
+from widegauss._utils.writing import StrPath
 from widegauss.certificates import Certificate, VerificationError, certify_held_out
 from widegauss.certificates.wording import class_name
 from widegauss.cli.recipes import read_recipe
 from widegauss.cli.runs import folder
 from widegauss.cli.runs.rows import NewRows
-from widegauss.exporting import export, exported_certificate
+from widegauss.exporting import exported_certificate, exported_content
 from widegauss.nn import SingleNet, TableEncoder
 from widegauss.tables.cells import as_spreadsheet_text
 
@@ -107,7 +107,7 @@ def predict_run(
             shutil.copyfileobj(held, sys.stdout)
         return count
     with (
-        files.replacing(out) as temporary,
+        writing.replacing(out, overwrite=overwrite) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as file,
     ):
         return _write_predictions(rows, file)
@@ -141,7 +141,7 @@ def certify_run(
         assume_independent=assume_independent,
     )
     if out is not None:
-        cert.save(out)
+        writing.write_atomically(out, cert.to_json(), overwrite=overwrite)
     return cert
 
 
@@ -151,5 +151,6 @@ def export_run(
     """Returns the certificate as the file states it."""
     _check_writable(out, overwrite, run)
     net = _certified_single(run)
-    export(net, out, assume_independent=assume_independent)
+    content = exported_content(net, out, None, assume_independent)
+    writing.write_atomically(out, content, overwrite=overwrite)
     return exported_certificate(net, assume_independent)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.cli.recipes import Recipe
 from widegauss.cli.recipes.building import (
     recipe_data,
@@ -16,6 +16,7 @@ from widegauss.cli.recipes.building import (
     wide_options,
 )
 from widegauss.cli.recipes.tables import recipe_table
+from widegauss.cli.runs.folder import POSTERIOR_CHECKPOINT, PRIOR_CHECKPOINT
 from widegauss.data.examples import Examples, as_examples
 from widegauss.tables.prior import TablePrior, learn_table_prior
 from widegauss.workflows import LearnedPrior, learned_means
@@ -51,7 +52,7 @@ def array_task(
     if recipe.learned_prior is None:
         return Task(net, classes, examples, test)
     options = training_options(recipe.learned_prior, classes)
-    prior = learned_means(net, **options, checkpoint=work / "prior.checkpoint", progress=progress)
+    prior = learned_means(net, **options, checkpoint=work / PRIOR_CHECKPOINT, progress=progress)
     return Task(prior, classes, examples, test)
 
 
@@ -80,7 +81,7 @@ def posterior_options(
     return {
         "delta": recipe.certify.get("delta", _DELTA),
         **training_options(recipe.fit, task.classes),
-        "checkpoint": work / "posterior.checkpoint",
+        "checkpoint": work / POSTERIOR_CHECKPOINT,
         "progress": progress,
     }
 

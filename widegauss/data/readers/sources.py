@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
+from widegauss._utils.writing import StrPath
 from widegauss.data.readers.idx import is_idx, open_folder
 from widegauss.data.readers.npz import open_npz
 from widegauss.data.readers.stored import StoredArray
