@@ -74,6 +74,32 @@ def whole_numbers(random):
     return frame
 
 
+def shops(random):
+    """A shop settles the label, and has one measurement of its own."""
+    shop, own = random.integers(80, size=2000), random.normal(size=(80, 2))
+    frame = measured(random).assign(shop=shop, north=own[shop, 0])
+    return frame.assign(y=(own[shop, 1] > 0).astype(int))
+
+
+def herd(random, animals, each):
+    """Only the label is an animal's own."""
+    frame = measured(random, animals * each, 3).assign(animal=np.arange(animals).repeat(each))
+    return frame.assign(y=random.permutation(np.arange(animals) % 3)[frame["animal"]])
+
+
+def answers(random, questions, levels):
+    """Each of 120 people answers six times, and changes a few answers."""
+    frame = repeated(random, counts(random, 120, (levels,) * questions, rare=0.5), 6)
+    changed = random.random((720, questions)) < 0.08
+    frame.iloc[:, :-1] = (frame.iloc[:, :-1] + changed) % levels
+    return frame
+
+
+def oversampled_coarse(random):
+    frame = counts(random, 800, (2, 3, 3, 4, 4, 5), rare=0.05)
+    return repeated(random, frame, np.where(frame["y"], random.poisson(15, 800), 1))
+
+
 # Each table, and words that its refusal must hold.
 DEPENDENT = {
     "oversampled integers": (oversampled, "repeat others.*class_weight"),
@@ -93,12 +119,23 @@ DEPENDENT = {
     ),
     "visits": (visits, "column 'patient'.*--group"),
     "few visits": (lambda r: visits(r, 600, 3), "column 'patient'"),
+    "ten patients": (lambda r: visits(r, 10, 60).assign(y=lambda t: t["patient"] % 2), "'patient'"),
+    "shops": (shops, "share their label.*--group"),
+    "a herd": (lambda r: herd(r, 60, 12), "'animal' share their label"),
+    "a small herd": (lambda r: herd(r, 14, 50), "'animal' share their label"),
+    "yes-or-no answers": (lambda r: answers(r, 30, 2), "small clusters"),
+    "graded answers": (lambda r: answers(r, 14, 5), "small clusters"),
+    "oversampled coarse columns": (oversampled_coarse, "repeat others"),
+    "interpolated, to one decimal": (
+        lambda r: interpolated(r, with_rare_class(r, 8), 12).round(1),
+        "SMOTE",
+    ),
     "nameless visits": (lambda r: visits(r).drop(columns="patient"), "small clusters.*--group"),
     "jittered copies": (
         lambda r: visits(r, 500, 4, 0.02).drop(columns="patient"),
         "small clusters",
     ),
-    "a series": (series, "time series.*--group"),
+    "a series": (series, "time series.*Sorting.*--group"),
     "a series with its time": (
         lambda r: series(r).assign(time=r.random(2000).cumsum()),
         "time series",
@@ -136,11 +173,25 @@ def sparse(random):
     return frame.astype(int).add_prefix("w").assign(y=frame[0].astype(int))
 
 
-def shops(random):
-    """A shop tells the label, and has two measurements of its own."""
-    shop, own = random.integers(80, size=2000), random.normal(size=(80, 2))
-    frame = measured(random).assign(shop=shop, north=own[shop, 0])
-    return frame.assign(y=(own[shop, 1] > 0).astype(int))
+def by_age(random):
+    """An ordinary column settles the label, by two thresholds."""
+    frame = measured(random).assign(age=random.integers(18, 40, 2000))
+    return frame.assign(y=frame["age"].between(25, 32).astype(int))
+
+
+def sorted_by_district(random):
+    """The district is no column. It settles two of them, and tells a little of the label."""
+    district, own = np.sort(random.integers(30, size=2000)), random.normal(size=(30, 3))
+    frame = measured(random).assign(size=own[district, 0], height=own[district, 1])
+    return frame.assign(y=(frame["m0"] + 0.3 * own[district, 2] > 0).astype(int))
+
+
+def sorted_by_size(random):
+    """Within each class and sex, as a field study lists animals. All columns follow the size."""
+    size, (sex, y) = random.normal(size=(240, 1)), random.integers(2, size=(2, 240))
+    frame = pd.DataFrame(size + 0.1 * random.normal(size=(240, 5))).add_prefix("m")
+    frame["m4"] += 0.4 * y
+    return frame.assign(sex=sex, y=y).sort_values(["y", "sex", "m0"])
 
 
 def correlated(random):
@@ -192,7 +243,11 @@ INDEPENDENT = {
     "bits": lambda r: ruled(counts(r, sizes=(2,) * 11)),
     "one-hot": one_hot,
     "sparse": sparse,
-    "shops": shops,
+    "sixty classes": lambda r: measured(r, 6000, 30).assign(y=r.integers(60, size=6000)),
+    "by age": by_age,
+    "sorted by district": sorted_by_district,
+    "sorted by size": sorted_by_size,
+    "rounded": lambda r: with_rare_class(r, 8).assign(y=r.integers(2, size=800)).round(1),
     "correlated": correlated,
     "checkerboard": checkerboard,
     "many classes": lambda r: many_classes(r).sort_values("y"),

@@ -3,12 +3,20 @@
 import numpy as np
 import pytest
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.ensemble import (
+    AdaBoostClassifier,
+    BaggingClassifier,
+    StackingClassifier,
+    VotingClassifier,
+)
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -16,6 +24,7 @@ from sklearn.preprocessing import (
     PolynomialFeatures,
     StandardScaler,
 )
+from sklearn.semi_supervised import SelfTrainingClassifier
 
 from widegauss.sklearn import CertifiedClassifier
 
@@ -92,3 +101,36 @@ def test_stateless_and_frozen_steps_pass(step):
 )
 def test_the_winner_of_a_search_pays_for_it(search, paid):
     assert search.fit(X, Y).best_estimator_.certificate_.prior_choices == paid
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        SelfTrainingClassifier,
+        AdaBoostClassifier,
+        BaggingClassifier,
+        lambda last: StackingClassifier([("first", GaussianNB())], last),
+    ],
+)
+def test_a_meta_estimator_that_may_change_the_rows_is_refused_by_name(wrap):
+    outer = wrap(make_pipeline(model()) if wrap is SelfTrainingClassifier else model())
+    with pytest.raises(ValueError, match=f"inside {type(outer).__name__}, .* Pipeline"):
+        outer.fit(X, np.where(np.arange(60) < 5, -1, Y))
+
+
+def test_safe_meta_estimators_pass_one_inside_another():
+    inner = CalibratedClassifierCV(OneVsRestClassifier(model()), cv=2)
+    assert VotingClassifier([("only", inner)]).fit(X, Y).predict(X).shape == Y.shape
+
+
+class Wrapper(BaseEstimator):
+    def fit(self, inner):
+        return inner.fit(X, Y)
+
+
+def test_only_a_users_own_wrapper_passes_on_their_word():
+    with pytest.raises(ValueError, match=r"inside Wrapper.*assume_independent=True"):
+        Wrapper().fit(model())
+    assert Wrapper().fit(model(assume_independent=True)).certificate_.assume_independent
+    with pytest.raises(ValueError, match="inside AdaBoostClassifier"):
+        AdaBoostClassifier(model(assume_independent=True)).fit(X, Y)

@@ -18,7 +18,6 @@ from widegauss.certificates import Certificate, certify, evaluate
 from widegauss.certificates.certify import Single, certify_single, check_confidence, issue
 from widegauss.certificates.inequalities import pac_bayes_bound
 from widegauss.certificates.kind import Request, declaration
-from widegauss.certificates.sample import one_of_each
 from widegauss.certificates.stochastic import counted_sample
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.split import Split
@@ -68,11 +67,10 @@ def _declared(certifying: Mapping[str, Any], name: str) -> bool:
 
 def _refuse_dependent_rows(prior: nn.Module | LearnedPrior, examples: Examples) -> None:
     """Refuses before any training what the certificate would refuse after it."""
-    names = prior.column_names if isinstance(prior, LearnedPrior) else None
-    if isinstance(prior, LearnedPrior) and prior.split.groups is not None:
-        rest = prior.split.rows(len(examples))[1]
-        examples = one_of_each(examples.subset(rest), prior.split.groups[rest])
-    audit(examples, names).refuse()
+    if isinstance(prior, LearnedPrior):
+        audit(examples, prior.column_names, prior.split.groups).refuse()
+    else:
+        audit(examples).refuse()
 
 
 def run_pipeline(
@@ -201,7 +199,7 @@ def search_priors(
         net.provenance.prior_choices *= choices
         given = as_examples(x, y, net.out_features)
         sample = counted_sample(net, given, fresh=declared["fresh"])
-        sample.audited_fields(net, **declared)  # refuses now, and not after all the training
+        sample.audited_fields(net, None, **declared)  # refuses now, and not after the training
         examples = sample.examples
         history = fit(net, examples, **{"delta": delta, **(posterior or {})})
         with torch.no_grad():

@@ -7,10 +7,13 @@ and `verify` never guesses again, so a detector may change between releases.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from widegauss.audit import clusters, copies, interpolation, order
 from widegauss.audit.cells import Cells, Sign
 from widegauss.audit.overlap import overlaps, part_of_training, refuse_overlap
 from widegauss.data.examples import Examples
+from widegauss.data.split import one_of_each
 
 __all__ = ["Findings", "audit", "overlaps", "part_of_training", "refuse_overlap"]
 
@@ -35,8 +38,13 @@ class Findings:
             )
 
 
-def audit(examples: Examples, column_names: Sequence[str] | None = None) -> Findings:
-    """Looks for each sign that the rows depend on each other."""
+def audit(
+    examples: Examples, column_names: Sequence[str] | None = None, groups: Tensor | None = None
+) -> Findings:
+    """Looks for each sign that the rows, or else their `groups`, depend on each other."""
+    examples = examples.with_all_texts or examples
+    if groups is not None:
+        examples = one_of_each(examples, groups)
     copied, signs = copies.copied_rows(examples), []
     if len(examples) >= _FEWEST_ROWS and (cells := Cells.of(examples, column_names)).names:
         copied = copied or copies.count_copies(cells)
@@ -46,7 +54,7 @@ def audit(examples: Examples, column_names: Sequence[str] | None = None) -> Find
                 copies.numbered_copies(cells)
                 or interpolation.interpolated_rows(cells)
                 or clusters.grouping_column(cells)
-                or order.similar_neighbours(cells)
+                or order.similar_neighbours(Cells.of(examples, column_names, in_order=True))
                 or clusters.tight_clusters(cells)
             )
     return Findings(copied, tuple(sign for sign in signs if sign is not None))

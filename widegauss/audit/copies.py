@@ -57,7 +57,9 @@ def copied_rows(examples: Examples) -> int:
 _FEWEST_ORIGINALS = 5
 _SHARE = 0.2  # of a class's rows, that must be copies; real tables have up to a tenth
 _PAIRS, _FEWEST_PAIRS = 8192, 10
-_EXCESS = 100  # of equal rows, over what chance would give
+_EXCESS, _COARSE_EXCESS = 100, 8  # of equal rows, over what chance would give
+_OWN_LABEL = 0.75  # of the rows that equal a copied one
+_FEWEST_OVERSAMPLED, _NEARLY_ALL = 15, 0.75  # of a class's distinct rows, that recur
 _PROBED_ROWS, _MOST_COMPARED = 32, 8192
 
 
@@ -88,14 +90,21 @@ def _count(cells: Cells, values: np.ndarray, ids: np.ndarray) -> int:
     for rows in cells.classes():
         own, firsts, counts = np.unique(ids[rows], return_index=True, return_counts=True)
         # A copy keeps its label, and the commonest row may be a blank one that recurs by nature.
-        recurs = (counts > 1) & (counts == in_all[own])
+        recurs = (counts > 1) & (counts > _OWN_LABEL * in_all[own])
         extra = np.sort(counts[recurs] - 1)
         if len(extra) < _FEWEST_ORIGINALS or extra[:-1].sum() < _SHARE * len(rows):
             continue
         equal = (extra * (extra + 1.0)).sum() / len(rows) ** 2
-        if equal > _EXCESS * _chance_of_equal_rows(values[rows], ids[rows]):
-            distinct = values[rows[firsts]]
-            copies += int(extra.sum()) if _stand_alone(distinct[recurs], distinct) else 0
+        chance, distinct = _chance_of_equal_rows(values[rows], ids[rows]), values[rows[firsts]]
+        # In coarse columns the excess is smaller. But oversampling repeats nearly every row of a
+        # class, and far more often than those of other classes recur.
+        others = np.bincount(np.delete(ids, rows)).astype(float)
+        in_others = (others @ (others - 1) + 1) / max(1, others.sum()) ** 2
+        oversampled = len(extra) >= max(_FEWEST_OVERSAMPLED, _NEARLY_ALL * len(own))
+        if (oversampled and equal > _COARSE_EXCESS * max(chance, in_others)) or (
+            equal > _EXCESS * chance and _stand_alone(distinct[recurs], distinct)
+        ):
+            copies += int(extra.sum())
     return copies
 
 

@@ -20,6 +20,10 @@ LOG_LEVEL = math.log(1e-9)  # how seldom a test of the data may refuse an honest
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared distribution to hold
 _PROBED_ROWS, _FEWEST_PROBED = 64, 32  # of the seen rows, for altered copies
 _RATIO, _SHARE = 0.25, 0.75
+_HOLDS_SEEN_ROWS = (
+    "these examples overlap the rows that the prior saw far more than new rows would: they hold "
+    "those very rows"
+)
 
 
 def _pairs_straddle(in_seen: Tensor, in_given: Tensor) -> bool:
@@ -73,8 +77,7 @@ def overlaps(keys: Tensor, rows: RowSet, column: int = ROUNDED) -> bool:
 def is_thinned(given: Tensor, part: Tensor) -> bool:
     """Whether `given` has each distinct row of `part`, which has repeats, and none of its own."""
     _, (in_given, in_part) = numbered(given, part)
-    repeats = int((in_part > 1).sum())
-    return repeats > 0 and bool(in_given.max() == 1) and bool(in_given[in_part > 0].all())
+    return bool((in_part > 1).any() and in_given.max() == 1 and in_given[in_part > 0].all())
 
 
 def _directions(x: Tensor) -> Tensor:
@@ -157,8 +160,7 @@ def _check_declared(keys: Tensor, record: RowRecord) -> None:
     column = compared_column(keys, record)
     tables = (keys, record.seen.keys, record.held_out.keys)
     given, seen, held_out = (table[:, column] for table in tables)
-    overlaps = share_rows(given, seen)
-    if not overlaps and share_rows(held_out, seen) and share_rows(given, held_out):
+    if not share_rows(given, seen) and share_rows(held_out, seen) and share_rows(given, held_out):
         raise ValueError(
             "these examples overlap the held-out part, but lack its rows that equal ones the "
             "prior saw: dropping rows by content makes a certificate false"
@@ -170,21 +172,14 @@ def _check_declared(keys: Tensor, record: RowRecord) -> None:
             "content makes a certificate false"
         )
     if len(seen) and holds_all(given, torch.cat([seen, held_out])):
-        raise _holds_seen_rows()
-
-
-def _holds_seen_rows() -> ValueError:
-    return ValueError(
-        "these examples overlap the rows that the prior saw far more than new rows would: they "
-        "hold those very rows"
-    )
+        raise ValueError(_HOLDS_SEEN_ROWS)
 
 
 def _check_holds_none(counted: Examples, record: RowRecord, removed: Examples | None) -> None:
     column = compared_column(counted.row_keys, record)
     given, seen = counted.row_keys[:, column], record.seen.keys[:, column]
     if overlaps(counted.row_keys, record.seen, column):
-        raise _holds_seen_rows()
+        raise ValueError(_HOLDS_SEEN_ROWS)
     unequal = (~torch.isin(given, seen)).nonzero()[:, 0]
     if removed is not None and len(unequal) and holds_copies(counted.subset(unequal), removed):
         raise ValueError(

@@ -42,7 +42,10 @@ def issue(method: str, request: Request) -> tuple[Any, Certificate]:
         sample = kind.sample(request)
         names = checked_names(request.class_names, sample.classes, given)
         audited = sample.audited_fields(
-            given, fresh=request.fresh, assume_independent=request.assume_independent
+            given,
+            request.groups,
+            fresh=request.fresh,
+            assume_independent=request.assume_independent,
         )
         model, measured = kind.measure(request, sample)
     asked = {"delta": request.delta, "class_names": names, "data_hash": request.data_hash}

@@ -11,7 +11,6 @@ from widegauss import audit
 from widegauss._migrations import old_files
 from widegauss.certificates.record import Record, require
 from widegauss.data.examples import Examples
-from widegauss.data.split import first_rows
 from widegauss.data.unseen import Counted, Evidence
 from widegauss.nn.base import BaseNetwork
 from widegauss.nn.network import Network
@@ -51,11 +50,6 @@ def by_class(labels: Tensor, classes: int, values: Tensor | None = None) -> Tens
     sums = torch.zeros(classes + 1, dtype=torch.float64, device="cpu")
     values = sums.new_ones(len(labels)) if values is None else values.to(sums)
     return sums.index_add_(0, labels.cpu() % (classes + 1), values)
-
-
-def one_of_each(examples: Examples, groups: Tensor) -> Examples:
-    """Rows of one group may depend on each other, so the audit takes one row for each group."""
-    return examples.subset(first_rows(groups))
 
 
 @dataclass(frozen=True)
@@ -100,10 +94,9 @@ class Sample:
                 f"fresh=True{advice}"
             )
 
-    def _findings(self, model: nn.Module, fresh: bool) -> audit.Findings:
+    def _findings(self, model: nn.Module, fresh: bool, groups: Tensor | None) -> audit.Findings:
         scaler = model.scaler if isinstance(model, BaseNetwork) else None
-        units = self.given if self.groups is None else one_of_each(self.examples, self.groups)
-        found = audit.audit(units, None if scaler is None else scaler.column_names)
+        found = audit.audit(self.given, None if scaler is None else scaler.column_names, groups)
         parts = (part.source if isinstance(part, SingleNet) else part for part in model.modules())
         for record in (net.provenance.rows for net in parts if isinstance(net, Network)):
             if sign := audit.part_of_training(self.counted, record, fresh=fresh):
@@ -111,11 +104,14 @@ class Sample:
         return found
 
     def audited_fields(
-        self, model: nn.Module, *, fresh: bool, assume_independent: bool
+        self, model: nn.Module, groups: Tensor | None, *, fresh: bool, assume_independent: bool
     ) -> dict[str, Any]:
-        """For a new certificate. Raises if the rows may not be new, or not be independent."""
+        """For a new certificate. Raises if the rows may not be new, or not be independent.
+
+        `groups` numbers the group of each given example.
+        """
         self._refuse_seen_rows()
-        findings = self._findings(model, fresh)
+        findings = self._findings(model, fresh, groups)
         if not assume_independent:
             findings.refuse()
         return {

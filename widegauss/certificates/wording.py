@@ -16,6 +16,10 @@ _ON_TRUST = (
 )
 _NOT_INDEPENDENT = "they are not independent, and this bound does not hold."
 _ASSUMED = "That the rows are an independent sample is the user's declaration (assume_independent)"
+_UNSEEN_DEPENDENCE = (
+    "That the {units} are independent is an assumption: some dependence, as in a shuffled time "
+    "series, looks just like an independent sample of another population."
+)
 _REPLAYED = "The seed was given: this holds only if it was picked without regard to the result."
 
 
@@ -58,13 +62,15 @@ def declarations(cert: Record) -> list[str]:
             f"The {chosen} is one of at most 2^{math.log2(cert.prior_choices):.4g}, all fixed "
             "without these examples."
         ]
+    units = "groups" if "groups" in cert.details else "rows"
     if cert.evidence == Evidence.DECLARED:
-        found.append(_ON_TRUST.format(units="groups" if "groups" in cert.details else "rows"))
+        found.append(_ON_TRUST.format(units=units))
     elif cert.evidence == Evidence.NOTHING_SEEN:
         found.append("No weight or scaler that counts as fixed has seen these examples.")
     else:
         found.append("The prior saw no rows of this sample but those that it records.")
-    return [*found, *independence(cert), *([_REPLAYED] if cert.replayed else [])]
+    found += independence(cert) or [_UNSEEN_DEPENDENCE.format(units=units)]
+    return [*found, *([_REPLAYED] if cert.replayed else [])]
 
 
 def unpaid_models(cert: Record) -> str:

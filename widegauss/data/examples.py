@@ -46,6 +46,9 @@ def _keys(x: Tensor, y: Tensor) -> Tensor:
 class Examples(data.Dataset[Batch]):
     """A fixed sequence of examples. `fetch` turns row numbers into a checked batch."""
 
+    # The same rows of a table, with a code for each text that the network's schema leaves out.
+    with_all_texts: "Examples | None" = None
+
     def __init__(
         self, count: int, fetch: Callable[[Tensor], Batch], *, in_memory: bool, table: bool = False
     ) -> None:
@@ -54,11 +57,14 @@ class Examples(data.Dataset[Batch]):
         self.count, self.fetch, self.in_memory, self.table = count, fetch, in_memory, table
 
     @classmethod
-    def of_table(cls, x: Any, y: Any) -> "Examples":
+    def of_table(cls, x: Any, y: Any, with_all_texts: Any = None) -> "Examples":
         """Rows in which NaN stands for an empty cell, and `UNKNOWN` for a class with no output."""
         cells, labels = checked(as_tensor("x", x), as_labels(y), None, table=True)
         cells = cells.double().masked_fill(cells.isnan(), torch.nan)  # one bit pattern, for hashes
-        return cls(len(cells), lambda rows: (cells[rows], labels[rows]), in_memory=True, table=True)
+        made = cls(len(cells), lambda rows: (cells[rows], labels[rows]), in_memory=True, table=True)
+        if with_all_texts is not None:
+            made.with_all_texts = cls.of_table(with_all_texts, y)
+        return made
 
     def __len__(self) -> int:
         return self.count
@@ -75,6 +81,8 @@ class Examples(data.Dataset[Batch]):
         part = self._with(len(rows), lambda chosen: self.fetch(rows[chosen]))
         if "row_keys" in vars(self):
             part.row_keys = self.row_keys[rows]
+        if self.with_all_texts is not None:
+            part.with_all_texts = self.with_all_texts.subset(rows)
         return part
 
     def mapped(self, function: Callable[[Tensor, Tensor], Batch]) -> "Examples":
@@ -82,7 +90,9 @@ class Examples(data.Dataset[Batch]):
 
     def with_classes(self, classes: int | None) -> "Examples":
         """The same rows, whose labels are checked against that number as they are read."""
-        return self.mapped(functools.partial(checked, classes=classes, table=self.table))
+        same = self.mapped(functools.partial(checked, classes=classes, table=self.table))
+        same.with_all_texts = self.with_all_texts
+        return same
 
     def spread(self, most: int) -> Batch:
         """A few rows, evenly spread."""

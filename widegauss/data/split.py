@@ -10,6 +10,8 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss._utils.text import name_key
+from widegauss.data.examples import EXACT, Examples
+from widegauss.data.row_sets import labelled_keys
 from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.sampling import Draws, Stream
 
@@ -42,9 +44,12 @@ def group_numbers(groups: Any, rows: int) -> Tensor:
     return torch.from_numpy(pd.factorize(names)[0]).long()
 
 
-def first_rows(numbers: Tensor) -> Tensor:
-    """The first row of each group, in the order of the rows."""
-    return torch.from_numpy(np.unique(numbers.numpy(), return_index=True)[1]).sort().values
+def one_of_each(examples: Examples, groups: Tensor) -> Examples:
+    """A row of each group, picked by the group's content. The groups stay in their order."""
+    hashes, sizes = labelled_keys(examples.row_keys, EXACT), groups.bincount()
+    picks = torch.zeros_like(sizes).index_add_(0, groups, hashes >> 32) % sizes
+    rows = torch.from_numpy(np.lexsort([hashes.numpy(), groups.numpy()]))
+    return examples.subset(rows[sizes.cumsum(0) - sizes + picks])
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from widegauss._migrations import old_state
 from widegauss._utils import checks
 from widegauss.certificates import Certificate
 from widegauss.certificates.certify import check_confidence
+from widegauss.certificates.kind import declaration
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers
 from widegauss.data.tensors import as_tensor
@@ -79,8 +80,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     that `bound` covers `predict_stochastic`, and `certificate_.vote_bound` covers `predict`.
 
     Give it the table as it is, with its text columns and empty cells. It refuses to follow a
-    `Pipeline` step that has learned from the same rows, such as a scaler or a selector. It refuses
-    rows that seem to depend on each other, unless `assume_independent` declares that they do not.
+    `Pipeline` step that has learned from the same rows, such as a scaler or a selector, and to be
+    fitted inside a meta-estimator that may change the rows, such as self-training or boosting. It
+    refuses rows that seem to depend on each other, unless `assume_independent` declares otherwise.
     Inside a grid or randomised search it pays for the search's settings. If you try K settings in
     any other way and keep the best, set `prior_choices=K`, and refit the winner.
 
@@ -171,6 +173,10 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         self._check_settings()
         meta_estimators.refuse_learned_steps()
+        declared_independent = declaration("assume_independent", self.assume_independent)
+        meta_estimators.refuse_unsafe_callers(
+            CertifiedClassifier, assume_independent=declared_independent
+        )
         if groups is not None and self.rule != "single":
             raise ValueError('groups needs rule="single"')
         target = str(getattr(y, "name", None) or "label")
@@ -192,9 +198,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         schema = Schema(columns, target, [str(label) for label in self.classes_])
         if not declared:
             check_distinct_classes(pd.Series(y, frame.index, name=target))
-        result = self._run(
-            schema, Examples.of_table(schema.code(frame), labels), split, sample_weight
-        )
+        codes = schema.code(frame)
+        examples = Examples.of_table(codes, labels, schema.with_all_texts(frame, codes))
+        result = self._run(schema, examples, split, sample_weight)
         self.net_: Any = result.net if result.single is None else result.single
         self.certificate_ = result.certificate
 

@@ -19,6 +19,13 @@ from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils import get_tags
 
 _SHAPE_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+# These hand on the rows and their labels as they are, or a part that ignores every prediction.
+_SAFE = (
+    "Pipeline", "FeatureUnion", "ColumnTransformer", "GridSearchCV", "RandomizedSearchCV",
+    "HalvingGridSearchCV", "HalvingRandomSearchCV", "OneVsRestClassifier", "OneVsOneClassifier",
+    "OutputCodeClassifier", "MultiOutputClassifier", "VotingClassifier", "CalibratedClassifierCV",
+    "FixedThresholdClassifier", "TunedThresholdClassifierCV", "SequentialFeatureSelector",
+)  # fmt: skip
 
 
 def _callers() -> Iterator[tuple[str, Any]]:
@@ -75,6 +82,20 @@ def refuse_learned_steps() -> None:
                     "CertifiedClassifier scales, encodes and fills in columns itself; or fit it on "
                     "other rows, and wrap it in sklearn.frozen.FrozenEstimator"
                 )
+
+
+def refuse_unsafe_callers(own_class: type, *, assume_independent: bool) -> None:
+    """Raises under any meta-estimator but the safe ones. Its author may vouch for their own."""
+    for _, owner in _callers():
+        name, built_in = type(owner).__name__, type(owner).__module__.startswith("sklearn.")
+        if isinstance(owner, own_class) or (name in _SAFE if built_in else assume_independent):
+            continue
+        vouch = "" if built_in else ". If it does none of that, pass assume_independent=True"
+        raise ValueError(
+            f"CertifiedClassifier cannot be fitted inside {name}, which may resample, weight, "
+            "label or extend the rows by what it has learned, and so make the bound false. Fit it "
+            f"on the rows themselves, or inside one of: {', '.join(_SAFE)}{vouch}"
+        )
 
 
 def _candidates(search: Any) -> int:

@@ -1,5 +1,6 @@
 """Turns the cells of one column into numbers, days or the codes of categories."""
 
+import hashlib
 import math
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from widegauss._utils.text import as_text, name_key
 from widegauss.data.tensors import UNKNOWN
 from widegauss.tables import dates, units
 from widegauss.tables.cells import as_number, means_missing
-from widegauss.tables.spellings import loose_key
+from widegauss.tables.spellings import loose_key, surely_one
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,25 @@ def distinct_cells(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
 def _each_distinct(cells: pd.Series, read: Callable[[object], float]) -> np.ndarray:
     places, distinct = distinct_cells(cells)
     return np.array([*map(read, distinct), math.nan])[places]
+
+
+def codes_by_content(cells: pd.Series) -> np.ndarray:
+    """A code for every text, in an order that neither the rows nor the alphabet give.
+
+    Mostly unique texts are all NaN, so that copies of a row under new names are still copies.
+    """
+    texts = _each_distinct(cells, lambda cell: _checksum(as_text(cell)))
+    filled = ~np.isnan(texts)
+    _, codes, counts = np.unique(texts[filled], return_inverse=True, return_counts=True)
+    texts[filled] = np.nan if 2 * (counts == 1).sum() > len(codes) else codes
+    return texts
+
+
+def _checksum(text: str) -> float:
+    """Of 48 bits, which a float holds. A short code in another case may be another name."""
+    name = loose_key(text) if surely_one(text, text.swapcase()) else text
+    digest = hashlib.sha256(name.encode(errors="replace")).digest()
+    return float(int.from_bytes(digest[:6])) if text else math.nan
 
 
 def find_column(frame: pd.DataFrame, name: str) -> pd.Series:

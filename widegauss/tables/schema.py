@@ -22,7 +22,7 @@ from widegauss.tables.cells import (
     decimal_evidence,
     means_missing,
 )
-from widegauss.tables.coding import Column, distinct_cells, find_column
+from widegauss.tables.coding import Column, codes_by_content, distinct_cells, find_column
 from widegauss.tables.columns import learn_columns
 from widegauss.tables.doubts import Doubts
 from widegauss.tables.spellings import loose_key, merged, respellings, surely_one
@@ -115,6 +115,16 @@ class Schema:
                     decimal or "point",
                     match_respelled=self.version > 2,
                 )
+        return codes
+
+    def with_all_texts(self, frame: pd.DataFrame, codes: np.ndarray) -> np.ndarray | None:
+        """What `code` gave, for the audit. It also sees rare texts, such as a patient's name."""
+        texts = [i for i, column in enumerate(self.columns) if column.categories is not None]
+        if not texts:
+            return None
+        codes = codes.copy()
+        for place in texts:
+            codes[:, place] = codes_by_content(find_column(frame, self.columns[place].name))
         return codes
 
     def code_labels(self, labels: pd.Series) -> np.ndarray:

@@ -30,10 +30,12 @@ class LabelledTable:
         places = numbers.numpy()
         return LabelledTable(self.inputs.iloc[places], self.labels.iloc[places], self.separator)
 
-    def coded(self, schema: Schema) -> Examples:
+    def coded(self, schema: Schema, *, to_certify: bool = False) -> Examples:
         labels = schema.code_labels(self.labels)
         decimal = None if self.separator is None else schema.decimal_in(self.inputs, self.separator)
-        return Examples.of_table(schema.code(self.inputs, decimal), labels)
+        codes = schema.code(self.inputs, decimal)
+        audited = schema.with_all_texts(self.inputs, codes) if to_certify else None
+        return Examples.of_table(codes, labels, audited)
 
     def groups(self, name: str | None) -> Tensor | None:
         if name is None:
@@ -107,4 +109,5 @@ def recipe_table(recipe: Recipe, path: StrPath | None) -> SplitTable:
     schema = Schema(columns, str(table.labels.name), classes, options.get("decimal"), group)
     if table.separator is not None:
         schema = schema.with_decimal_of(seen.inputs, table.separator)
-    return SplitTable(schema, table.coded(schema), test[0].coded(schema) if test else None, split)
+    examples = table.coded(schema, to_certify=True)
+    return SplitTable(schema, examples, test[0].coded(schema) if test else None, split)
