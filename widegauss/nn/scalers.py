@@ -88,9 +88,12 @@ class Standardize(Scaler):
         # Exact figures would give away an extreme row, or the one row in which a column differs.
         scales = [*map(rounded_scale, torch.maximum(std, reach / 3).tolist())]
         shifts = [*map(rounded_location, mean.tolist(), scales)]
+        shift, scale = torch.tensor([shifts, scales], dtype=mean.dtype, device="cpu").to(
+            mean.device
+        )
         scaler = cls(len(mean))
-        scaler.shift = torch.where(high > low, mean.new_tensor(shifts), mean)
-        scaler.scale = torch.where(high > low, mean.new_tensor(scales), 1.0)
+        scaler.shift = torch.where(high > low, shift, mean)
+        scaler.scale = torch.where(high > low, scale, 1.0)
         return scaler
 
     def spec(self) -> dict[str, Any]:
