@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from widegauss import native
 from widegauss._utils import checks
-from widegauss._utils.files import StrPath
 from widegauss._utils.precision import has_bfloat16
 from widegauss._utils.progress import progress_bar
+from widegauss._utils.writing import StrPath
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training.batches import Augment, Batches
@@ -225,7 +225,7 @@ def fit(
             history = saved.restore()
             ranks.agree("checkpoints", len(history))
         if repeatable and epochs:
-            network.provenance.record_training(examples)
+            network.prior.record_training(examples)
 
         seeder = torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (epochs,), generator=seeder, device="cpu").tolist()
