@@ -68,10 +68,19 @@ def _convolution_and_pools(ops, *tensors):
 def _losses(ops, noise_var, M, Q):
     D = Q.diagonal(dim1=1, dim2=2)
     return (
-        ops.expected_cross_entropy(M, Q, _labels(M), label_smoothing=0.1),
-        ops.expected_cross_entropy(M, noise_var, _labels(M)),
-        ops.expected_cross_entropy(M, wg.LowRank(Q[..., :2], noise_var), _labels(M)),
+        ops.expected_cross_entropy(M[:, :2], Q[:, :2, :2], _labels(M) % 2),
+        ops.expected_cross_entropy(M, noise_var, _labels(M), label_smoothing=0.1),
         ops.expected_gaussian_nll(M, D, M.flip(1), noise_var),
+        ops.class_probabilities(M, D, "softmax"),
+        ops.class_probabilities(M, noise_var),
+    )
+
+
+def _on_points(ops, D, M, Q):
+    return (
+        ops.expected_cross_entropy(M, Q, _labels(M), label_smoothing=0.1, points=16),
+        ops.expected_cross_entropy(M, wg.LowRank(Q[..., :2], D), _labels(M), points=16),
+        ops.class_probabilities(M, Q, "softmax", points=32),
     )
 
 
@@ -111,6 +120,10 @@ CASES = {
         _convolution_and_pools,
     ),
     "expected_losses": (lambda r, rows: [r.positive(rows, 3), *r.gaussians(rows, 3)], _losses),
+    "correlated_softmax": (
+        lambda r, rows: [r.positive(rows, 3), *r.gaussians(rows, 3)],
+        _on_points,
+    ),
     "error_probability": (
         lambda r, rows: r.gaussians(rows, 4),
         lambda ops, M, Q: (ops.error_probability(M, Q, _labels(M), points=16, seed=3),),

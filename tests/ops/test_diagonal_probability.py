@@ -185,7 +185,7 @@ def test_bad_values_give_nan_in_their_own_row(ops, name, device):
     random = Random(device, torch.float32)
     M, D = random.normal(7, 20), random.positive(7, 20)
     M[0, 0] = M[1, -1] = D[2, 0] = math.nan
-    D[3, 1], D[4, -1], M[5, 3] = -1, math.inf, -math.inf
+    D[3, 1], D[4, -1], M[5, 3] = -1, math.inf, math.inf
     target = torch.zeros(7, dtype=torch.long, device=device)
     for tensor in values_and_gradients(lambda *t: (getattr(ops, name)(*t, target),), [M, D]):
         assert tensor.reshape(7, -1).isnan().any(1).tolist() == [True] * 6 + [False]

@@ -56,6 +56,15 @@ def raw_arguments(name, device):
             True,
             True,
         ],
+        "independent_cross_entropy": [mean, var, random.labels(3, 5), -100, False],
+        "independent_probabilities": [mean, var, True, False],
+        "correlated_cross_entropy": [mean, response.mT, var, random.labels(3, 5), -100, 4],
+        "correlated_softmax": [mean, response.mT, var, True, 4],
+        "max_pool_moments": [
+            mean[:, None, None],
+            var[:, None, None],
+            [1, 1, 0, 1, 0] * 2 + [3, 1, 1, 1, 0],
+        ],
         "linear_moments": [mean, var, *layer],
         "dense": [mean, layer[1], True],
         "error_probability": classification,
@@ -74,6 +83,11 @@ def raw_arguments(name, device):
         "error_probability_and_slopes",
         "invkl_objective_and_slopes",
         "tiled_network_moments",
+        "independent_cross_entropy",
+        "independent_probabilities",
+        "correlated_cross_entropy",
+        "correlated_softmax",
+        "max_pool_moments",
         "linear_moments",
         "dense",
         "layer_moments",
@@ -105,11 +119,23 @@ def test_the_compiled_kernels_run(name, device):
     assert calls == ({kernel} if finds_slopes else {kernel, f"{kernel}_backward"})
 
 
-@pytest.mark.parametrize("name", ["deep_moments", "conv_and_pool_moments", "expected_losses"])
-def test_the_layer_kernel_runs(name, device):
+@pytest.mark.parametrize(
+    ("name", "both_ways", "with_slopes"),
+    [
+        ("deep_moments", "layer_moments weighted_gram", ""),
+        ("conv_and_pool_moments", "layer_moments max_pool_moments", ""),
+        ("expected_losses", "layer_moments independent_probabilities", "independent_cross_entropy"),
+        (
+            "correlated_softmax",
+            "independent_probabilities correlated_softmax",
+            "correlated_cross_entropy",
+        ),
+    ],
+)
+def test_the_kernels_of_a_composite_op_run(name, both_ways, with_slopes, device):
     calls = native_calls(lambda: values_and_gradients(*case(name, device)), device)
-    downward = {"weighted_gram", "weighted_gram_backward"} if name == "deep_moments" else set()
-    assert calls - {"allocate"} - downward == {"layer_moments", "layer_moments_backward"}
+    expected = {kernel + way for kernel in both_ways.split() for way in ("", "_backward")}
+    assert calls - {"allocate"} == {*expected, *with_slopes.split()}
 
 
 def test_a_training_step_walks_the_lattice_once(device):

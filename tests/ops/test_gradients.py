@@ -6,7 +6,6 @@ import pytest
 import torch
 from op_cases import Random, both, leaves
 
-from widegauss import LowRank
 from widegauss.activations import ACTIVATIONS
 from widegauss.ops.kl_inverse import invkl_objective
 
@@ -89,20 +88,17 @@ def diagonal_probability(ops, random, name, classes):
     return lambda *t: getattr(ops, name)(*t, target), [M, D]
 
 
-@check(COVARIANCES)
-def expected_cross_entropy(ops, random, covariance):
-    (M, Q), soft = random.gaussians(2, 5), random.normal(2, 5).softmax(1)
+@check((0.01, 1, 30))
+def expected_cross_entropy(ops, random, variance):
+    M, soft = random.normal(2, 5), random.normal(2, 5).softmax(1)
     M[0] = 0  # ties
-    return ops.expected_cross_entropy, [M, Q if covariance == "full" else Q.diagonal(0, 1, 2), soft]
+    return ops.expected_cross_entropy, [M, variance * random.positive(2, 5), soft]
 
 
-@check()
-def expected_cross_entropy_of_low_rank(ops, random):
-    def loss(M, factor, diagonal, soft):
-        return ops.expected_cross_entropy(M, LowRank(factor, diagonal), soft)
-
-    outputs = [random.normal(2, 5), random.normal(2, 5, 2), random.positive(2, 5)]
-    return loss, [*outputs, random.normal(2, 5).softmax(1)]
+@check(("softmax", "argmax"), (0.01, 1, 30))
+def class_probabilities(ops, random, link, variance):
+    inputs = [random.normal(2, 5), variance * random.positive(2, 5)]
+    return lambda *t: ops.class_probabilities(*t, link), inputs
 
 
 @check()

@@ -155,12 +155,12 @@ def test_with_no_variance_the_gradient_by_it_is_half_the_hessian(dtype, device):
 
 @both
 def test_ignored_rows_masked_classes_and_huge_logits(ops, device):
-    M = torch.tensor([[1.0, 2, 3], [1, -math.inf, 3], [1e6, 0, -1e6]], device=device)
+    M = torch.tensor([[1.0, 2, 3, 0], [1, 2, 3, -math.inf], [1e6, 0, -1e6, 0]], device=device)
     M, D = leaves([M, torch.ones_like(M)])
     target = torch.tensor([1, 0, 0], device=device)
     loss = ops.expected_cross_entropy(M, D, target, ignore_index=1)
-    pair = ops.expected_cross_entropy(M[1, ::2], 1.0, target[1])
-    assert loss.tolist() == pytest.approx([0, pair.item(), 0])
+    others = ops.expected_cross_entropy(M[1, :3], 1.0, target[1])
+    assert loss.tolist() == pytest.approx([0, others.item(), 0])
     for gradient in torch.autograd.grad(loss.sum(), [M, D]):
         assert gradient.isfinite().all() and (gradient[0] == 0).all() and gradient[1, 0] != 0
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from op_cases import (
+    CASES,
     Random,
     assert_near,
     assert_same,
@@ -144,7 +145,8 @@ def test_vectorised_jacobians_and_hessians(name, device, backend):
         assert_near([hessian(total, inputs[0], vectorize=True)], [hessian(total, inputs[0])], 1e-10)
 
 
-@every_case
+# On points, derivatives estimate the true ones: test_correlated_softmax.py compares with those.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "correlated_softmax"])
 def test_second_derivatives(name, device, backend):
     function, inputs = case(name, device, rows=2)
     assert torch.autograd.gradgradcheck(function, leaves(inputs), fast_mode=True)

@@ -140,13 +140,31 @@ def test_a_maximum_of_one_noisy_entry_and_zeros_is_a_relu(dtype, device):
     assert_near([*found[:2], *(t[:, 0, 1, 2] for t in found[2:])], exact, 1e-3)
 
 
+@every_dtype
+@every_dims
+@pytest.mark.parametrize(
+    "window", [*WINDOWS, {"kernel_size": 3, "stride": 1, "dilation": 2}], ids=str
+)
+def test_the_kernel_of_a_maximum_matches_its_twin(dims, window, dtype, device):
+    mean, var = (t.to(dtype) for t in images(device, dims))
+    mean[0, 0, 2], var[0, 1, 2] = -math.inf, 0
+    found, expected = (
+        values_and_gradients(
+            lambda *t, o=ops: o.pool_moments(*t, mode="max", **window), [mean, var]
+        )
+        for ops in (wg, wg.reference)
+    )
+    assert_near(found, expected)
+
+
 @both
 def test_a_negative_variance_gives_nan_where_it_reaches(ops, device):
     mean = torch.zeros(1, 1, 4, device=device)
     var = torch.tensor([1, -0.1, 1, 1], device=device)
     results = [ops.pool_moments(mean, var, 2, mode)[1] for mode in ("avg", "max")]
+    results.append(ops.pool_moments(mean, var, 3, "max", stride=3, padding=1)[0])
     results.append(ops.conv_moments(mean, var, torch.ones_like(mean[..., :2]), 1.0, stride=2)[1])
-    assert [t.isnan().flatten().tolist() for t in results] == [[True, False]] * 3
+    assert [t.isnan().flatten().tolist() for t in results] == [[True, False]] * 4
 
 
 @both

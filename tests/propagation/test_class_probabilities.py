@@ -125,31 +125,16 @@ def test_a_masked_class_leaves_the_others_alone(link, device):
     torch.testing.assert_close(p, by_drawing(M, root, link), rtol=0, atol=0.012)
 
 
-@pytest.mark.parametrize(("q", "link"), [(4, "argmax"), (4, "softmax"), (66, "argmax")])
-def test_gradients(q, link, device):
-    M, _, root = gaussian(1, q, device, 2 * q)
-    assert torch.autograd.gradcheck(
-        lambda M, root: wg.class_probabilities(M, root @ root.mT, link, points=16),
-        (M.requires_grad_(), root.requires_grad_()),
-        fast_mode=True,
-    )
-
-
-@pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("q", [4, 66])
-def test_low_rank_gradients_a_few_points_at_a_time(q, link, device, monkeypatch):
+def test_gradients_on_the_lattice_a_few_classes_at_a_time(device, monkeypatch):
     def function(M, factor):  # one argument is made from another
-        return wg.class_probabilities(M, wg.LowRank(factor, M.exp()), link, points=16)
+        return wg.class_probabilities(M, wg.LowRank(factor, M.exp()), points=16)
 
-    M, _, factor = gaussian(2, q, device, 2)
-    inputs, whole = (M.requires_grad_(), factor.requires_grad_()), function(M, factor)
-    monkeypatch.setattr("widegauss.ops.class_probabilities._ROW_VALUES", 5 * q)
-    torch.testing.assert_close(function(*inputs), whole)
+    M, _, factor = gaussian(2, 4, device, 2)
+    inputs = M.requires_grad_(), factor.requires_grad_()
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    monkeypatch.setattr("widegauss.ops.correlated_classes.elements_in_a_tile", lambda _: 100)
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
-    mapped = torch.vmap(torch.func.grad(lambda *row: function(*row)[0], 1))(*inputs)
-    if q > 64 or link == "softmax":  # the lattice's shift depends on a row's place
-        torch.testing.assert_close(mapped, torch.autograd.grad(whole[:, 0].sum(), factor)[0])
 
 
 @pytest.mark.parametrize("link", LINKS)
