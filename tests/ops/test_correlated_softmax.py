@@ -47,7 +47,7 @@ def test_the_loss_and_its_gradients(classes, rank, shared, own, device):
         mean, *spread = inputs = leaves([t.to(device) for t in (M, *spread)])
         D = spread[0] if len(spread) == 1 else wg.LowRank(*spread)
         loss = wg.expected_cross_entropy(mean, D, torch.tensor(0, device=device))
-        assert loss.item() == pytest.approx(logits.logsumexp(1).mean() - M[0], abs=0.05)
+        assert loss.item() == pytest.approx(float(logits.logsumexp(1).mean() - M[0]), abs=0.05)
         assert max(map(relative_gap, torch.autograd.grad(loss, inputs), gradients)) < 0.2
 
 

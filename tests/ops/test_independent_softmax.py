@@ -83,9 +83,9 @@ def test_a_small_loss_and_a_rare_class_keep_their_digits(ops, lead, own, rival, 
     M = torch.tensor([0, -lead, -math.inf], device=device)
     D = torch.tensor([own, rival, 1.0], device=device)
     loss = ops.expected_cross_entropy(M, D, torch.tensor(0, device=device))
-    assert loss.item() == pytest.approx(margin.exp().log1p() @ weights, rel=0.01, abs=0)
+    assert loss.item() == pytest.approx(float(margin.exp().log1p() @ weights), rel=0.01, abs=0)
     p = ops.class_probabilities(M, D, "softmax")[1]
-    assert p.item() == pytest.approx(margin.sigmoid() @ weights, rel=0.01, abs=0)
+    assert p.item() == pytest.approx(float(margin.sigmoid() @ weights), rel=0.01, abs=0)
 
 
 def test_a_vocabulary(device):
@@ -95,9 +95,9 @@ def test_a_vocabulary(device):
     z = torch.linspace(-8, 8, 161, dtype=torch.float64)
     weights, margin = (-z * z / 2).softmax(0), math.log(len(M) - 1) + 0.5 - 10 - 2 * z
     loss = wg.expected_cross_entropy(M, D, torch.tensor(0, device=device))
-    assert loss.item() == pytest.approx(margin.exp().log1p() @ weights, abs=3e-4)
+    assert loss.item() == pytest.approx(float(margin.exp().log1p() @ weights), abs=3e-4)
     p = wg.class_probabilities(M, D, "softmax")
-    assert p[0].item() == pytest.approx((-margin).sigmoid() @ weights, abs=1e-4)
+    assert p[0].item() == pytest.approx(float((-margin).sigmoid() @ weights), abs=1e-4)
 
 
 @every_dtype

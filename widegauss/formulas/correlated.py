@@ -70,10 +70,20 @@ class _Points(NamedTuple):
         if self.diagonal.shape[1]:
             classes, shared = torch.arange(q, device=noise.device), dimensions - rank
             columns = (self.places[:, None] + classes // shared) % pairs
-            noisy = self.diagonal > 0
-            sigma = self.diagonal.where(noisy, 1).sqrt() * noisy
-            noise = noise + sigma[:, None] * self.normals[rank + classes % shared, columns]
+            noise = noise + self.sigma() * self.normals[rank + classes % shared, columns]
         return torch.cat([noise, -noise], 1)
+
+    def sigma(self) -> Tensor:
+        """The classes' own deviations, [rows, 1, q]."""
+        noisy = self.diagonal > 0
+        return (self.diagonal.where(noisy, 1).sqrt() * noisy)[:, None]
+
+    def of_tilt(self, direction: Tensor) -> Tensor:
+        """Zeros, with the gradient of the noise that a tilt's fixed shift of the normals gives."""
+        shift = direction @ self.root.detach() @ self.root.mT
+        if self.diagonal.shape[1]:
+            shift = shift + direction * self.sigma().detach() * self.sigma()
+        return shift - shift.detach()
 
     def curvature(self, mean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The softmax p, and the change in the variance of each logit less their mix by p.
@@ -111,7 +121,7 @@ def _loss_terms(
     noise = points.noise()
     logits, at_label = mean + noise.detach(), label[:, None].expand(-1, noise.shape[1], 1)
     leads = (logits - logits.gather(2, at_label)).scatter(2, at_label, -math.inf)
-    p, change = points.curvature(mean, noise)
+    p, change = points.curvature(mean, noise + points.of_tilt(direction))
     loss = softplus(leads.logsumexp(2), threshold=40) + (p * change).sum(2) / 2
     return ((loss * _weights(noise, direction, offset)[..., 0]).sum(1),)
 

@@ -14,7 +14,8 @@ from widegauss.ops import softmax
 from widegauss.ops.probability import log_correct_probability
 
 TILTED_CLASSES = 256  # tilted points for each class cost classes^3
-_TILTED_VARIANCE = 150  # beyond it, their exponentials would leave float32's range
+_TILTED_VARIANCE = 150  # beyond it, the search for a tilt may stop short of its peak
+_ENOUGH = 10  # points in a class's favour, for a plain average to be trusted
 _HOPELESS = 60  # deviations behind the leader
 # The chance to lead is a softmax at a low temperature, here in deviations of the leaders' margin.
 # The first adds 0.02% to the variances. The second is for gradients, whose noise falls as it rises.
@@ -72,15 +73,17 @@ def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
 
 
 def softmax_on_points(M: Tensor, Q: Covariance, pairs: int, use_kernels: bool) -> Tensor:
-    tilts = M.shape[1] <= TILTED_CLASSES
-    guess, variance, _ = _guess(M, Q, "softmax", use_kernels)
+    tilts, points = M.shape[1] <= TILTED_CLASSES, 2 * pairs
     plain, square, tilted = softmax.correlated_averages(M, Q, tilts, pairs, use_kernels)
-    support = 2 * pairs * plain.detach().square() / (square + 1e-30)
-    p = _with_rare_classes(plain, guess, support, 2 * pairs)
+    found = plain.detach()
+    support = points * found.square() / (square + 1e-30)
     if not tilts:
-        return p
-    in_range = variance.amax(1, keepdim=True) < _TILTED_VARIANCE
-    return torch.where(in_range, _with_gradient_of(plain, tilted.where(in_range, 1)), p)
+        return _with_rare_classes(plain, _guess(M, Q, "softmax", use_kernels)[0], support, points)
+    # A tilt that misses its peak gives too little, as do too few plain points.
+    larger = tilted.nan_to_num().clamp(found, 2 * found + _ENOUGH / points)
+    careful = torch.lerp(larger, found, support / (support + _ENOUGH))
+    converged = Q.detach().variance_around(found).amax(1, keepdim=True) < _TILTED_VARIANCE
+    return _with_gradient_of(plain, torch.where(converged, tilted, careful))
 
 
 def lead_on_points(M: Tensor, Q: Covariance, pairs: int, use_kernels: bool) -> Tensor:

@@ -17,26 +17,28 @@ from widegauss.ops._library import Op
 
 _PADDING = 32  # kMostLanes, in csrc/math/team.h
 _UNCORRELATED, _ROUNDS = 128, 8  # how many dimensions are made so, and in how many rounds
+_CELLS = 2**SobolEngine.MAXBIT
 Table = Callable[..., np.ndarray]
 
 
-def _sobol_and_latin(pairs: int, dimensions: int, most_even: int) -> tuple[np.ndarray, np.ndarray]:
-    """[pairs, dimensions] in two parts. Beyond the first, Sobol's points repeat their patterns."""
-    even = min(most_even, max(pairs // 8, 1), SobolEngine.MAXDIM)
+def _sobol(pairs: int, dimensions: int, scramble: bool) -> np.ndarray:
+    """Uniforms, [pairs, at most `dimensions`]. Beyond those, the points repeat their patterns."""
+    even = min(dimensions, max(pairs // 8, 1), SobolEngine.MAXDIM)
     with torch.device("cpu"):
-        uniform = SobolEngine(even or 1, scramble=True, seed=0).draw(pairs, dtype=torch.float64)
-    normals = torch.special.ndtri(uniform.clamp(min=0.5 / 2**SobolEngine.MAXBIT)).numpy()
-    return normals[:, :even], _latin(pairs, dimensions - even)
+        engine = SobolEngine(even or 1, scramble=scramble, seed=0)
+        return engine.draw(pairs, dtype=torch.float64).numpy()[:, :even]
 
 
-def _latin(pairs: int, dimensions: int) -> np.ndarray:
-    """[pairs, dimensions]. With its negative, a column has one value in each of 2 pairs equally
-    likely cells. Their place in the cells goes round evenly, so the columns share out the tails."""
-    random = np.random.default_rng(0)
+def _quantiles(uniform: np.ndarray) -> np.ndarray:
+    return torch.special.ndtri(torch.from_numpy(uniform).clamp(min=0.5 / _CELLS)).numpy()
+
+
+def _latin(pairs: int, dimensions: int, random: np.random.Generator) -> np.ndarray:
+    """Negative normals, [pairs, dimensions]. A column has one in each of `pairs` equally likely
+    cells. Their place in the cells goes round evenly, so the columns share out the tails."""
     places = (0.5 + np.arange(dimensions) * (math.sqrt(5) - 1) / 2) % 1
     tails = random.permuted(np.arange(pairs)[:, None] + places, axis=0) / (2 * pairs)
-    sizes = torch.special.ndtri(torch.from_numpy(tails)).numpy()
-    return sizes * random.choice([-1, 1], sizes.shape)
+    return torch.special.ndtri(torch.from_numpy(tails)).numpy()
 
 
 def _even(pairs: int, rank: int, own: int) -> np.ndarray:
@@ -44,11 +46,16 @@ def _even(pairs: int, rank: int, own: int) -> np.ndarray:
 
     The first dimensions are the most even. In turns, each is made uncorrelated with those before
     it, and is given one value in each cell again. The last `own` are in a random order, so one that
-    starts at another place is as good as a new one.
+    starts at another place is as good as a new one. No dimension depends on how many follow it, so
+    a masked class, which comes last, changes nothing for the others.
     """
-    normals = np.hstack(_sobol_and_latin(pairs, rank + own, rank))
+    shifts, orders, signs = np.random.default_rng(0).spawn(3)
+    cells = (_sobol(pairs, rank, scramble=False) * _CELLS).astype(int)
+    sobol = _quantiles((cells ^ shifts.integers(_CELLS, size=cells.shape[1])) / _CELLS)
+    latin = _latin(pairs, rank + own - sobol.shape[1], orders)
+    normals = np.hstack([sobol, latin * signs.choice([-1, 1], latin.T.shape).T])
     first = normals[:, : min(_UNCORRELATED, (pairs + 1) // 2)]
-    sizes = np.sort(abs(_latin(*first.shape)), axis=0)
+    sizes = np.sort(-_latin(*first.shape, orders), axis=0)
     for _ in range(_ROUNDS):
         basis, triangle = np.linalg.qr(first)
         ranks = abs(basis).argsort(0).argsort(0)
@@ -58,9 +65,10 @@ def _even(pairs: int, rank: int, own: int) -> np.ndarray:
 
 def _mirrored(pairs: int, dimensions: int) -> np.ndarray:
     """[2 pairs, dimensions]. Programs exported by 0.3 and 0.4 hold these very numbers."""
-    sobol, latin = _sobol_and_latin(pairs, dimensions, dimensions)
+    sobol, random = _quantiles(_sobol(pairs, dimensions, scramble=True)), np.random.default_rng(0)
+    latin = _latin(pairs, dimensions - sobol.shape[1], random)
     left, _, right = np.linalg.svd(sobol, full_matrices=False)
-    half = np.hstack([left @ right * math.sqrt(pairs), latin])
+    half = np.hstack([left @ right * math.sqrt(pairs), latin * random.choice([-1, 1], latin.shape)])
     return np.vstack([half, -half])
 
 
