@@ -11,14 +11,11 @@ Least squares fits the survival function in relative terms, and the density and 
 weighs the left tail by exp(-t), as the probability of a rare class does.
 """
 
-import subprocess
-from pathlib import Path
-
 import numpy as np
 from numpy.polynomial.hermite_e import hermevander
 from scipy import optimize, special
+from tables import write_cpp, write_python
 
-ROOT = Path(__file__).resolve().parents[1]
 HEADING = "Written by tools/fit_gumbel.py, which says what the numbers are."
 DEGREE = 8
 START = (-1.6, 0.77)  # the Gaussian's mean and deviation; the fit has many local minima
@@ -68,23 +65,17 @@ def header(fit: dict[str, float | list[float]]) -> str:
     *numbers, (_, hermite) = fit.items()
     constants = "".join(f"inline constexpr double kGumbel{k.title()} = {v};\n" for k, v in numbers)
     return (
-        f'// {HEADING}\n#pragma once\n\n#include "math/scalar.h"\n\nnamespace wg {{\n\n{constants}'
-        f"inline constexpr int kGumbelDegree = {DEGREE};\n\n"
+        f"{constants}inline constexpr int kGumbelDegree = {DEGREE};\n\n"
         "WG_INLINE constexpr double gumbel_hermite(int j) {\n"
-        f"constexpr double table[] = {{{str(hermite)[1:-1]}}};\nreturn table[j];}}\n\n"
-        "}  // namespace wg\n"
+        f"constexpr double table[] = {{{str(hermite)[1:-1]}}};\nreturn table[j];}}"
     )
 
 
 def main() -> None:
     fit = fitted()
-    cpp, python = ROOT / "csrc/math/gumbel.h", ROOT / "widegauss/formulas/gumbel.py"
-    cpp.write_text(header(fit))
-    python.write_text(
-        f'"""{HEADING}"""\n\n' + "".join(f"{k.upper()} = {v}\n" for k, v in fit.items())
-    )
-    subprocess.run(["clang-format", "-i", cpp], check=True)
-    subprocess.run(["ruff", "format", python], check=True)
+    write_cpp("csrc/math/gumbel.h", HEADING, header(fit))
+    constants = "".join(f"{name.upper()} = {value}\n" for name, value in fit.items())
+    write_python("widegauss/formulas/gumbel.py", HEADING, constants)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def _losses(ops, noise_var, M, Q):
     )
 
 
-def _on_points(ops, D, M, Q):
+def _on_points(ops, M, Q, D):
     return (
         ops.expected_cross_entropy(M, Q, _labels(M), label_smoothing=0.1, points=16),
         ops.expected_cross_entropy(M, wg.LowRank(Q[..., :2], D), _labels(M), points=16),
@@ -121,7 +121,7 @@ CASES = {
     ),
     "expected_losses": (lambda r, rows: [r.positive(rows, 3), *r.gaussians(rows, 3)], _losses),
     "correlated_softmax": (
-        lambda r, rows: [r.positive(rows, 3), *r.gaussians(rows, 3)],
+        lambda r, rows: [*r.gaussians(rows, 3), r.positive(rows, 3)],
         _on_points,
     ),
     "error_probability": (

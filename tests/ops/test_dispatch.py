@@ -125,11 +125,7 @@ def test_the_compiled_kernels_run(name, device):
         ("deep_moments", "layer_moments weighted_gram", ""),
         ("conv_and_pool_moments", "layer_moments max_pool_moments", ""),
         ("expected_losses", "layer_moments independent_probabilities", "independent_cross_entropy"),
-        (
-            "correlated_softmax",
-            "independent_probabilities correlated_softmax",
-            "correlated_cross_entropy",
-        ),
+        ("correlated_softmax", "correlated_softmax", "correlated_cross_entropy"),
     ],
 )
 def test_the_kernels_of_a_composite_op_run(name, both_ways, with_slopes, device):

@@ -19,10 +19,9 @@ def test_the_regression_fits_and_its_intervals_cover():
 
 
 @pytest.mark.toolchain
-def test_the_convolutional_network_learns_and_predicts_its_own_error():
-    output = python(ROOT / "examples" / "bayesian_convnet.py")
-    real, predicted = figures(output, "Test error")[:2]
-    assert real < 0.12 and abs(predicted - real) < 0.02
-    as_trained, convolutions_alone = figures(output, "over real variance")[::3]
-    assert as_trained == pytest.approx(0.96, abs=0.06)
-    assert convolutions_alone == pytest.approx(0.86, abs=0.08)
+def test_the_classifier_learns_with_less_noise_than_by_sampling():
+    output = python(ROOT / "examples" / "elbo_classifier.py", "4")
+    first, variance = figures(output, "At the start")
+    assert variance < 0.5
+    sampled, _, expected, _ = figures(output, "steps")
+    assert sampled < first and expected < first

@@ -55,7 +55,7 @@ def _even(pairs: int, rank: int, own: int) -> np.ndarray:
     latin = _latin(pairs, rank + own - sobol.shape[1], orders)
     normals = np.hstack([sobol, latin * signs.choice([-1, 1], latin.T.shape).T])
     first = normals[:, : min(_UNCORRELATED, (pairs + 1) // 2)]
-    sizes = np.sort(-_latin(*first.shape, orders), axis=0)
+    sizes = np.sort(-_latin(pairs, first.shape[1], orders), axis=0)
     for _ in range(_ROUNDS):
         basis, triangle = np.linalg.qr(first)
         ranks = abs(basis).argsort(0).argsort(0)

@@ -79,7 +79,10 @@ def expected_gaussian_nll(
         raise ValueError(f"noise_var is {noise_var}, but must be positive and finite")
     noise_var = check.broadcastable("noise_var", noise_var, "M", M.shape)
     squared_error = (target.to(M.dtype) - M).square() + _variances(spread).reshape(M.shape)
-    return 0.5 * (torch.log(2 * math.pi * noise_var) + squared_error / noise_var).sum(-1)
+    constant = torch.log(2 * math.pi * noise_var)
+    if noise_var.dim() == 0:  # summing first saves two passes over the outputs
+        return 0.5 * (M.shape[-1] * constant + squared_error.sum(-1) / noise_var)
+    return 0.5 * (constant + squared_error / noise_var).sum(-1)
 
 
 def _check_labels(target: Tensor, M: Tensor, ignore_index: int) -> None:

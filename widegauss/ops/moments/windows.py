@@ -157,6 +157,8 @@ def _average_pool(
         return centre[..., 0], spread[..., 0]
     pool = functional.avg_pool2d if len(kernel) == 2 else functional.avg_pool3d
     window = (kernel, stride, padding, ceil_mode, count_include_pad)
+    if not (ceil_mode or any(padding)):  # every window is whole
+        return pool(mean, *window), pool(var, *window, divisor_override=math.prod(kernel) ** 2)
     ones = mean.new_ones(1, *mean.shape[-len(kernel) :])
     weight = pool(ones, *window) / pool(ones, *window, divisor_override=1)
     return pool(mean, *window), pool(var, *window, divisor_override=1) * weight.square()
