@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from commandline import succeeds
 from release2_programs import orders
 from release3_programs import interrupted, untrained
 from release4_programs import RELEASE, new_rows
@@ -90,3 +91,12 @@ def test_checkpoints_resume_from_a_prior_that_is_learned_again_or_loaded(tmp_pat
     for net in (learned, load("prior.safetensors")):
         history = interrupted(wg.fit, net, shutil.copy(RELEASE / "fit.checkpoint", tmp_path), 4)
         assert history == [pytest.approx(row, rel=1e-3) for row in EXPECTED["history"]]
+
+
+def test_a_half_done_run_of_a_table_resumes(tmp_path):
+    """The release made it from these rows, and was interrupted after its second epoch."""
+    partial = shutil.copytree(RELEASE / "table.partial", tmp_path / "run.partial")
+    data = ["--data", RELEASE / "table.csv"]
+    succeeds("train", partial / "recipe.toml", *data, "--out", tmp_path / "run", "--resume")
+    succeeds("verify", tmp_path / "run", *data)
+    assert len(json.loads((tmp_path / "run" / "history.json").read_text())["history"]) == 4

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from widegauss._utils import files
 from widegauss._utils.writing import StrPath
 from widegauss.cli.recipes import Recipe
 from widegauss.cli.recipes.building import (
@@ -19,6 +20,7 @@ from widegauss.cli.recipes.tables import recipe_table
 from widegauss.cli.runs.folder import POSTERIOR_CHECKPOINT, PRIOR_CHECKPOINT
 from widegauss.data.examples import Examples, as_examples
 from widegauss.tables.prior import TablePrior, learn_table_prior
+from widegauss.training import checkpoint
 from widegauss.workflows import LearnedPrior, learned_means
 
 _DELTA, _DELTA_MC = 0.025, 0.01
@@ -73,11 +75,20 @@ def table_task(recipe: Recipe, path: StrPath | None, device: torch.device, progr
     return Task(prior, table.schema.classes, table.examples, table.test)
 
 
+def _drop_if_of_an_earlier_encoder(path: Path) -> None:
+    """A table's prior has no checkpoint. Up to format 3, its encoder held exact cells, so it is not
+    made again, and the few epochs of the posterior start anew."""
+    if path.exists() and files.read_tensors(path, "checkpoint", checkpoint.FORMAT_VERSION)[2] <= 3:
+        path.unlink()
+
+
 def posterior_options(
     recipe: Recipe, task: Task, work: Path, progress: bool
 ) -> dict[str, Any] | None:
     if recipe.is_table and recipe.certify.get("single"):
         return None  # the single network is the prior's, so a posterior would go unused
+    if recipe.is_table:
+        _drop_if_of_an_earlier_encoder(work / POSTERIOR_CHECKPOINT)
     return {
         "delta": recipe.certify.get("delta", _DELTA),
         **training_options(recipe.fit, task.classes),
