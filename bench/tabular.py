@@ -38,6 +38,13 @@ TARGETS = {
 DEPENDENT = {"satellite"}
 
 
+def read_table(folder: Path, name: str, target: str) -> tuple[pd.DataFrame, pd.Series]:
+    if not (paths := sorted(folder.glob(f"{name}.csv*"))):
+        raise SystemExit(f"{folder} has no {name}.csv")
+    X = pd.read_csv(paths[0])
+    return X, X.pop(target)
+
+
 def logistic_regression() -> Pipeline:
     encoder = make_column_transformer(
         (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_include="category")),
@@ -81,11 +88,7 @@ def main() -> None:
 
     tables = {}
     for name, target in options.table or TARGETS.items():
-        paths = sorted(options.folder.glob(f"{name}.csv*"))
-        if not paths:
-            parser.error(f"{options.folder} has no {name}.csv")
-        X = pd.read_csv(paths[0])
-        y = X.pop(target)
+        X, y = read_table(options.folder, name, target)
         splits = [one_split(X, y, split, name in DEPENDENT) for split in range(options.splits)]
         means = {key: statistics.geometric_mean(row[key] for row in splits) for key in splits[0]}
         tables[name] = {"rows": len(y), **means, "splits": splits}

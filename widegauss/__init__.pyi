@@ -3,6 +3,7 @@
 from . import diagnostics as diagnostics
 from . import distributed as distributed
 from . import features as features
+from . import losses as losses
 from . import nn as nn
 from . import propagation as propagation
 from . import reference as reference
@@ -16,6 +17,7 @@ from .certificates import VerificationError as VerificationError
 from .certificates import certify as certify
 from .certificates import certify_held_out as certify_held_out
 from .certificates import certify_single as certify_single
+from .certificates import certify_threshold as certify_threshold
 from .certificates import evaluate as evaluate
 from .certificates import verify as verify
 from .conversion.stochastic import stochastic as stochastic

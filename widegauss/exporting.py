@@ -18,9 +18,12 @@ from widegauss.certificates import Certificate
 from widegauss.certificates.kind import declaration
 from widegauss.certificates.wording import class_name, dependence
 from widegauss.data.tensors import as_tensor
-from widegauss.nn import SingleNet, TableEncoder
+from widegauss.nn import SingleNet, TableEncoder, ThresholdRule
+from widegauss.nn.fixed_model import hash_of
 from widegauss.nn.single import made_up_batches
+from widegauss.nn.threshold import scores
 
+Shipped = SingleNet | ThresholdRule
 Metadata = dict[str, str]
 Runner = Callable[[Tensor], Tensor]
 _PROBE_ROWS = 256
@@ -28,9 +31,18 @@ _PROBE_ROWS = 256
 _TOLERANCE, _TIE = 1e-2, 1e-4
 
 
-def exported_certificate(net: SingleNet, assume_independent: bool) -> Certificate:
+def _of_rule(rule: ThresholdRule) -> Certificate:
+    cert: Certificate = rule.certificate
+    if hash_of(rule) != cert.weights_hash or rule.positive != cert.loss["positive"]:
+        raise ValueError("the rule is not the one that was certified: it has been changed since")
+    if isinstance(rule.model, SingleNet):
+        rule.model.check_probes()
+    return cert
+
+
+def exported_certificate(net: Shipped, assume_independent: bool) -> Certificate:
     """The network's own. An earlier release issued some on dependent rows, with no declaration."""
-    cert: Certificate = net.certified()
+    cert: Certificate = net.certified() if isinstance(net, SingleNet) else _of_rule(net)
     if declaration("assume_independent", assume_independent):
         return replace(cert, assume_independent=True)
     if (cert.copied_rows or cert.dependence) and not cert.assume_independent:
@@ -42,16 +54,14 @@ def exported_certificate(net: SingleNet, assume_independent: bool) -> Certificat
     return cert
 
 
-def export(
-    net: SingleNet, path: StrPath, *, x: Any = None, assume_independent: bool = False
-) -> None:
+def export(net: Shipped, path: StrPath, *, x: Any = None, assume_independent: bool = False) -> None:
     """Writes a certified single network as a file that runs without widegauss.
 
-    The file maps a batch of any size, from raw input to logits, and its metadata holds the
-    certificate and the names. It is written only if it agrees with `net` on made-up rows.
+    The file maps a batch of any size, from raw input to the net's outputs, and its metadata holds
+    the certificate and the names. It is written only if it agrees with `net` on made-up rows.
 
     Args:
-        net: the `net` of `certify_single`.
+        net: the `net` of `certify_single` or `certify_threshold`.
         path: ends in .onnx, or in .pt2 for a torch program.
         x: more rows [rows, ...] on which the two must agree.
         assume_independent: for a stored certificate that has signs of dependent rows and no such
@@ -60,9 +70,9 @@ def export(
     writing.write_atomically(path, exported_content(net, path, x, assume_independent))
 
 
-def exported_content(net: SingleNet, path: StrPath, x: Any, assume_independent: bool) -> bytes:
+def exported_content(net: Shipped, path: StrPath, x: Any, assume_independent: bool) -> bytes:
     """What `export` writes to `path`."""
-    if not isinstance(net, SingleNet):
+    if not isinstance(net, Shipped):
         raise TypeError(
             f"net is a {type(net).__name__}, but only a single network can ship under its bound: "
             "pass certify_single(...).net"
@@ -77,7 +87,7 @@ def exported_content(net: SingleNet, path: StrPath, x: Any, assume_independent: 
 
 
 def _checked_file(
-    net: SingleNet, convert: Callable[..., tuple[bytes, Runner]], metadata: Metadata, x: Any
+    net: Shipped, convert: Callable[..., tuple[bytes, Runner]], metadata: Metadata, x: Any
 ) -> bytes:
     batches = made_up_batches(net, _PROBE_ROWS)
     batches.append(batches[0][:1])
@@ -85,21 +95,24 @@ def _checked_file(
         batches += as_tensor("x", x).to("cpu", net.input_dtype).split(_PROBE_ROWS)
     rows = torch.export.Dim("rows")
     program = torch.export.export(net, (batches[0][:3].clone(),), dynamic_shapes=({0: rows},))
-    content, run = convert(program, metadata)
+    content, run = convert(program, metadata, _output_name(net))
     with torch.no_grad():
         for batch in batches:
-            _check_agreement(net(batch), run(batch))
+            _check_agreement(_agreeing(net, batch, run(batch)))
     return content
 
 
-def _metadata(net: SingleNet, cert: Certificate) -> Metadata:
+def _metadata(net: Shipped, cert: Certificate) -> Metadata:
     """Text, or JSON where the value is not text."""
+    classes = net.out_features if isinstance(net, SingleNet) else len(cert.class_counts)
+    classes = 0 if cert.real_targets else classes
     entries = {
         "bound": cert.bound,
         "confidence": cert.confidence,
         "assume_independent": cert.assume_independent,
         "cautions": cert.cautions(),
-        "class_names": [class_name(cert, number) for number in range(net.out_features)],
+        "class_names": [class_name(cert, number) for number in range(classes)],
+        **({"loss": cert.loss} if cert.loss else {}),
         "class_bounds": cert.class_bounds,
         "guarantee": str(cert),
         "data_hash": cert.data_hash,
@@ -128,20 +141,38 @@ def _metadata(net: SingleNet, cert: Certificate) -> Metadata:
     }
 
 
-def _check_agreement(certified: Tensor, exported: Tensor) -> None:
-    """A prediction may differ only where rounding decides it."""
+def _output_name(net: Shipped) -> str:
+    if isinstance(net, ThresholdRule):
+        return "decisions"
+    return "outputs" if net.is_regression else "logits"
+
+
+def _agreeing(net: Shipped, x: Tensor, exported: Tensor) -> Tensor:
+    """For each row. A prediction may differ only where rounding decides it."""
+    certified = net.logits(x) if isinstance(net, ThresholdRule) else net(x)
     largest = certified.abs().max()
-    close = ((exported - certified).abs() <= _TOLERANCE * largest).all(1)
+    if isinstance(net, SingleNet) and (net.is_regression or net.out_features == 1):
+        return ((exported - certified).abs() <= _TIE * largest).all(1)
     best, second = certified.topk(2).values.unbind(1)
-    same = (exported.argmax(1) == certified.argmax(1)) | (best - second <= _TIE * largest)
-    if wrong := int((~(close & same)).sum()):
+    tied = best - second <= _TIE * largest
+    if isinstance(net, ThresholdRule):
+        near = (scores(certified, net.positive) - net.threshold).abs() <= _TIE * largest
+        return (exported == net.decide(certified)) | near | (tied & (net.positive is None))
+    close = ((exported - certified).abs() <= _TOLERANCE * largest).all(1)
+    return close & ((exported.argmax(1) == certified.argmax(1)) | tied)
+
+
+def _check_agreement(same: Tensor) -> None:
+    if wrong := int((~same).sum()):
         raise ValueError(
             f"the exported network differs from the certified one on {wrong} of {len(same)} rows, "
             "so no file was written"
         )
 
 
-def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[bytes, Runner]:
+def _as_pt2(
+    program: torch.export.ExportedProgram, metadata: Metadata, _: str
+) -> tuple[bytes, Runner]:
     # Without these checks it casts its input, as the network does, and runs on any device.
     for node in list(program.graph.nodes):
         if "_assert_tensor_metadata" in str(node.target):
@@ -155,7 +186,9 @@ def _as_pt2(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _as_onnx(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple[bytes, Runner]:
+def _as_onnx(
+    program: torch.export.ExportedProgram, metadata: Metadata, output: str
+) -> tuple[bytes, Runner]:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  # torch needs it
@@ -166,7 +199,7 @@ def _as_onnx(program: torch.export.ExportedProgram, metadata: Metadata) -> tuple
         converted = torch.onnx.export(
             program,
             input_names=["x"],
-            output_names=["logits"],
+            output_names=[output],
             dynamic_shapes=({0: "rows"},),
             dynamo=True,
             verbose=False,

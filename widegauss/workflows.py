@@ -21,6 +21,7 @@ from widegauss.certificates.kind import Request, declaration
 from widegauss.certificates.stochastic import counted_sample
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.split import Split
+from widegauss.losses import Loss, as_loss
 from widegauss.nn.network import Network, as_network
 from widegauss.nn.single import SingleNet
 from widegauss.training import History, fit, weights
@@ -123,6 +124,10 @@ def learned_means(
     return LearnedPrior(Split(share, seed), learn, sample_weight)
 
 
+def _training_on(loss: Loss, options: Options) -> dict[str, Any]:
+    return {"loss": loss if loss.trainable else None, **(options or {})}
+
+
 def _with_defaults(function: Callable[..., Any], options: Options) -> dict[str, Any]:
     bound = inspect.signature(function).bind(None, None, **(options or {}))
     bound.apply_defaults()
@@ -133,7 +138,7 @@ def _check_before_training(posterior: Options, certifying: Options) -> None:
     """A mistake in the options of a later stage should not cost the earlier ones."""
     checks.size("epochs", _with_defaults(fit, posterior)["epochs"], "epochs", 0)
     options = _with_defaults(certify, certifying)
-    check_confidence(options["delta"], options["delta_mc"], options["method"])
+    check_confidence(options["delta"], options["delta_mc"], options["method"], options["loss"])
     if options["passes"] is not None:
         checks.size("passes", options["passes"], "passes")
 
@@ -154,14 +159,16 @@ def learn_and_certify(
         x, y: the whole sample, as in `certify`.
         prior, posterior: the options of `learn_prior` and of `fit`. A `sample_weight` in either has
             one for each row given here.
-        certifying: the options of `certify`.
+        certifying: the options of `certify`. Training is on its `loss` too, where `fit` can be.
 
     Returns:
         A `Certified`, with the `net`, its `certificate` and the `history` of `fit`.
     """
     _check_before_training(posterior, certifying)
-    examples = as_examples(x, y, untrained(net).out_features)
-    return run_pipeline(learned_means(net, **(prior or {})), examples, posterior or {}, certifying)
+    loss = as_loss(certifying.get("loss"))
+    examples = as_examples(x, y, loss.targets(untrained(net).out_features))
+    learned = learned_means(net, **_training_on(loss, prior))
+    return run_pipeline(learned, examples, _training_on(loss, posterior), certifying)
 
 
 def search_priors(
@@ -193,18 +200,19 @@ def search_priors(
     )
     _check_before_training(posterior, {"delta": delta, **certifying})
     declared = {name: _declared(certifying, name) for name in ("fresh", "assume_independent")}
+    loss = as_loss(certifying.get("loss"))
     best: tuple[float, Network, History] | None = None
     for candidate in candidates:
         net = make(**candidate)
         net.provenance.prior_choices *= choices
-        given = as_examples(x, y, net.out_features)
-        sample = counted_sample(net, given, fresh=declared["fresh"])
+        given = as_examples(x, y, loss.targets(net.out_features))
+        sample = counted_sample(net, given, loss, fresh=declared["fresh"])
         sample.audited_fields(net, None, **declared)  # refuses now, and not after the training
         examples = sample.examples
-        history = fit(net, examples, **{"delta": delta, **(posterior or {})})
+        history = fit(net, examples, **{"delta": delta, **_training_on(loss, posterior)})
         with torch.no_grad():
             score = pac_bayes_bound(
-                evaluate(net, examples),
+                evaluate(net, examples, loss=loss) / loss.high,
                 float(net.kl(torch.float64)),
                 len(examples),
                 delta,

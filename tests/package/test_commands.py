@@ -34,6 +34,7 @@ SMALL = {
     "python -m bench.softmax": "",
     "python -m bench.tabular": "--splits 1 --table loans state",
     "python -m bench.targets": "",
+    "python -m bench.thresholds": "--splits 1 --table loans state",
     "python -m bench.training": "",
     "widegauss COMMAND --help": "",
     "widegauss bench --inputs 64 --width 1024,65536 --classes 2,100 --activation sin": (

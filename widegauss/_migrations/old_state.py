@@ -61,7 +61,7 @@ def link_network(net: Any) -> bool:
 
 
 def of_certificate(state: State) -> State:
-    return {"details": {}, **state}
+    return {"details": {}, "loss": {}, **state}
 
 
 def of_conversion(state: State) -> State:

@@ -1,5 +1,7 @@
 """One spelling for each name that people type."""
 
+import decimal
+import math
 import re
 import unicodedata
 
@@ -17,3 +19,16 @@ def as_text(cell: object) -> str:
 def name_key(name: object) -> str:
     """Columns are matched by name, in any letter case."""
     return as_text(name).casefold()
+
+
+def percent(share: float, *, up: bool = True) -> str:
+    return f"{(math.ceil if up else math.floor)(round(share * 1e4, 9)) / 100:g}%"
+
+
+def rounded_up(value: float) -> str:
+    return f"{math.ceil(value * 1e5) / 1e5:.5f}"
+
+
+def significant(value: float) -> str:
+    """Rounded up to four digits."""
+    return f"{float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(repr(value))):g}"

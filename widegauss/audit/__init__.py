@@ -42,7 +42,7 @@ def audit(
     examples: Examples, column_names: Sequence[str] | None = None, groups: Tensor | None = None
 ) -> Findings:
     """Looks for each sign that the rows, or else their `groups`, depend on each other."""
-    examples = examples.with_all_texts or examples
+    examples = (examples.with_all_texts or examples).with_labels()
     if groups is not None:
         examples = one_of_each(examples, groups)
     copied, signs = copies.copied_rows(examples), []

@@ -200,4 +200,4 @@ def refuse_overlap(counted: Counted, *, grouped: bool) -> None:
             _check_declared(form.row_keys, counted.record)
         _check_holds_none(form, counted.record, counted.removed)
     if counted.evidence != Evidence.DECLARED and not grouped:
-        check_split_is_random(counted.record.seen.labels(), counted.examples.labels())
+        check_split_is_random(*counted.labels_of_both_parts())

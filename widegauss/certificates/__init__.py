@@ -6,6 +6,7 @@ from widegauss.certificates.certify import (
     certify,
     certify_held_out,
     certify_single,
+    certify_threshold,
     evaluate,
 )
 from widegauss.certificates.record import VerificationError
@@ -20,6 +21,7 @@ __all__ = [
     "certify",
     "certify_held_out",
     "certify_single",
+    "certify_threshold",
     "evaluate",
     "verify",
 ]

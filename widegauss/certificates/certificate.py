@@ -29,9 +29,9 @@ _NOT_APPLICABLE = {
 
 @dataclass(frozen=True)
 class Certificate(Record):
-    """With probability `confidence`, the true error of the classifier is at most `bound`.
+    """With probability `confidence`, the true error, or the mean `loss`, is at most `bound`.
 
-    `method` says which classifier that is, and which theorem gives the bound. docs/api.md lists
+    `method` says which model it is about, and which theorem gives the bound. docs/api.md lists
     the fields.
     """
 
@@ -43,7 +43,7 @@ class Certificate(Record):
             "torch": str(torch.__version__),
             "generator": str(GENERATOR_VERSION),
         }
-        derived = Kind.of(method).derived(SimpleNamespace(**measured))
+        derived = Kind.of(method).in_units(SimpleNamespace(**measured))
         measured.pop("by_class", None)
         cert = cls(**{**_NOT_APPLICABLE, **measured, **derived}, method=method, versions=versions)
         return replace(cert, notes_hash=cert.hash_of_notes())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
@@ -14,14 +14,18 @@ from widegauss.certificates import redrawing, wording
 from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.kind import Kind, Request
-from widegauss.certificates.kinds import monte_carlo
+from widegauss.certificates.kinds import monte_carlo, threshold
 from widegauss.certificates.sample import checked_names
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import as_examples
 from widegauss.data.split import group_numbers
+from widegauss.data.tensors import REAL_OR_LABELS
+from widegauss.losses import ERROR, Loss, Outside, as_loss
+from widegauss.nn.base import finite
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import as_network, unwrapped
 from widegauss.nn.single import Probes, SingleNet
+from widegauss.nn.threshold import ThresholdRule
 
 METHODS = ("monte_carlo", "berry_esseen")
 SINGLE_METHODS = ("auto", "draw", "held_out")
@@ -31,7 +35,7 @@ SINGLE_METHODS = ("auto", "draw", "held_out")
 class Single:
     """A deterministic network, and the certificate that covers it."""
 
-    net: SingleNet
+    net: Any  # a SingleNet, or from `certify_threshold` a ThresholdRule
     certificate: Certificate
 
 
@@ -49,16 +53,20 @@ def issue(method: str, request: Request) -> tuple[Any, Certificate]:
         )
         model, measured = kind.measure(request, sample)
     asked = {"delta": request.delta, "class_names": names, "data_hash": request.data_hash}
-    cert = Certificate.issue(method, **asked, **audited, **measured)
+    cert = Certificate.issue(method, **asked | audited | measured)
     if cert.unpaid_models:
         warnings.warn(wording.unpaid_models(cert), redrawing.RedrawWarning, stacklevel=3)
     if isinstance(model, SingleNet) and model is not given:
         model.certificate, model.probes = cert, Probes.of(model)
+    if isinstance(model, ThresholdRule):
+        model.certificate = cert
     return model, cert
 
 
-def check_confidence(delta: float, delta_mc: float, method: str) -> float:
+def check_confidence(delta: float, delta_mc: float, method: str, loss: Loss | None = None) -> float:
     """The delta_mc that `method` spends."""
+    if as_loss(loss) != ERROR and method == "berry_esseen":
+        raise ValueError('method="berry_esseen" bounds the error alone: use "monte_carlo"')
     kind = Kind.of(checks.choice("method", method, METHODS))
     assert isinstance(kind, StochasticKind)
     return kind.check_confidence(delta, delta_mc)
@@ -82,6 +90,7 @@ def certify(
     fresh: bool = False,
     class_names: Sequence[Any] | None = None,
     assume_independent: bool = False,
+    loss: Loss | None = None,
 ) -> Certificate:
     """A bound on the true error of a stochastic network, at confidence 1 - delta - delta_mc.
 
@@ -112,16 +121,17 @@ def certify(
         assume_independent: declares the rows an independent sample, which the certificate states.
             Without it, rows that seem to depend on each other are refused, as is a part of those
             that `fit` trained on.
+        loss: one of `widegauss.losses`, chosen beforehand, to bound in place of the error. For a
+            regression, `y` is real: [rows] or [rows, outputs].
 
     Returns:
         The `Certificate`.
     """
-    network = as_network(net)
-    spent = check_confidence(delta, delta_mc, method)
-    network.check_outputs()
+    network, loss = as_network(net), as_loss(loss)
+    spent = check_confidence(delta, delta_mc, method, loss)
     request = Request(
         network,
-        as_examples(x, y, network.out_features),
+        as_examples(x, y, loss.targets(network.out_features)),
         delta,
         prior_choices=prior_choices,
         fresh=fresh,
@@ -134,6 +144,7 @@ def certify(
         passes=passes,
         ranks=Ranks.of_data(net) if group is None else Ranks(group, network.device),
         progress=progress,
+        loss=loss,
     )
     return issue(method, request)[1]
 
@@ -154,6 +165,7 @@ def certify_single(
     class_names: Sequence[Any] | None = None,
     progress: bool = False,
     assume_independent: bool = False,
+    loss: Loss | None = None,
 ) -> Single:
     """One deterministic network, and a bound at confidence 1 - delta that covers exactly it.
 
@@ -169,20 +181,19 @@ def certify_single(
         candidates: how many networks "draw" tries.
         by_class: adds a bound for each class, all at the one confidence.
         fresh, prior_choices, attempts, seed, class_names, progress: as in `certify`.
-        assume_independent: as in `certify`.
+        assume_independent, loss: as in `certify`.
 
     Returns:
         A `Single`, with the deterministic `net` and its `certificate`.
     """
-    network = as_network(net)
+    network, loss = as_network(net), as_loss(loss)
     if checks.choice("method", method, SINGLE_METHODS) == "auto":
         method = "held_out" if network.prior.is_a_classifier else "draw"
-    network.check_outputs()
     if network.shards.group is not None:
         raise TypeError("a single network lives in one process: pass the first one's net.whole()")
     request = Request(
         network,
-        as_examples(x, y),
+        as_examples(x, y, loss.targets(network.out_features)),
         delta,
         prior_choices=prior_choices,
         fresh=fresh,
@@ -194,8 +205,20 @@ def certify_single(
         candidates=candidates,
         ranks=Ranks.of_data(net),
         progress=progress,
+        loss=loss,
     )
     return Single(*issue(method, request))
+
+
+def _fixed(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+    if any(gaussians(model := unwrapped(model))):
+        raise TypeError(
+            "model is stochastic, but a hold-out bound needs a fixed one: use certify, or "
+            "certify_single's network"
+        )
+    return model
 
 
 def certify_held_out(
@@ -210,8 +233,9 @@ def certify_held_out(
     class_names: Sequence[Any] | None = None,
     groups: Any = None,
     assume_independent: bool = False,
+    loss: Loss | None = None,
 ) -> Certificate:
-    """The exact binomial bound for any fixed module, in evaluation mode, on rows new to it.
+    """A hold-out bound for any fixed module, in evaluation mode, on rows that are new to it.
 
     A single network refuses the rows that it learned from, and needs `fresh` for any but its
     held-out ones. For any other module, that the rows are new is your word.
@@ -221,7 +245,7 @@ def certify_held_out(
         x, y: the examples, as in `certify`.
         delta: the chance that the bound fails.
         by_class: adds a bound for each class, all at the one confidence.
-        fresh, class_names, assume_independent: as in `certify`.
+        fresh, class_names, assume_independent, loss: as in `certify`.
         prior_choices: K, if you keep the best of K models by their results on these rows.
         groups: [rows], naming each row's group, such as its patient. The groups are then the
             independent examples: each counts once, by its mean error, and none may be one that
@@ -230,14 +254,10 @@ def certify_held_out(
     Returns:
         The `Certificate`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
-    if any(gaussians(model := unwrapped(model))):
-        raise TypeError(
-            "model is stochastic, but a hold-out bound needs a fixed one: use certify, or "
-            "certify_single's network"
-        )
-    given = as_examples(x, y)
+    model, loss = _fixed(model), as_loss(loss)
+    given = as_examples(x, y, None if loss.has_classes else REAL_OR_LABELS)
+    if isinstance(loss, Outside):
+        given = given.as_real()
     request = Request(
         model,
         given,
@@ -248,12 +268,67 @@ def certify_held_out(
         class_names=class_names,
         by_class=by_class,
         groups=None if groups is None else group_numbers(groups, len(given)),
+        loss=loss,
     )
     return issue("held_out" if groups is None else "grouped", request)[1]
 
 
+def certify_threshold(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    rate: str,
+    *,
+    at_most: float = 0.02,
+    positive: int = 1,
+    delta: float = 0.035,
+    fresh: bool = False,
+    prior_choices: int = 1,
+    class_names: Sequence[Any] | None = None,
+    assume_independent: bool = False,
+) -> Single:
+    """The loosest threshold on a fixed model's score that keeps a rate at most `at_most`.
+
+    Args:
+        model, x, y: as in `certify_held_out`. With a Dataset, `y` is None.
+        rate: "false_positive", the share that is flagged of the examples not of class `positive`;
+            "false_negative", the share of that class that is missed; "false_discovery", the share
+            of the flagged that are not of it; or "selective_error", the error on the examples on
+            which the rule does not abstain.
+        at_most: the level, which like the rate must be chosen beforehand.
+        positive: the class that is flagged against the rest.
+        delta, fresh, prior_choices, class_names, assume_independent: as in `certify_held_out`.
+
+    Returns:
+        A `Single`. Its `net` gives 1 or 0 for each row; for "selective_error" the class, or -1 to
+        abstain. Its `certificate` has the threshold and what was measured in `details`.
+
+    Raises:
+        ValueError: if no threshold can be certified. It says about how many rows would do.
+    """
+    abstains = checks.choice("rate", rate, threshold.RATES) == "selective_error"
+    flagged = None if abstains else checks.integer("positive", positive, 0)
+    request = Request(
+        _fixed(model),
+        as_examples(x, y),
+        delta,
+        prior_choices=prior_choices,
+        fresh=fresh,
+        assume_independent=assume_independent,
+        class_names=class_names,
+        cap=(rate, checks.probability("at_most", at_most), flagged),
+    )
+    return Single(*issue("threshold", request))
+
+
 def evaluate(
-    net: nn.Module, x: Any, y: Any = None, *, passes: int | None = None, seed: int | None = None
+    net: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    passes: int | None = None,
+    seed: int | None = None,
+    loss: Loss | None = None,
 ) -> float:
     """The error of a stochastic or a single network on the examples: a measurement, not a bound.
 
@@ -262,22 +337,29 @@ def evaluate(
         x, y: the examples, as in `certify`. A DataLoader gives the rows of one pass of its sampler.
         passes: draws for each row. By default enough for 200,000 draws, and at most 1,000.
         seed: fixes the draws.
+        loss: as in `certify`.
 
     Returns:
-        The share of the draws that err.
+        The share of the draws that err, or their mean `loss`.
     """
+    loss = as_loss(loss)
     if isinstance(single := unwrapped(net), SingleNet):
-        examples = as_examples(x, y, single.out_features, strict=False)
+        examples = as_examples(x, y, loss.targets(single.out_features), strict=False)
         with exact_evaluation(single):
-            errors = sum(
-                int((single.predict(x).cpu() != y.cpu()).sum()) for _, x, y in examples.batches()
-            )
-        return errors / len(examples)
+            total = sum(_summed_loss(single, loss, x, y) for _, x, y in examples.batches())
+        return total / len(examples) * loss.high
     network, ranks = as_network(net), Ranks.of_data(net)
-    examples = as_examples(x, y, network.out_features, strict=False)
+    examples = as_examples(x, y, loss.targets(network.out_features), strict=False)
     if passes is None:
         passes = min(1000, -(-200_000 // len(examples)))
-    draws = checks.size("passes", passes, "passes") * len(examples)
+    passes = checks.size("passes", passes, "passes")
     with exact_evaluation(network):
         seed = redrawing.fresh_seed(network, ranks) if seed is None else seed
-        return monte_carlo.count_errors(network, examples, passes, seed, ranks) / draws
+        return monte_carlo.mean_share(network, examples, loss, passes, seed, ranks) * loss.high
+
+
+def _summed_loss(single: SingleNet, loss: Loss, x: Tensor, y: Tensor) -> float:
+    if loss == ERROR:  # a tie goes as it does in `predict`
+        return float((single.predict(x).cpu() != y.cpu()).sum())
+    outputs = finite(single(single.checked_rows(x)))
+    return float(loss.shares(outputs[:, None], y, outputs.new_zeros(1, 1)).sum())

@@ -28,7 +28,7 @@ def pac_bayes_bound(
 
 
 def single_draw_bound(
-    errors: int, log_ratio: float, examples: int, delta: float, choices: int
+    errors: float, log_ratio: float, examples: int, delta: float, choices: int
 ) -> float:
     """The same for one drawn network, with log(posterior / prior) at it in place of the KL."""
     least = -confidence_cost(examples, delta, choices)  # a kl is never negative

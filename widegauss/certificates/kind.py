@@ -16,14 +16,7 @@ from widegauss.certificates.redrawing import given_seed, in_first_order, paid_se
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split
-
-
-def percent(share: float, *, up: bool = True) -> str:
-    return f"{(math.ceil if up else math.floor)(round(share * 1e4, 9)) / 100:g}%"
-
-
-def rounded_up(value: float) -> str:
-    return f"{math.ceil(value * 1e5) / 1e5:.5f}"
+from widegauss.losses import ERROR, Loss
 
 
 def declaration(name: str, value: Any) -> bool:
@@ -58,6 +51,8 @@ class Request:
     passes: int | None = None
     ranks: Ranks = field(default_factory=Ranks)  # the processes that share out the rows
     progress: bool = False
+    loss: Loss = ERROR
+    cap: tuple[str, float, int | None] | None = None  # a threshold's rate, level and positive class
 
     def __post_init__(self) -> None:
         checked = {
@@ -129,6 +124,21 @@ class Kind:
     def derived(self, cert: Figures) -> dict[str, Any]:
         """The fields that follow from the measured ones. Raises ValueError on impossible ones."""
         raise NotImplementedError
+
+    def in_units(self, cert: Figures) -> dict[str, Any]:
+        """`derived`, whose risks and bounds are shares of the largest loss, in the loss's units."""
+        found, high = self.derived(cert), checks.positive("high", cert.loss.get("high", 1.0))
+
+        def scaled(share: float) -> float:
+            return share if high == 1 else min(high, math.nextafter(share * high, math.inf))
+
+        for name in found.keys() - {"confidence"}:
+            value = found[name]
+            found[name] = tuple(map(scaled, value)) if isinstance(value, tuple) else scaled(value)
+        return found
+
+    def loss_of(self, cert: Record) -> Loss:
+        return Loss.from_spec(cert.loss)
 
     def guarantee(self, cert: Record) -> str:
         """What is promised, in plain words."""

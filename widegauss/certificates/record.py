@@ -22,7 +22,7 @@ class Record:
     excluded: int  # rows left out because the prior saw them
     passes: int
     draws: int  # passes * examples
-    errors: int
+    errors: float  # the sum of the losses, each as a share of the largest
     allowance: float  # for the generator's cut-off tails, and for rounding
     delta: float
     delta_mc: float
@@ -44,17 +44,25 @@ class Record:
     notes_hash: str = ""  # `hash_of_notes` when it was issued
     assume_independent: bool = False  # the user declared the rows an independent sample
     unpaid_models: int = 0  # certified on these rows in the same process, beyond those paid for
+    loss: dict[str, Any] = field(default_factory=dict)  # what is bounded, unless it is the error
+    real_targets: bool = False
 
     @property
     def by_class(self) -> bool:
         """Whether each class has a bound of its own."""
         return bool(self.class_bounds)
 
+    @property
+    def risk_name(self) -> str:
+        return "loss" if self.loss else "error"
+
     def hash_of_notes(self) -> str:
         """Of the fields that `verify` cannot measure again, so that an edit to one shows."""
         notes: list[object] = [self.class_names, self.copied_rows, self.dependence]
         if self.assume_independent or self.unpaid_models:  # format 3 hashed neither
             notes += [self.assume_independent, self.unpaid_models]
+        if self.loss:
+            notes += [self.loss, self.real_targets]
         return hash_tensors({}, notes)
 
 

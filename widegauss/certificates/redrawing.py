@@ -24,8 +24,8 @@ _seeds: defaultdict[tuple[Hashable, RowsKey], list[int]] = defaultdict(list)
 # For the same: the order in which the rows first came. Equal orders share one tensor.
 _first_orders: dict[tuple[Hashable, RowsKey], Tensor] = {}
 _orders: dict[str, Tensor] = {}
-# For some rows: each prior that was certified on them, and the fixed models that came from it.
-_tried: defaultdict[RowsKey, dict[Hashable, set[Hashable]]] = defaultdict(dict)
+# For some rows and a loss: each prior that was certified on them, and its fixed models.
+_tried: defaultdict[tuple[RowsKey, str], dict[Hashable, set[Hashable]]] = defaultdict(dict)
 
 
 class RedrawWarning(UserWarning):
@@ -74,7 +74,9 @@ def prior_identity(net: Network) -> str:
     return hash_tensors({**seals, "fixed": net.fixed_seal}, net.describe())
 
 
-def count_tried(samples: Iterable[Examples], prior: Hashable, fixed: Hashable | None = None) -> int:
+def count_tried(
+    samples: Iterable[Examples], prior: Hashable, fixed: Hashable | None, loss: dict[str, Any]
+) -> int:
     """Notes one more certificate, and returns the most models tried on any of these samples.
 
     A stochastic network's bound covers every posterior at once, so only priors count against it.
@@ -82,7 +84,7 @@ def count_tried(samples: Iterable[Examples], prior: Hashable, fixed: Hashable | 
     """
     counts = []
     for rows in samples:
-        priors = _tried[_key(rows)]
+        priors = _tried[_key(rows), repr(loss)]
         priors.setdefault(prior, set()).update(() if fixed is None else [fixed])
         sizes = (1 if fixed is None else max(1, len(models)) for models in priors.values())
         counts.append(sum(sizes))

@@ -12,6 +12,7 @@ from widegauss._migrations import old_files
 from widegauss.certificates.record import Record, require
 from widegauss.data.examples import Examples
 from widegauss.data.unseen import Counted, Evidence
+from widegauss.losses import Loss
 from widegauss.nn.base import BaseNetwork
 from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
@@ -46,9 +47,11 @@ def checked_names(
 
 
 def by_class(labels: Tensor, classes: int, values: Tensor | None = None) -> Tensor:
-    """Float64 [classes + 1] on the CPU: the sum of `values` for each class, then for `UNKNOWN`."""
+    """Float64 [classes + 1] on the CPU: the sum of `values` for each class, then for the rest."""
     sums = torch.zeros(classes + 1, dtype=torch.float64, device="cpu")
     values = sums.new_ones(len(labels)) if values is None else values.to(sums)
+    if classes == 0:
+        return values.sum(0, keepdim=True)
     return sums.index_add_(0, labels.cpu() % (classes + 1), values)
 
 
@@ -58,7 +61,8 @@ class Sample:
 
     given: Examples
     counted: Counted
-    classes: int
+    outputs: int
+    loss: Loss
     groups: Tensor | None = None  # the number of each counted example's group
     declared: bool = False  # whether the user has said that the rows are new
     compared: tuple[Counted, ...] = ()  # with each record of seen rows, for the audit
@@ -68,11 +72,23 @@ class Sample:
     def examples(self) -> Examples:
         return self.counted.examples
 
+    @property
+    def classes(self) -> int:
+        return self.outputs if self.loss.has_classes else 0
+
+    @property
+    def is_binary(self) -> bool:
+        return self.loss.is_binary(self.outputs)
+
+    def total(self, sums: Tensor) -> float:
+        """Of losses as `by_class` gives them. It is a whole number if the loss is 0 or 1."""
+        return int(sums.sum()) if self.is_binary else float(sums.sum())
+
     def class_counts(self) -> tuple[int, ...]:
         return tuple(by_class(self.examples.labels(), self.classes)[:-1].long().tolist())
 
     def class_errors(self, errors: Tensor, passes: int = 1) -> tuple[float, ...]:
-        """The share of each class that is missed, from errors as `by_class` gives them."""
+        """The mean loss of each class as a share, from errors as `by_class` gives them."""
         pairs = zip(errors.tolist(), self.class_counts(), strict=False)
         return tuple(missed / max(1, count * passes) for missed, count in pairs)
 
@@ -122,6 +138,8 @@ class Sample:
             "dependence": tuple(sign.evidence for sign in findings.signs),
             "assume_independent": assume_independent,
             "class_counts": self.class_counts(),
+            "loss": self.loss.spec(),
+            "real_targets": self.given.has_real_targets,
         }
 
     def require_as_in(self, cert: Record) -> None:

@@ -8,14 +8,15 @@ from torch import nn
 
 from widegauss._migrations import old_files
 from widegauss._utils import checks
+from widegauss._utils.text import percent, rounded_up
 from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import pac_bayes_bound
-from widegauss.certificates.kind import Figures, Kind, Request, percent, rounded_up
+from widegauss.certificates.kind import Figures, Kind, Request
 from widegauss.certificates.record import Record, VerificationError, close, require
 from widegauss.certificates.redrawing import count_tried, prior_identity
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import Examples, as_examples
-from widegauss.data.unseen import Evidence
+from widegauss.losses import Loss
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network, as_network
 from widegauss.nn.wide import WideNet
@@ -35,12 +36,12 @@ def exact_kl(net: Network) -> float:
     return kl * (1 + 1e-10)
 
 
-def counted_sample(net: Network, given: Examples, *, fresh: bool) -> Sample:
+def counted_sample(net: Network, given: Examples, loss: Loss, *, fresh: bool) -> Sample:
     """The rows that the prior did not see, once the network has passed its guards."""
-    given = as_examples(given, None, net.out_features)
+    given = as_examples(given, None, loss.targets(net.out_features))
     counted = net.prior.count(given, fresh=fresh)
     check_network(net, counted.examples)
-    return Sample(given, counted, net.out_features, declared=fresh, compared=(counted,))
+    return Sample(given, counted, net.out_features, loss, declared=fresh, compared=(counted,))
 
 
 def redo_prior(net: Network) -> str:
@@ -66,12 +67,12 @@ def redo_prior(net: Network) -> str:
     return "the prior is the one that its seed gives"
 
 
-def redo_sample(cert: Record, net: Network, given: Examples) -> Sample:
+def redo_sample(cert: Record, net: Network, request: Request) -> Sample:
     require(
         cert.prior_choices >= net.prior.choices,
         "prior_choices was changed: the model declares more",
     )
-    sample = counted_sample(net, given, fresh=cert.evidence == Evidence.DECLARED)
+    sample = counted_sample(net, request.examples, request.loss, fresh=request.fresh)
     sample.require_as_in(cert)
     return sample
 
@@ -111,14 +112,16 @@ class StochasticKind(Kind):
         options = [getattr(request, name) for name in _SHARED_OPTIONS]
         shared = (request.network_hash, request.data_hash, request.network_choices, self.method)
         for processes in (request.ranks, net.shards):
-            processes.agree("weights, data or settings", (*shared, *options))
+            processes.agree("weights, data or settings", (*shared, *options, request.loss.spec()))
         exact_kl(net)  # refuses NaN
-        return counted_sample(net, request.examples, fresh=request.fresh)
+        return counted_sample(net, request.examples, request.loss, fresh=request.fresh)
 
     def measure(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
         net, kl = request.model, exact_kl(request.model)
         measured = self.measure_risk(request, sample, kl)
-        tried = count_tried((sample.given, sample.examples), prior_identity(net))
+        tried = count_tried(
+            (sample.given, sample.examples), prior_identity(net), None, sample.loss.spec()
+        )
         tried = max(net.shards.gather(max(request.ranks.gather(tried))))
         return net, {
             "unpaid_models": max(0, tried - request.network_choices),
@@ -135,15 +138,16 @@ class StochasticKind(Kind):
         found = {"confidence": confidence, **self.empirical(cert)}
         upper = (vars(cert) | found)["empirical_upper"]
         bound = pac_bayes_bound(upper, cert.kl, cert.examples, cert.delta, cert.prior_choices)
-        return {**found, "bound": bound, "vote_bound": min(1.0, 2 * bound)}
+        return {**found, "bound": bound, "vote_bound": 1.0 if cert.loss else min(1.0, 2 * bound)}
 
     def guarantee(self, cert: Record) -> str:
+        vote = f"A plurality vote of such draws errs on at most {percent(cert.vote_bound)}. "
         return (
-            f"With confidence {percent(cert.confidence, up=False)}, the stochastic network errs on "
-            f"at most {percent(cert.bound)} of new examples from the distribution that the data "
-            "was independently drawn from. That network draws its weights afresh for each "
-            f"prediction. A plurality vote of such draws errs on at most "
-            f"{percent(cert.vote_bound)}. The network with the mean weights is not covered."
+            f"With confidence {percent(cert.confidence, up=False)}, the stochastic network "
+            f"{self.loss_of(cert).promise(cert.bound)} new examples from the distribution that the "
+            "data was independently drawn from. That network draws its weights afresh for each "
+            f"prediction. {'' if cert.loss else vote}The network with the mean weights is not "
+            "covered."
         )
 
     def figures(self, cert: Record) -> dict[str, str]:
@@ -161,7 +165,7 @@ class StochasticKind(Kind):
                 old_files.has_hash(network, cert.weights_hash),
                 "the weights were changed: their hash is not the certified model's",
             )
-            sample, kl = redo_sample(cert, network, request.examples), exact_kl(network)
+            sample, kl = redo_sample(cert, network, request), exact_kl(network)
             tolerance = 1e-6 if old_files.went_through_float32_exp(cert, network) else 1e-10
             require(close(cert.kl, kl, tolerance), f"the KL was changed: the model's is {kl:.4f}")
             risk = self.redo_risk(cert, network, sample, request.progress)

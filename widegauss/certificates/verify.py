@@ -11,7 +11,9 @@ from widegauss.certificates.record import VerificationError, close, require
 from widegauss.certificates.sample import checked_names
 from widegauss.data.examples import as_examples
 from widegauss.data.split import group_numbers
+from widegauss.data.tensors import REAL_OR_LABELS
 from widegauss.data.unseen import Evidence
+from widegauss.losses import Bounded, Loss, as_loss
 from widegauss.nn.network import unwrapped
 
 _NAMES = {
@@ -25,7 +27,7 @@ def _check_arithmetic(cert: Certificate) -> None:
     try:
         for name in ("examples", "prior_choices", "attempts"):
             checks.integer(name, getattr(cert, name))
-        derived = Kind.of(cert.method).derived(cert)
+        derived = Kind.of(cert.method).in_units(cert)
         if len(cert.class_bounds) not in (0, len(cert.class_counts)):
             raise ValueError("there is not one bound for each class")
     except (TypeError, ValueError) as error:
@@ -50,8 +52,20 @@ def _check_notes(cert: Certificate, net: nn.Module) -> None:
         raise VerificationError(f"the class names were changed: {error}") from None
     require(
         cert.notes_hash in ("", cert.hash_of_notes()),
-        "the class names, the cautions or the declaration of independence were changed",
+        "the loss, the class names, the cautions or the declaration of independence were changed",
     )
+
+
+def _checked_loss(cert: Certificate, given: Loss | None) -> Loss:
+    try:
+        recorded = Kind.of(cert.method).loss_of(cert)
+    except (TypeError, ValueError) as error:
+        raise VerificationError(f"the loss was changed: {error}") from None
+    if given is None:
+        require(not isinstance(recorded, Bounded), "this loss is your own: pass it again as loss=")
+        return recorded
+    require(as_loss(given) == recorded, f"the loss was changed: it is {cert.loss or 'the error'}")
+    return given
 
 
 def verify(
@@ -62,6 +76,7 @@ def verify(
     *,
     progress: bool = False,
     groups: Any = None,
+    loss: Loss | None = None,
 ) -> list[str]:
     """Redoes all that a certificate rests on. It never changes a bound.
 
@@ -75,6 +90,7 @@ def verify(
         x, y: the examples that it was issued on, in the same order.
         progress: whether to show a progress bar.
         groups: each row's group, for a certificate that counts groups.
+        loss: the `Bounded` loss again, since a certificate holds no code. It knows any other.
 
     Returns:
         A sentence for each thing that held.
@@ -84,7 +100,9 @@ def verify(
     """
     _check_arithmetic(cert)
     _check_notes(cert, net)
-    given = as_examples(x, y)
+    loss = _checked_loss(cert, loss)
+    given = as_examples(x, y, REAL_OR_LABELS if cert.loss else None)
+    given = given.as_real() if cert.real_targets else given
     require(
         given.sha256() == cert.data_hash,
         "the data was changed: its hash is not the certified data's",
@@ -97,7 +115,7 @@ def verify(
         require(groups is None, "this certificate counts rows, so it does not hold for groups")
     fresh = cert.evidence == Evidence.DECLARED
     request = Request(
-        unwrapped(net), given, cert.delta, fresh=fresh, groups=groups, progress=progress
+        unwrapped(net), given, cert.delta, fresh=fresh, groups=groups, progress=progress, loss=loss
     )
     held = kind.redo(cert, request)
     return [

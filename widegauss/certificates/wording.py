@@ -3,7 +3,8 @@
 import math
 import textwrap
 
-from widegauss.certificates.kind import Kind, percent, rounded_up
+from widegauss._utils.text import percent, rounded_up, significant
+from widegauss.certificates.kind import Kind
 from widegauss.certificates.record import Record
 from widegauss.data.unseen import Evidence
 
@@ -47,7 +48,8 @@ def assumptions(cert: Record) -> list[str]:
     return [
         f"The {count:,} counted {units} were drawn independently from one distribution.",
         f"New {units} come from that same distribution.",
-        "The bound is on the average error: it promises nothing about any one prediction.",
+        f"The bound is on the average {cert.risk_name}: it promises nothing about any one "
+        "prediction.",
     ]
 
 
@@ -57,11 +59,14 @@ def declarations(cert: Record) -> list[str]:
             "Nothing that was fixed before training was chosen by its result on these examples."
         ]
     else:
-        chosen = "network" if cert.method in ("held_out", "grouped") else "prior"
+        chosen = "network" if cert.method in ("held_out", "grouped", "threshold") else "prior"
         found = [
             f"The {chosen} is one of at most 2^{math.log2(cert.prior_choices):.4g}, all fixed "
             "without these examples."
         ]
+    if cert.loss:
+        what = "rate and its level were" if cert.method == "threshold" else "loss was"
+        found.append(f"The {what} chosen beforehand, and not by any result on these examples.")
     units = "groups" if "groups" in cert.details else "rows"
     if cert.evidence == Evidence.DECLARED:
         found.append(_ON_TRUST.format(units=units))
@@ -88,7 +93,8 @@ def dependence(cert: Record) -> list[str]:
 
 
 def cautions(cert: Record) -> list[str]:
-    lost = [number for number, missed in enumerate(cert.class_errors) if missed >= _GIVEN_UP]
+    errors = () if cert.loss else cert.class_errors
+    lost = [number for number, missed in enumerate(errors) if missed >= _GIVEN_UP]
     found = [
         f"The network has given up class {class_name(cert, number)}: it misses "
         f"{cert.class_errors[number]:.0%} of its {cert.class_counts[number]:,} examples."
@@ -106,7 +112,7 @@ def _figures(cert: Record) -> list[tuple[str, str]]:
     left_out = f", without the {cert.excluded:,} that the prior saw" if cert.excluded else ""
     lines = [("bound", rounded_up(cert.bound)), *Kind.of(cert.method).figures(cert).items()]
     lines.append(("examples", f"{cert.examples:,}{left_out}"))
-    if cert.class_counts:
+    if cert.class_counts and not cert.loss:
         most = max(cert.class_counts)
         error, name = 1 - most / cert.examples, class_name(cert, cert.class_counts.index(most))
         lines.append(
@@ -116,10 +122,11 @@ def _figures(cert: Record) -> list[tuple[str, str]]:
             )
         )
     for number, bound in enumerate(cert.class_bounds):
-        measured = f"{cert.class_errors[number]:.1%} of {cert.class_counts[number]:,} examples"
-        lines.append(
-            (f"class {class_name(cert, number)}", f"at most {percent(bound)} ({measured})")
-        )
+        share, count = cert.class_errors[number], cert.class_counts[number]
+        figure = f"{percent(bound)} ({share:.1%} of {count:,} examples)"
+        if cert.loss:
+            figure = f"{significant(bound)} ({share * cert.loss['high']:.4g} on {count:,} examples)"
+        lines.append((f"class {class_name(cert, number)}", f"at most {figure}"))
     return lines
 
 

@@ -53,6 +53,7 @@ class SameFunction:
     module: nn.Module
     convert: Convert
     rows: int = 0
+    regression: bool = False  # a closing sigmoid or softmax may then not be dropped
 
     def expected(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The first rows of `x`, as the module takes them, and its outputs."""
@@ -76,7 +77,8 @@ class SameFunction:
                 logits = _without_noise(*converted, x)
             except (AttributeError, IndexError, RuntimeError, TypeError) as error:
                 raise _refusal(f"it fails ({error})") from error
-        gaps = [float((form - expected).abs().max()) for form in _forms(logits, expected)]
+        forms = _forms(logits, expected)[: 1 if self.regression else None]
+        gaps = [float((form - expected).abs().max()) for form in forms]
         if not gaps:
             shapes = f"{tuple(logits.shape)}, and the module's {tuple(expected.shape)}"
             raise _refusal(f"its output has shape {shapes}")

@@ -58,6 +58,7 @@ class LayerConverter:
 
     prior_std: float
     learn_std: bool
+    regression: bool = False
 
     def _at(self, kind: Any, weight: Tensor, bias: Tensor | None) -> Any:
         fan_in = math.prod(weight.shape[1:])
@@ -80,7 +81,7 @@ class LayerConverter:
 
     def output(self, weight: Tensor, bias: Tensor | None) -> GaussianLinear:
         """One logit z becomes two classes, (-z / 2, z / 2)."""
-        if len(weight) == 1:
+        if len(weight) == 1 and not self.regression:
             weight = torch.cat([-weight, weight]) / 2
             bias = None if bias is None else torch.cat([-bias, bias]) / 2
         gaussian: GaussianLinear = self._at(GaussianLinear, weight, bias)

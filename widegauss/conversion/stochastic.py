@@ -13,6 +13,7 @@ from widegauss.conversion.check import ENOUGH_ROWS, SameFunction
 from widegauss.conversion.layers import LayerConverter, copied
 from widegauss.conversion.tail import Split, split_tail, whole_as_body
 from widegauss.data.examples import Examples
+from widegauss.losses import Loss, Outside, as_loss
 from widegauss.nn.base import BaseNetwork, Features
 from widegauss.nn.deep import DeepNet, declared_rows
 from widegauss.nn.heads import GaussianHead, Head, LinearHead
@@ -92,6 +93,7 @@ def stochastic(
     head: Head | str | None = None,
     features: Features | None = None,
     wide_head: bool | str = False,
+    loss: Loss | None = None,
 ) -> DeepNet:
     """A stochastic copy of a module, with its present weights as the prior's mean.
 
@@ -100,7 +102,7 @@ def stochastic(
     checked on the seen rows or on the first that it meets, and a copy that differs is refused.
 
     Args:
-        module: a plain classifier. It is left as it was.
+        module: a plain classifier or regression. It is left as it was.
         seen: the data that its weights saw, as (x, y) or a Dataset. None says that they saw nothing
             of the sample to be certified.
         held_out: the rest of that sample, which must have been split at random.
@@ -114,6 +116,8 @@ def stochastic(
         wide_head: which activations may go into the head, beside ReLU, LeakyReLU and exact GELU.
             "all" admits any that has a kernel. True leaves out GELU's tanh form, ELU, CELU, SELU,
             ReLU6 and Hardtanh. A saved network loads into one made with the same choice.
+        loss: `Outside` says that it is a regression, whose one output stays one. So do
+            floating-point targets in `seen`.
 
     Returns:
         A `DeepNet`.
@@ -127,11 +131,14 @@ def stochastic(
         raise TypeError(f"head is a {type(head).__name__}, but must be a GaussianHead or a name")
     if isinstance(wide_head, str):
         checks.choice("wide_head", wide_head, ["all"])
-    converter = LayerConverter(checks.positive("prior_std", prior_std), bool(learn_std))
+    regression = isinstance(as_loss(loss), Outside)
+    seen = declared_rows("seen", seen, regression)
+    held_out = declared_rows("held_out", held_out, regression)
+    regression |= seen is not None and seen.has_real_targets
+    converter = LayerConverter(checks.positive("prior_std", prior_std), bool(learn_std), regression)
     last = head if isinstance(head, str) else None
     convert = _Conversion(converter, freeze, last, wide_head, keeps_whole=isinstance(head, Head))
     body, own_head = convert(module)
-    seen = declared_rows("seen", seen)
     net = DeepNet(
         body,
         head if isinstance(head, Head) else own_head,  # type: ignore[arg-type]
@@ -140,7 +147,7 @@ def stochastic(
         features=features,
         head_was_learned=own_head is not None,
     )
-    check = SameFunction(copied(module), convert)
+    check = SameFunction(copied(module), convert, regression=regression)
     if seen is None or not _check_on_seen_rows(net, check, seen):
         net.pending_check = check
     return net

@@ -12,7 +12,16 @@ from torch.utils import data
 
 from widegauss._utils.hashing import raw_bytes
 from widegauss.data import loaders
-from widegauss.data.tensors import UNKNOWN, Batch, as_labels, as_tensor, checked, input_and_label
+from widegauss.data.tensors import (
+    REAL_OR_LABELS,
+    UNKNOWN,
+    Batch,
+    Targets,
+    as_labels,
+    as_tensor,
+    checked,
+    input_and_label,
+)
 
 __all__ = ["UNKNOWN", "Batch", "Examples", "as_examples", "as_tensor", "checked"]
 
@@ -40,6 +49,8 @@ def _keys(x: Tensor, y: Tensor) -> Tensor:
         finer = ((x.float().double() != x.double()) & ~x.isnan()).any(1)
         if finer.any():
             exact[finer] = _hashes(x[finer].double())
+    if y.is_floating_point():  # a hash that no label can equal
+        y = UNKNOWN - 1 - (_hashes(y.cpu().float()) & (2**62 - 1))
     return torch.stack([rounded, y.cpu(), exact], 1)
 
 
@@ -88,9 +99,9 @@ class Examples(data.Dataset[Batch]):
     def mapped(self, function: Callable[[Tensor, Tensor], Batch]) -> "Examples":
         return self._with(self.count, lambda rows: function(*self.fetch(rows)))
 
-    def with_classes(self, classes: int | None) -> "Examples":
-        """The same rows, whose labels are checked against that number as they are read."""
-        same = self.mapped(functools.partial(checked, classes=classes, table=self.table))
+    def with_targets(self, targets: Targets) -> "Examples":
+        """The same rows, whose labels or real targets are checked as they are read."""
+        same = self.mapped(functools.partial(checked, targets=targets, table=self.table))
         same.with_all_texts = self.with_all_texts
         return same
 
@@ -135,7 +146,30 @@ class Examples(data.Dataset[Batch]):
         return self.row_keys[:, :EXACT]
 
     def labels(self) -> Tensor:
+        """For real targets, a hash of each, which is below `UNKNOWN`."""
         return self.row_keys[:, LABEL]
+
+    @property
+    def has_real_targets(self) -> bool:
+        return self[0][1].is_floating_point()
+
+    def as_real(self) -> "Examples":
+        """With whole numbers as real targets too."""
+        return self.mapped(lambda x, y: (x, y.double()))
+
+    def first_targets(self) -> Tensor:
+        return torch.cat([y.reshape(len(y), -1)[:, 0].cpu() for _, _, y in self.batches()])
+
+    def with_labels(self) -> "Examples":
+        """For the audit, the quarters of the first real target stand for classes."""
+        if not self.has_real_targets:
+            return self
+        edges = quartiles(self.first_targets())
+        return self.mapped(lambda x, y: (x, (y.reshape(len(y), -1)[:, :1].cpu() > edges).sum(1)))
+
+
+def quartiles(values: Tensor) -> Tensor:
+    return values.sort().values[row_numbers(1, 4) * len(values) // 4]
 
 
 def _stacked(items: list[Any]) -> Batch:
@@ -149,7 +183,7 @@ def _stacked(items: list[Any]) -> Batch:
 
 
 def _from_dataset(
-    dataset: Any, classes: int | None, strict: bool, collate: Callable[..., Any] = _stacked
+    dataset: Any, targets: Targets, strict: bool, collate: Callable[..., Any] = _stacked
 ) -> Examples:
     if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
         raise ValueError(
@@ -159,7 +193,7 @@ def _from_dataset(
 
     def fetch(rows: Tensor) -> Batch:
         batch = collate([dataset[row] for row in rows.tolist()])
-        return checked(*input_and_label(batch), classes)
+        return checked(*input_and_label(batch), targets)
 
     examples = Examples(len(dataset), fetch, in_memory=False)
     if strict:
@@ -173,26 +207,24 @@ def _from_dataset(
 
 
 def from_loader(
-    loader: data.DataLoader[Any], classes: int | None, *, in_any_epoch: bool = False
+    loader: data.DataLoader[Any], targets: Targets, *, in_any_epoch: bool = False
 ) -> Examples:
     """What the loader gives, through its own sampler and `collate_fn`."""
     rows = loaders.rows_read(loader, in_any_epoch=in_any_epoch)
     if loader.batch_sampler is None or loader.collate_fn is data.default_collate:
-        return as_examples(rows, None, classes, strict=False)
-    return _from_dataset(rows, classes, False, loader.collate_fn)
+        return as_examples(rows, None, targets, strict=False)
+    return _from_dataset(rows, targets, False, loader.collate_fn)
 
 
-def as_examples(
-    x: Any, y: Any = None, classes: int | None = None, *, strict: bool = True
-) -> Examples:
+def as_examples(x: Any, y: Any = None, targets: Targets = None, *, strict: bool = True) -> Examples:
     """With `strict`, refuses data that is visibly not an independent sample."""
     if isinstance(x, data.Dataset | data.DataLoader) and y is not None:
         raise TypeError(f"x is a {type(x).__name__}, which holds the labels, so y must be left out")
     if isinstance(x, Examples):
-        return x.with_classes(classes)
+        return x.with_targets(REAL_OR_LABELS if targets is None else targets)
     if isinstance(x, data.DataLoader):
         if not strict:
-            return from_loader(x, classes)
+            return from_loader(x, targets)
         x = loaders.independent_rows(x)
     if type(x) is data.TensorDataset and len(x.tensors) == 2:
         x, y = x.tensors
@@ -204,6 +236,6 @@ def as_examples(
             raise TypeError(
                 "y is missing: give labels, or a Dataset or DataLoader of (x, label) pairs"
             )
-        return _from_dataset(x, classes, strict)
-    inputs, labels = checked(as_tensor("x", x), as_labels(y), classes)
+        return _from_dataset(x, targets, strict)
+    inputs, labels = checked(as_tensor("x", x), as_labels(y), targets)
     return Examples(len(inputs), lambda rows: (inputs[rows], labels[rows]), in_memory=True)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from widegauss.data.examples import EXACT, LABEL, ROUNDED
+from widegauss.data.examples import EXACT, LABEL, ROUNDED, UNKNOWN
 from widegauss.data.sketch import SECRET_BYTES, Sketch
 
 NO_KEYS = torch.empty(0, 3, dtype=torch.int64, device="cpu")
@@ -83,7 +83,8 @@ class Summary:
 
     @classmethod
     def of(cls, keys: Tensor) -> Self:
-        classes = torch.stack(keys[:, LABEL].unique(return_counts=True), 1).tolist()
+        labels = keys[keys[:, LABEL] >= UNKNOWN, LABEL]  # a real target's hash is never stored
+        classes = torch.stack(labels.unique(return_counts=True), 1).tolist()
         # The same rows always get the same noise, so that several files cannot be averaged.
         sketch = Sketch.of(keys, hashed_bytes("noise", keys, SECRET_BYTES, EXACT))
         return cls(len(keys), digest_of(keys), digest_of(keys, EXACT), classes, sketch)
@@ -171,7 +172,7 @@ class RowSet:
     def labels(self) -> Tensor:
         """Of the rows of every part, in no particular order."""
         pairs = NO_KEYS.new_tensor([pair for part in self.summaries for pair in part.class_counts])
-        return pairs[:, 0].repeat_interleave(pairs[:, 1])
+        return torch.repeat_interleave(*pairs.reshape(-1, 2).T)
 
     def to_json(self) -> list[dict[str, Any]]:
         return [summary.to_json() for summary in self.summaries]

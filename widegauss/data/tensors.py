@@ -1,7 +1,7 @@
 """Arrays, frames and dictionaries as checked tensors."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,16 @@ UNKNOWN = -1  # the label of a row whose class the network has no output for: al
 # Text with masks travels as one integer tensor [rows, 2 or 3, tokens], which holds these in order.
 TEXT_FIELDS = ("input_ids", "attention_mask", "token_type_ids")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class")
+
+
+class Real(NamedTuple):
+    """Targets that are real numbers, in so many columns. With no number, integers are labels."""
+
+    columns: int | None
+
+
+REAL_OR_LABELS = Real(None)
+Targets = int | Real | None  # or labels of so many classes, or of any number
 
 
 def _frame_values(name: str, frame: Any) -> np.ndarray:
@@ -101,13 +111,30 @@ def is_finite(values: Tensor) -> bool:
     return bool(torch.stack(values.aminmax()).isfinite().all())
 
 
-def checked(x: Tensor, y: Tensor, classes: int | None, *, table: bool = False) -> Batch:
+def _real_targets(y: Tensor, rows: int, columns: int | None) -> Tensor:
+    """In float64, [rows] or [rows, columns] as they were given."""
+    if y.dim() not in (1, 2) or len(y) != rows or columns not in (None, y.shape[1:].numel()):
+        converted = "; `stochastic` keeps one output if it is given the loss" * (columns == 2)
+        raise ValueError(
+            f"y has shape {tuple(y.shape)}, but must have a row for each of the {rows} examples"
+            + (f", and a column for each of the {columns} outputs{converted}" if columns else "")
+        )
+    if y.is_complex() or not is_finite(y):
+        raise ValueError("y holds NaN, infinity or complex numbers")
+    return y.double()
+
+
+def checked(x: Tensor, y: Tensor, targets: Targets, *, table: bool = False) -> Batch:
     """A `table` may have NaN for an empty cell, and `UNKNOWN` for a label."""
     if x.dim() < 2 or x.is_complex():
         raise ValueError(
             f"x has shape {tuple(x.shape)} and dtype {x.dtype}, but must be real, with shape "
             "(examples, ...)"
         )
+    if not table and not is_finite(x):
+        raise ValueError("x holds NaN or infinity")
+    if isinstance(targets, Real) and (targets.columns or y.is_floating_point()):
+        return x, _real_targets(y, len(x), targets.columns)
     if y.shape == (len(x), 1):
         y = y[:, 0]
     if y.shape != x.shape[:1]:
@@ -115,12 +142,10 @@ def checked(x: Tensor, y: Tensor, classes: int | None, *, table: bool = False) -
             f"y has shape {tuple(y.shape)}, but x has {len(x)} examples, so it must be ({len(x)},)"
         )
     if y.is_floating_point() or y.is_complex():
-        missing = ", and none may be missing" if y.isnan().any() else ""
-        raise TypeError(f"y has dtype {y.dtype}, but labels must be integers{missing}")
-    if not table and not is_finite(x):
-        raise ValueError("x holds NaN or infinity")
+        more = ", and none may be missing" if y.isnan().any() else "; a regression needs loss="
+        raise TypeError(f"y has dtype {y.dtype}, but labels must be integers{more}")
     y = y.long()
-    if classes is not None and len(y):
+    if isinstance(classes := targets, int) and len(y):
         for label in map(int, y.aminmax()):
             if not (UNKNOWN if table else 0) <= label < classes:
                 raise ValueError(

@@ -15,7 +15,7 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from widegauss.data.examples import EXACT, ROUNDED, Examples, row_numbers
+from widegauss.data.examples import EXACT, ROUNDED, Examples, quartiles, row_numbers
 from widegauss.data.row_record import RowRecord
 from widegauss.data.row_sets import (
     earlier_copies,
@@ -46,6 +46,16 @@ class Counted:
     record: RowRecord | None = None  # what they were compared with
     forms: tuple[Examples, ...] = ()  # them, in each form in which the record may hold rows
     removed: Examples | None = None  # the seen rows, if they were found and taken out
+
+    def labels_of_both_parts(self) -> list[Tensor]:
+        """Of the seen rows and of these. Quarters stand for real targets, if both are at hand."""
+        assert self.record is not None
+        if not self.examples.has_real_targets:
+            return [self.record.seen.labels(), self.examples.labels()]
+        if self.removed is None:
+            return [row_numbers(0)] * 2
+        parts = [self.removed.first_targets(), self.examples.first_targets()]
+        return [torch.bucketize(part, quartiles(torch.cat(parts))) for part in parts]
 
 
 def share_rows(first: Tensor, second: Tensor) -> bool:

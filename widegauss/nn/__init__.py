@@ -3,6 +3,7 @@
 Layers: `gaussian` (one tensor of weights), `layers`, `noise` (which draw a layer uses), `heads`.
 Fitted maps of the input: `scalers`, `table`.
 Networks: `base`, `network`, `wide`, `deep`, `single`, and `body`, which calls a user's module.
+Any fixed module, and a threshold on its score: `fixed_model`, `threshold`.
 Draws of the real network: `sampling`.
 What a prior saw, and that it has not moved since: `provenance`, `seals`.
 What a model file holds of each layer: `description`.
@@ -16,6 +17,7 @@ from widegauss.nn.layers import GaussianConv2d, GaussianLinear
 from widegauss.nn.network import Network, kl
 from widegauss.nn.single import SingleNet
 from widegauss.nn.table import TableEncoder
+from widegauss.nn.threshold import ThresholdRule
 from widegauss.nn.wide import WideNet
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "Network",
     "SingleNet",
     "TableEncoder",
+    "ThresholdRule",
     "WideNet",
     "kl",
 ]

@@ -5,17 +5,20 @@ from typing import Any
 from torch import nn
 
 from widegauss.data.examples import Examples, as_examples
+from widegauss.data.tensors import REAL_OR_LABELS
 from widegauss.nn.base import Features
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
 
 
-def declared_rows(name: str, rows: Any) -> Examples | None:
+def declared_rows(name: str, rows: Any, real: bool = False) -> Examples | None:
     if isinstance(rows, str | bool):
         raise TypeError(f"{name} is {rows!r}, but must be (x, y), a Dataset, or None for no rows")
     if rows is None:
         return None
-    return as_examples(*rows) if isinstance(rows, tuple) else as_examples(rows)
+    x, y = (*rows, None)[:2] if isinstance(rows, tuple) else (rows, None)
+    examples = as_examples(x, y, REAL_OR_LABELS)
+    return examples.as_real() if real else examples
 
 
 class DeepNet(Network):

@@ -289,6 +289,7 @@ class Network(BaseNetwork):
         Returns:
             int64 [rows].
         """
+        self.check_outputs()
         if checks.choice("rule", rule, RULES) == "mean":
             batches = self.checked_rows(x).split(self.batch_rows())
             options = {

@@ -111,6 +111,10 @@ class SingleNet(BaseNetwork):
     def out_features(self) -> int:
         return self.source.out_features
 
+    @property
+    def is_regression(self) -> bool:
+        return self.certificate is not None and self.certificate.real_targets
+
     @torch.no_grad()
     def set_weights(self, unit_scale: Iterable[Tensor]) -> None:
         """From one tensor for each of `gaussians(source)`, rounded once to this network's dtype."""
@@ -139,15 +143,15 @@ class SingleNet(BaseNetwork):
 
     @torch.no_grad()
     def predict(self, x: Any) -> Tensor:
-        """The class with the largest logit, for each row.
+        """The class with the largest logit, for each row; for a regression, the outputs.
 
         It computes as the certificate did, with no TF32 or autocast. `forward` follows torch's
         settings, as any module does.
         """
         rows = self.checked_rows(x)
         with full_precision():
-            batches = rows.split(self.source.batch_rows())
-            return torch.cat([finite(self(batch)).argmax(-1) for batch in batches])
+            outputs = (finite(self(batch)) for batch in rows.split(self.source.batch_rows()))
+            return torch.cat([each if self.is_regression else each.argmax(-1) for each in outputs])
 
     def weights_hash(self) -> str:
         """SHA-256 of its tensors, of the rows that it learned from, and of its description."""
@@ -182,7 +186,7 @@ _TOLERANCE = 1e-3  # of the size of a row's logits
 _SIGN_FLIPS = 0.25  # the share of rows in which rounding may flip a unit of `sign`
 
 
-def made_up_batches(net: SingleNet, rows: int) -> list[Tensor]:
+def made_up_batches(net: Any, rows: int) -> list[Tensor]:
     """Three batches for a network on the CPU. Floats are standardised, within 0 to 1, or pixels."""
     generator, dtype = torch.Generator().manual_seed(0), net.input_dtype
     shape = (rows, *net.input_shape)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from widegauss._utils import checks
 from widegauss.data.examples import Examples, as_examples, from_loader
-from widegauss.data.tensors import UNKNOWN, Batch, checked, input_and_label
+from widegauss.data.tensors import UNKNOWN, Batch, Targets, checked, input_and_label
 from widegauss.nn.base import moved
 from widegauss.nn.network import Network
 from widegauss.training import weights as weighting
@@ -30,17 +30,18 @@ class Batches:
         x: Any,
         y: Any,
         *,
+        targets: Targets,
         size: int | None,
         augment: Augment | None,
         class_weight: Any,
         sample_weight: Any,
     ) -> None:
-        self.net, self.augment = net, augment
+        self.net, self.targets, self.augment = net, targets, augment
         self.loader = x if isinstance(x, DataLoader) and y is None else None
         if self.loader is None:
-            self.examples = as_examples(x, y, net.out_features, strict=False)
+            self.examples = as_examples(x, y, targets, strict=False)
         elif sample_weight is None:
-            self.examples = from_loader(self.loader, net.out_features, in_any_epoch=True)
+            self.examples = from_loader(self.loader, targets, in_any_epoch=True)
         else:
             raise TypeError(
                 "a DataLoader hides which row is which: with sample_weight, pass its data set"
@@ -60,6 +61,8 @@ class Batches:
         """`weights` has one for each row or, with a loader, one for each class."""
         weights = in_use = by_row
         if class_weight is not None:
+            if self.examples.has_real_targets:
+                raise ValueError("a regression has no classes for class_weight: use sample_weight")
             labels = self.examples.labels()
             by_class = weighting.of_classes(class_weight, labels, self.net.out_features)
             in_use = by_class[labels] if by_row is None else by_class[labels] * by_row
@@ -105,7 +108,7 @@ class Batches:
             yield from self._shuffled(self.examples)
             return
         for batch in self.loader:
-            x, y = self._prepared(*checked(*input_and_label(batch), self.net.out_features))
+            x, y = self._prepared(*checked(*input_and_label(batch), self.targets))
             yield x, y, self._weights_at(y)
 
 

@@ -13,6 +13,7 @@ from widegauss._utils import checks
 from widegauss._utils.precision import has_bfloat16
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.writing import StrPath
+from widegauss.losses import ERROR, Loss, as_loss
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training.batches import Augment, Batches
@@ -75,13 +76,24 @@ def _uses_bfloat16(net: Network, precision: str) -> bool:
     return False
 
 
+def _trainable(loss: Loss, risk: str) -> Loss:
+    if not loss.trainable:
+        raise ValueError(
+            f"fit cannot train on {type(loss).__name__}: train on the error, Outside or Cost, and "
+            "then certify this loss"
+        )
+    if risk == "surrogate" and loss != ERROR:
+        raise ValueError('risk="surrogate" stands in for the error alone, so it takes no loss=')
+    return loss
+
+
 def _generators(net: Network) -> list[torch.Generator]:
     on_gpu = [torch.cuda.default_generators[net.device.index]] if net.device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
 
 
 def _epoch(step: TrainingStep, batches: Batches, risk: str, epoch: int, epochs: int) -> float:
-    """Returns the mean 0-1 risk. That is the one time that it waits for the device."""
+    """Returns the mean share of the loss. That is the one time that it waits for the device."""
     errors: list[Tensor] = []
     sizes: list[int] = []
     step.optimiser.measure_kl()
@@ -95,7 +107,9 @@ def _epoch(step: TrainingStep, batches: Batches, risk: str, epoch: int, epochs: 
     return math.fsum(error * size for error, size in by_batch) / sum(sizes)
 
 
-def _summary(net: Network, bound: Objective, epoch: int, risk: float) -> dict[str, float]:
+def _summary(
+    net: Network, bound: Objective, epoch: int, risk: float, loss: Loss
+) -> dict[str, float]:
     with torch.no_grad():
         kl = net.kl(torch.float64)
     if not math.isfinite(risk + float(kl)):
@@ -105,7 +119,12 @@ def _summary(net: Network, bound: Objective, epoch: int, risk: float) -> dict[st
         )
     risk = min(max(risk, 0.0), 1.0)
     estimate = kl_inverse(risk, float(bound.penalty(kl)))
-    return {"epoch": epoch, "risk": risk, "kl": float(kl), "bound": estimate}
+    return {
+        "epoch": epoch,
+        "risk": risk * loss.high,
+        "kl": float(kl),
+        "bound": estimate * loss.high,
+    }
 
 
 def fit(
@@ -130,6 +149,7 @@ def fit(
     class_weight: Any = None,
     sample_weight: Any = None,
     precision: str = "float32",
+    loss: Loss | None = None,
 ) -> History:
     """Trains a stochastic network in place: Adam on a PAC-Bayes bound, with one cycle of the rate.
 
@@ -141,8 +161,8 @@ def fit(
             a Dataset or a DataLoader.
         epochs: passes over the data.
         objective: the name of a bound, an `Objective`, or None to leave the KL out.
-        risk: "gaussian" (the 0-1 loss of N(M, Q)), "surrogate" (sampled cross-entropy) or "log"
-            (-log P(correct)).
+        risk: "gaussian" (the loss for outputs N(M, Q)), "surrogate" (sampled cross-entropy) or
+            "log" (-log P(correct), or for a regression a smoothed distance).
         lr: the peak rate. By default, a hundredth of the prior's deviation.
         output_lr_factor: the output layer's rate over `lr`.
         batch_size: by default, a fortieth of the rows, from 16 to 250.
@@ -162,13 +182,14 @@ def fit(
         precision: "bfloat16" runs the network under `torch.autocast`, where the processor
             has instructions for that. Sums, parameters and the KL stay in float32, and
             certificates never use it.
+        loss: `losses.Outside`, for which `y` is real, or `losses.Cost`. By default, the error.
 
     Returns:
-        A dict for each epoch: "epoch", its mean 0-1 "risk", the "kl" at its end, and the "bound"
-        that those two suggest, which is an estimate and not a certificate.
+        A dict for each epoch: "epoch", its mean loss as "risk", the "kl" at its end, and the
+        "bound" that those two suggest, which is an estimate and not a certificate.
     """
-    network = as_network(net)
-    network.check_outputs()
+    network, loss = as_network(net), _trainable(as_loss(loss), risk)
+    targets = loss.targets(network.out_features)
     epochs, seed = (
         checks.size("epochs", epochs, "epochs", 0),
         checks.integer("seed", seed, 0, 2**64 - 1),
@@ -185,7 +206,9 @@ def fit(
 
     with torch.random.fork_rng([generator.device for generator in generators[1:]]):
         weights = {"class_weight": class_weight, "sample_weight": sample_weight}
-        batches = Batches(network, x, y, size=batch_size, augment=augment, **weights)
+        batches = Batches(
+            network, x, y, targets=targets, size=batch_size, augment=augment, **weights
+        )
         examples, repeatable = batches.examples, batches.examples.is_repeatable()
         if isinstance(objective, Objective):
             checks.probability("delta", delta)
@@ -194,7 +217,7 @@ def fit(
             name, choices = "invkl" if objective is None else objective, network.prior.choices
             bound = Objective(name, examples=len(examples), delta=delta, prior_choices=choices)
         objective = None if objective is None else bound.to(network.device)
-        step = TrainingStep(net, objective, *rates, points, covariance, bfloat16)
+        step = TrainingStep(net, objective, *rates, points, covariance, bfloat16, loss)
         ranks = step.replicas.ranks if network.shards.group is None else network.shards
         if ranks.group is not None:
             if batches.loader is not None:
@@ -219,6 +242,7 @@ def fit(
                 points,
                 seed,
                 *([] if precision == "float32" else [precision]),
+                *([] if loss == ERROR else [loss.spec()]),
             ]
             trained = nn.ModuleList([network, bound])
             saved = Checkpoint(checkpoint, trained, step, batches, settings, repeatable)
@@ -237,12 +261,12 @@ def fit(
                 error = _epoch(
                     step, batches, "log" if epoch < warmup_epochs else risk, epoch, epochs
                 )
-                history.append(row := _summary(network, bound, epoch + 1, error))
+                history.append(row := _summary(network, bound, epoch + 1, error, loss))
                 if saved is not None and step.replicas.ranks.rank == 0:
                     saved.write(history)
                 costs = f"  KL {row['kl']:,.0f}  bound about {row['bound']:.4f}"
                 report(epoch + 1, f"risk {row['risk']:.4f}{'' if objective is None else costs}")
         step.optimiser.zero_grad()
-        if history and batches.weights is None:
+        if history and batches.weights is None and loss == ERROR:
             warn_of_poor_result(history[-1]["risk"], examples.labels())
     return history

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from widegauss.data.examples import Examples, as_examples
 from widegauss.data.split import random_split
+from widegauss.losses import as_loss
 from widegauss.nn.network import Network, as_network, unwrapped
 from widegauss.nn.scalers import Scaler, Standardize
 from widegauss.training import weights
@@ -100,7 +101,7 @@ def learn_prior(
     Returns:
         The other rows, as a Dataset.
     """
-    examples = as_examples(x, y, untrained(net).out_features)
+    examples = as_examples(x, y, as_loss(training.get("loss")).targets(untrained(net).out_features))
     own_rows, rest = random_split(len(examples), share, seed)
     seen, held_out = examples.subset(own_rows), examples.subset(rest)
     weight = weights.of_rows(training.pop("sample_weight", None), len(examples), own_rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from widegauss import ops
+from widegauss.losses import Loss
 from widegauss.training.objectives import Objective, surrogate_loss
 
 
@@ -13,10 +13,11 @@ class Risk:
     """`points` are those of the lattice, for a risk that integrates over N(M, Q)."""
 
     points: int
+    loss: Loss
     sampled = False  # whether it takes a draw of the outputs, in place of M and Q
 
     def __call__(self, outputs: list[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
-        """For each row, its loss and its 0-1 error."""
+        """For each row, what is minimised, and the loss as a share of its largest value."""
         raise NotImplementedError
 
     def with_kl(self, objective: Objective, loss: Tensor, kl: Tensor) -> Tensor:
@@ -25,11 +26,11 @@ class Risk:
 
 
 class GaussianRisk(Risk):
-    """The 0-1 loss of N(M, Q)."""
+    """The loss itself, for outputs N(M, Q)."""
 
     def __call__(self, outputs: list[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
         M, Q = outputs
-        error = ops.error_probability(M, Q, y, points=self.points)
+        error = self.loss.expected(M, Q, y, self.points)
         return error, error
 
 
@@ -44,15 +45,11 @@ class SurrogateRisk(Risk):
 
 
 class LogRisk(Risk):
-    """-log P(correct), which gives no class up. It bounds nothing, so the penalty is just added."""
-
-    weight = 0.4  # near a trained network, it has about 2.5 times the 0-1 risk's gradient
+    """A stand-in such as -log P(correct). It bounds nothing, so the penalty is just added."""
 
     def __call__(self, outputs: list[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
         M, Q = outputs
-        log_correct = ops.log_correct_probability(M, Q, y, points=self.points)
-        # A blank input has no variance, so it is wrong for certain and has no gradient.
-        return -self.weight * log_correct.clamp(min=-1e30), -log_correct.detach().expm1()
+        return self.loss.smooth(M, Q, y, self.points)
 
     def with_kl(self, objective: Objective, loss: Tensor, kl: Tensor) -> Tensor:
         return loss + objective.penalty(kl)

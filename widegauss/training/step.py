@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from widegauss._utils import checks
 from widegauss._utils.ranks import Ranks
+from widegauss.losses import ERROR, Loss
 from widegauss.nn.network import as_network
 from widegauss.nn.sampling.head import one_vector_each
 from widegauss.training.objectives import Objective
@@ -88,6 +89,7 @@ class TrainingStep:
         points: int,
         covariance: str = "auto",
         bfloat16: bool = False,
+        loss: Loss = ERROR,
     ) -> None:
         self.replicas, self.objective = Replicas(net), objective
         self.network = self.replicas.network
@@ -95,14 +97,16 @@ class TrainingStep:
         is_alone = self.replicas.ranks.group is None and self.network.shards.group is None
         follows_kl = is_alone and objective is not None
         self.optimiser = Optimiser(self.network, objective, lr, output_lr_factor, follows_kl)
-        self.risks = {name: risk(points) for name, risk in RISKS.items()}
+        self.risks = {name: risk(points, loss) for name, risk in RISKS.items()}
         self.covariance = chosen_covariance(covariance, self.network.out_features)
+        if not loss.has_classes:  # a regression's loss reads only the variances
+            self.covariance = "diagonal"
         self.bfloat16 = bfloat16
 
     def __call__(
         self, x: Tensor, y: Tensor, risk: str, rate: float, weights: Tensor | None = None
     ) -> Tensor:
-        """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's 0-1 risk."""
+        """Steps on prepared inputs at `rate` times the peak rate. Returns the batch's mean loss."""
         loss, error = self._loss(x, y, risk, weights)
         self.optimiser.zero_grad()
         loss.backward()
@@ -112,7 +116,7 @@ class TrainingStep:
     def _loss(
         self, x: Tensor, y: Tensor, risk: str, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """What the step minimises, and the batch's 0-1 risk."""
+        """What the step minimises, and the batch's mean loss."""
         chosen = self.risks[risk]
         with torch.autocast(x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
             outputs = self.replicas.outputs(x, sampled=chosen.sampled, covariance=self.covariance)

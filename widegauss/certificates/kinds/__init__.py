@@ -7,4 +7,5 @@ from widegauss.certificates.kinds import (  # noqa: F401
     grouped,
     held_out,
     monte_carlo,
+    threshold,
 )

@@ -24,6 +24,7 @@ from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.tensors import UNKNOWN
 from widegauss.formulas import linear
+from widegauss.losses import ERROR, Loss
 from widegauss.nn.base import NotFiniteError
 from widegauss.nn.heads import Head
 from widegauss.nn.network import Network
@@ -168,6 +169,10 @@ class BerryEsseen(StochasticKind):
 
     def measure_risk(self, request: Request, sample: Sample, kl: float) -> dict[str, Any]:
         return measure(request.model, sample, request.ranks, request.progress)
+
+    def loss_of(self, cert: Record) -> Loss:
+        require(not cert.loss, "Berry-Esseen bounds the error alone")
+        return ERROR
 
     def how(self, cert: Record) -> str:
         return "Berry-Esseen, no sampling"

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.progress import progress_bar
 from widegauss.certificates.fixed import (
-    Classifier,
     FixedKind,
     Part,
     require_same_tensors,
@@ -28,11 +27,13 @@ from widegauss.certificates.fixed import (
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import single_draw_bound
 from widegauss.certificates.kind import Figures, Request
+from widegauss.certificates.measuring import Measured
 from widegauss.certificates.record import Record, close, require
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import exact_kl, redo_prior, redo_sample
 from widegauss.data.examples import Examples, row_numbers
 from widegauss.data.row_sets import RowSet
+from widegauss.losses import Loss
 from widegauss.nn.body import run_body
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
@@ -77,7 +78,7 @@ def _batches(single: SingleNet, examples: Examples) -> Iterator[tuple[Tensor, Te
         yield single.scaled(single.place(x)), y.to(single.device)
 
 
-def _predicted(single: SingleNet, x: Tensor) -> Tensor:
+def _summed_loss(single: SingleNet, loss: Loss, x: Tensor, y: Tensor) -> float:
     """On the ops' products, which are faster than its own. This only helps to pick a candidate."""
     x = x if single.body is None else run_body(single.body, x)
     for layer in single.layers:
@@ -86,12 +87,13 @@ def _predicted(single: SingleNet, x: Tensor) -> Tensor:
             x = x if layer.bias is None else x.add_(layer.bias)
         else:
             x = layer(x)
-    return x.argmax(-1)
+    return float(loss.shares(x[:, None], y, x.new_zeros(1, 1)).sum())
 
 
 def best_candidate(
     single: SingleNet,
     examples: Examples,
+    loss: Loss,
     seed: int,
     candidates: int,
     cost: tuple[float, int],
@@ -110,8 +112,8 @@ def best_candidate(
             for done, candidate in enumerate(left, 1):
                 log_ratio = set_candidate(single, seed, candidate)
                 batches = held or _batches(single, some)
-                errors = sum(int((_predicted(single, x) != y).sum()) for x, y in batches)
-                bounds[candidate] = single_draw_bound(errors * m // count, log_ratio, m, *cost)
+                errors = sum(_summed_loss(single, loss, x, y) for x, y in batches)
+                bounds[candidate] = single_draw_bound(errors * m / count, log_ratio, m, *cost)
                 report(done, "")
         left = sorted(left, key=bounds.__getitem__)[: 1 if count == m else -(-len(left) // 4)]
     return left[0]
@@ -125,10 +127,12 @@ def _record_every_row(single: SingleNet, sample: Sample) -> None:
 
 class Draw(FixedKind):
     method = "draw"
-    covers = (
-        "It is deterministic: a PAC-Bayes bound covers exactly these weights, which were drawn "
-        "from the trained posterior."
-    )
+
+    def covers(self, cert: Record) -> str:
+        return (
+            "It is deterministic: a PAC-Bayes bound covers exactly these weights, which were drawn "
+            "from the trained posterior."
+        )
 
     def choose(self, request: Request, sample: Sample) -> tuple[nn.Module, dict[str, Any]]:
         net, candidates, choices = request.model, request.candidates, request.network_choices
@@ -136,7 +140,9 @@ class Draw(FixedKind):
         exact_kl(net)  # refuses NaN
         examples, seed = request.rows_and_seed(self.method, sample.examples)
         cost = (request.delta, choices * request.attempts * candidates)
-        kept = best_candidate(single, examples, seed, candidates, cost, request.progress)
+        kept = best_candidate(
+            single, examples, sample.loss, seed, candidates, cost, request.progress
+        )
         _record_every_row(single, sample)
         return single, {
             "kl": set_candidate(single, seed, kept),
@@ -154,7 +160,7 @@ class Draw(FixedKind):
         if not 0 < delta <= part.delta:
             raise ValueError(f"delta is {cert.delta}, but must be above {cert.allowance:.1e}")
         choices = cert.prior_choices * cert.attempts * candidates
-        return single_draw_bound(int(part.errors), cert.kl, part.examples, delta, choices)
+        return single_draw_bound(part.errors, cert.kl, part.examples, delta, choices)
 
     def figures(self, cert: Record) -> dict[str, str]:
         costs = (
@@ -177,7 +183,7 @@ class Draw(FixedKind):
                 single.weights_hash() == cert.weights_hash,
                 "the weights were changed: their hash is not the certified model's",
             )
-            sample = redo_sample(cert, single.source, request.examples)
+            sample = redo_sample(cert, single.source, request)
             require(
                 cert.allowance >= tail_allowance(single.source, candidates),
                 "the allowance for the generator's tails was changed",
@@ -192,7 +198,9 @@ class Draw(FixedKind):
                 close(cert.kl, ratios[0], 1e-9),
                 f"the log ratio was changed: the draw's is {ratios[0]:.4f}",
             )
-            count = self.redo_count(cert, sample, Classifier(single).errors(sample))
+            count = self.redo_count(
+                cert, sample, Measured(single, sample.loss).losses(sample.examples)
+            )
         return [
             prior,
             f"the weights are the recorded draw, at a log ratio of {ratios[0]:,.1f}",

@@ -1,17 +1,16 @@
 """A hold-out bound for rows in groups, where the groups are independent and their rows are not.
 
-Each counted group has the mean error of its rows, which lies in [0, 1]. Hoeffding's inequality, in
-its kl form, bounds the expectation of that from m groups. The binomial bound would not hold.
+Each counted group has the mean loss of its rows, which lies in [0, 1]. Betting bounds the
+expectation of that from m groups. The binomial bound would not hold.
 """
 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from widegauss._utils.hashing import hash_tensors
-from widegauss.certificates.fixed import Classifier, Part
+from widegauss.certificates.fixed import Part, rounding_of
 from widegauss.certificates.guards import check_network, exact_evaluation
 from widegauss.certificates.inequalities import monte_carlo_upper
 from widegauss.certificates.kind import Figures, Request
@@ -21,12 +20,14 @@ from widegauss.certificates.kinds.held_out import (
     redo_prior_means,
     require_same_weights,
 )
+from widegauss.certificates.measuring import Measured
 from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample
 from widegauss.data.examples import EXACT, Examples
 from widegauss.data.row_sets import digest_of
 from widegauss.data.split import Split
 from widegauss.data.unseen import Counted, Evidence
+from widegauss.losses import ERROR
 from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
 
@@ -40,22 +41,11 @@ def split_sample(net: Network, given: Examples, split: Split) -> Sample:
         seen == [digest_of(given.row_keys[prior_rows], EXACT)],
         "the prior's rows are not those that this split of the groups gives it",
     )
-    counted = Counted(given.subset(rest).with_classes(net.out_features), Evidence.REMOVED)
+    counted = Counted(
+        given.subset(rest).with_targets(ERROR.targets(net.out_features)), Evidence.REMOVED
+    )
     check_network(net, counted.examples)
-    return Sample(given, counted, net.out_features, split.groups[rest])
-
-
-def _tallies(sample: Sample, wrong: Tensor) -> list[tuple[float, int]]:
-    """The sum of the groups' mean errors, and their number: for all rows, then for each class."""
-    assert sample.groups is not None
-    labels, found = sample.examples.labels(), []
-    for label in (None, *range(sample.classes)):
-        rows = torch.ones_like(wrong) if label is None else labels == label
-        sizes = sample.groups[rows].bincount()
-        errors = sample.groups[rows][wrong[rows]].bincount(minlength=len(sizes))
-        means = errors[sizes > 0].double() / sizes[sizes > 0]
-        found.append((math.fsum(means.tolist()), len(means)))
-    return found
+    return Sample(given, counted, net.out_features, ERROR, split.groups[rest])
 
 
 class Grouped(HeldOut):
@@ -64,10 +54,22 @@ class Grouped(HeldOut):
         "new examples, each a random row of a new group from the distribution that the groups were "
         "independently drawn from"
     )
-    covers = (
-        "It is deterministic. This is a hold-out bound in which each group counts once, by its "
-        "mean error, and it needs groups that are new to the network."
-    )
+
+    def covers(self, cert: Record) -> str:
+        return (
+            "It is deterministic. This is a hold-out bound in which each group counts once, by its "
+            f"mean {cert.risk_name}, and it needs groups that are new to the network."
+        )
+
+    def independent_losses(self, sample: Sample, losses: Tensor, rows: Tensor | slice) -> Tensor:
+        assert sample.groups is not None
+        sizes, sums = sample.groups[rows].bincount(), sample.groups[rows].bincount(losses[rows])
+        return sums[sizes > 0].double() / sizes[sizes > 0]
+
+    def _tallies(self, sample: Sample, losses: Tensor) -> list[tuple[float, int]]:
+        """The sum of the groups' mean losses, and their number, for each of the `parts`."""
+        parts = self.parts(sample, losses, sample.classes)
+        return [(math.fsum(means.tolist()), len(means)) for means in parts]
 
     def sample(self, request: Request) -> Sample:
         if request.split is None:
@@ -75,15 +77,16 @@ class Grouped(HeldOut):
         request.model.check_prior()
         return split_sample(request.model, request.examples, request.split)
 
-    def details(self, request: Request, sample: Sample, wrong: Tensor) -> dict[str, Any]:
+    def details(self, request: Request, sample: Sample, losses: Tensor) -> dict[str, Any]:
         assert request.groups is not None
-        (errors, count), *classes = _tallies(sample, wrong)
+        (errors, count), *classes = self._tallies(sample, losses)
         found = {
             "groups": count,
             "group_errors": errors,
             "class_groups": [count for _, count in classes],
             "class_group_errors": [errors for errors, _ in classes],
             "groups_hash": hash_tensors({"groups": request.groups}),
+            "histograms": self.histograms(sample, losses, request.by_class),
         }
         if request.split is None:
             return found
@@ -99,6 +102,9 @@ class Grouped(HeldOut):
         return found
 
     def bound_of(self, cert: Figures, part: Part) -> float:
+        if "histograms" in cert.details:
+            return super().bound_of(cert, part)
+        # Certificates of formats 3 and 4 rest on Hoeffding's inequality, in its kl form.
         return monte_carlo_upper(part.errors, part.examples, part.delta, cert.prior_choices)
 
     def figures(self, cert: Record) -> dict[str, str]:
@@ -126,9 +132,13 @@ class Grouped(HeldOut):
                 held.append("the prior saw no row of a counted group")
             else:
                 sample = redo_new_sample(cert, request)
-            wrong = Classifier(model).errors(sample)
-        least, most = _tallies(sample, wrong[0]), _tallies(sample, wrong[-1])
+            losses = Measured(model, sample.loss).losses(sample.examples)
+        least, most = self._tallies(sample, losses[0]), self._tallies(sample, losses[-1])
+        rounding = rounding_of(sample)
         for (errors, count), low, high in zip(self.tallies(cert), least, most, strict=True):
             require(count == low[1], f"the number of groups was changed: it is {low[1]:,}")
-            require(low[0] <= errors <= high[0], "the groups' mean error was changed")
-        return [*held, self.redo_count(cert, sample, wrong)]
+            require(
+                low[0] - rounding <= errors <= high[0] + rounding,
+                "the groups' mean error was changed",
+            )
+        return [*held, self.redo_count(cert, sample, losses)]

@@ -1,36 +1,40 @@
-"""A fixed network that never saw the counted rows, under the exact binomial bound."""
+"""A fixed network that never saw the counted rows, under the binomial bound or by betting."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from widegauss import audit
+from widegauss.certificates.betting import betting_bound, histogram
 from widegauss.certificates.fixed import (
-    Classifier,
     FixedKind,
     Part,
-    hash_of,
     require_same_tensors,
+    rounding_of,
     single_for,
 )
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.inequalities import binomial_bound
 from widegauss.certificates.kind import Figures, Request
+from widegauss.certificates.measuring import Measured
 from widegauss.certificates.record import Record, require
 from widegauss.certificates.sample import Sample
 from widegauss.certificates.stochastic import redo_prior, redo_sample
 from widegauss.data.examples import ROUNDED, Examples, as_examples
 from widegauss.data.row_sets import RowSet
 from widegauss.data.unseen import Counted, Evidence, count_unseen, share_rows
+from widegauss.nn.fixed_model import hash_of
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.nn.single import SingleNet
 
 _REFUSAL = "a hold-out bound needs rows that the network never learned from"
 _AS_THE_PRIOR = f"{_REFUSAL}, and here it counts as the prior: "
+_BINOMIAL = "the exact binomial (Clopper-Pearson) one"
 Overlap = Callable[[Tensor, RowSet], bool]  # of some rows' keys with recorded rows
 
 
@@ -101,12 +105,13 @@ def new_sample(request: Request) -> Sample:
     found = [_evidence(single, given, request.fresh, groups is not None) for single in singles]
     # Nothing records what another module learned from, or which groups a network has met.
     recorded = isinstance(model, SingleNet) and groups is None
-    classes = Classifier(model).classes(given)
-    examples = as_examples(given, None, classes)
+    outputs = Measured(model, request.loss).outputs(given)
+    examples = as_examples(given, None, request.loss.targets(outputs))
     return Sample(
         examples,
         Counted(examples, found[0][1] if recorded else Evidence.DECLARED),
-        classes,
+        outputs,
+        request.loss,
         groups,
         # For a module that records no rows, asking for the bound is itself the user's word.
         declared=request.fresh or not any(len(single.provenance.rows.seen) for single in singles),
@@ -166,10 +171,13 @@ class HeldOut(FixedKind):
     """For a fixed module, or for the means of a stochastic network's prior."""
 
     method = "held_out"
-    covers = (
-        "It is deterministic. This is a hold-out bound, the exact binomial (Clopper-Pearson) one, "
-        "which needs examples that are new to the network."
-    )
+
+    def covers(self, cert: Record) -> str:
+        name = "by betting" if "histograms" in cert.details else _BINOMIAL
+        return (
+            f"It is deterministic. This is a hold-out bound, {name}, which needs examples that are "
+            "new to the network."
+        )
 
     def sample(self, request: Request) -> Sample:
         if isinstance(request.model, Network):
@@ -183,11 +191,31 @@ class HeldOut(FixedKind):
         choices = max(request.prior_choices, least_choices(request.model, sample, overlap))
         return request.model, {"prior_choices": choices}
 
-    def details(self, request: Request, sample: Sample, wrong: Tensor) -> dict[str, Any]:
-        return {"of": "prior"} if isinstance(request.model, Network) else {}
+    def independent_losses(self, sample: Sample, losses: Tensor, rows: Tensor | slice) -> Tensor:
+        return losses[rows]
+
+    def parts(self, sample: Sample, losses: Tensor, classes: int) -> list[Tensor]:
+        """The independent losses of all the rows, and then of each of so many classes."""
+        labels = sample.examples.labels()
+        rows: list[Tensor | slice] = [slice(None), *(labels == label for label in range(classes))]
+        return [self.independent_losses(sample, losses, each) for each in rows]
+
+    def histograms(self, sample: Sample, losses: Tensor, by_class: bool) -> list[list[float]]:
+        return [*map(histogram, self.parts(sample, losses, sample.classes if by_class else 0))]
+
+    def details(self, request: Request, sample: Sample, losses: Tensor) -> dict[str, Any]:
+        found: dict[str, Any] = {"of": "prior"} if isinstance(request.model, Network) else {}
+        if not sample.is_binary:
+            found["histograms"] = self.histograms(sample, losses, request.by_class)
+        return found
 
     def bound_of(self, cert: Figures, part: Part) -> float:
-        return binomial_bound(int(part.errors), part.examples, part.delta, cert.prior_choices)
+        if "histograms" not in cert.details:
+            errors = math.ceil(part.errors)
+            return binomial_bound(errors, part.examples, part.delta, cert.prior_choices)
+        if part.number >= len(histograms := cert.details["histograms"]):
+            raise ValueError("there is not one histogram for each bound")
+        return betting_bound(histograms[part.number], part.delta, cert.prior_choices)
 
     def figures(self, cert: Record) -> dict[str, str]:
         bits = f"{math.log2(cert.prior_choices):.4g} bits for the choice of network"
@@ -199,8 +227,26 @@ class HeldOut(FixedKind):
             require_same_weights(cert, model)
             if cert.details.get("of") == "prior" and isinstance(model, SingleNet):
                 with exact_evaluation(model.source):
-                    sample = redo_sample(cert, model.source, request.examples)
+                    sample = redo_sample(cert, model.source, request)
                 held = redo_prior_means(model)
             else:
                 sample = redo_new_sample(cert, request)
-            return [*held, self.redo_count(cert, sample, Classifier(model).errors(sample))]
+            losses = Measured(model, sample.loss).losses(sample.examples)
+        require(
+            sample.is_binary or "histograms" in cert.details,
+            "the certificate was changed: this loss has no binomial bound",
+        )
+        return [*held, self.redo_count(cert, sample, losses)]
+
+    def redo_count(self, cert: Record, sample: Sample, losses: Tensor) -> str:
+        """A histogram's weight from each loss up grows with the margin too."""
+        found = super().redo_count(cert, sample, losses)
+        if "histograms" in cert.details:
+            ends = (self.histograms(sample, losses[i], cert.by_class) for i in (0, -1))
+            least, most, recorded = (
+                np.array(each)[:, ::-1].cumsum(1) for each in (*ends, cert.details["histograms"])
+            )
+            gaps = abs(recorded - recorded.clip(least, most)) if recorded.shape == most.shape else 1
+            allowed = 1e-6 + most.shape[1] * rounding_of(sample)
+            require(bool(np.max(gaps) <= allowed), "the histogram of the losses was changed")
+        return found

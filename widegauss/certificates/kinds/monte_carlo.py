@@ -18,10 +18,11 @@ from widegauss.certificates.redrawing import fresh_seed
 from widegauss.certificates.sample import Sample, by_class
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import Examples, row_numbers
-from widegauss.data.tensors import UNKNOWN, is_finite
+from widegauss.data.tensors import is_finite
+from widegauss.losses import Loss
 from widegauss.nn.base import NotFiniteError
 from widegauss.nn.network import Network
-from widegauss.nn.sampling.network import leads, normals_per_draw
+from widegauss.nn.sampling.network import normals_per_draw
 from widegauss.ops.arguments import seed_tensor
 from widegauss.ops.kl_inverse import kl_interval
 from widegauss.ops.sampling import Draws
@@ -31,33 +32,38 @@ _MOST_WORK = 4e10  # normals drawn; some tens of seconds on two cores
 _LEVEL = 1e-9  # of each interval that `verify` compares
 
 
-def errors_by_class(
-    net: Network, examples: Examples, passes: int, seed: int, ranks: Ranks, progress: bool = False
+def losses_by_class(
+    net: Network,
+    examples: Examples,
+    loss: Loss,
+    passes: int,
+    seed: int,
+    ranks: Ranks,
+    progress: bool = False,
 ) -> Tensor:
-    """Errors among passes * len(examples) independent draws, as `by_class` gives them.
-
-    A draw is right only if its class leads by more than rounding could explain.
-    """
+    """The losses' shares of passes * len(examples) independent draws, as `by_class` sums them."""
     bits, broken = seed_tensor(seed, net.device), False
-    errors = by_class(row_numbers(0), net.out_features)
+    classes = net.out_features if loss.has_classes else 0
+    errors = by_class(row_numbers(0), classes)
     share, shown = ranks.share(len(examples)), progress and ranks.rank + net.shards.rank == 0
     with progress_bar("certifying", len(share), shown) as report:
         for first, x, y in examples.batches(net.batch_rows(), ranks.rank, ranks.size):
-            labels = y.to(net.device)
+            targets = y.to(net.device)
             for outputs, slack in net.draw(net.place(x), Draws(bits, passes, first)):
-                right = (leads(outputs, labels) > slack) & (labels != UNKNOWN)[:, None]
-                errors += by_class(y, net.out_features, (~right).sum(1))
                 broken |= not is_finite(outputs)
+                if not broken:
+                    errors += by_class(y, classes, loss.shares(outputs, targets, slack).sum(1))
             report(first + len(x) - share.start, "")
     if any(ranks.gather(broken)):
         raise NotFiniteError("the network's outputs hold NaN or infinity")
     return torch.stack(ranks.gather(errors)).sum(0)
 
 
-def count_errors(
-    net: Network, examples: Examples, passes: int, seed: int, ranks: Ranks, progress: bool = False
-) -> int:
-    return int(errors_by_class(net, examples, passes, seed, ranks, progress).sum())
+def mean_share(
+    net: Network, examples: Examples, loss: Loss, passes: int, seed: int, ranks: Ranks
+) -> float:
+    total = losses_by_class(net, examples, loss, passes, seed, ranks).sum()
+    return float(total) / (passes * len(examples))
 
 
 def tail_allowance(net: Network) -> float:
@@ -65,11 +71,11 @@ def tail_allowance(net: Network) -> float:
     return normals_per_draw(net.head, net.body) * 2.0**-32
 
 
-def pilot_risk(net: Network, examples: Examples, seed: int, ranks: Ranks) -> float:
+def pilot_risk(net: Network, examples: Examples, loss: Loss, seed: int, ranks: Ranks) -> float:
     """A rough risk, from draws under another key than `seed`, which no certificate counts."""
     some = examples.subset(row_numbers(0, len(examples), -(-len(examples) * 4 // _PILOT_DRAWS)))
     passes = 4 * max(1, _PILOT_DRAWS // (4 * len(some)))
-    return count_errors(net, some, passes, seed ^ 2**63, ranks) / (passes * len(some))
+    return mean_share(net, some, loss, passes, seed ^ 2**63, ranks)
 
 
 def most_passes(net: Network, examples: int) -> int:
@@ -86,7 +92,7 @@ def passes_for(mc_error: float, slack_after: Callable[[int], float], most: int) 
 def _enough_passes(request: Request, examples: Examples, kl: float, seed: int) -> int:
     """For `mc_error`. They are fixed before the draws that count."""
     net, m, choices = request.model, len(examples), request.network_choices
-    rough = pilot_risk(net, examples, seed, request.ranks)
+    rough = pilot_risk(net, examples, request.loss, seed, request.ranks)
     exact = pac_bayes_bound(rough, kl, m, request.delta, choices)
 
     def slack_after(passes: int) -> float:
@@ -114,11 +120,11 @@ class MonteCarlo(StochasticKind):
         net, ranks = request.model, request.ranks
         examples, seed = request.rows_and_seed(self.method, sample.examples)
         passes = request.passes or _enough_passes(request, examples, kl, seed)
-        errors = errors_by_class(net, examples, passes, seed, ranks, request.progress)
+        errors = losses_by_class(net, examples, sample.loss, passes, seed, ranks, request.progress)
         return {
             "passes": passes,
             "draws": passes * len(sample.examples),
-            "errors": int(errors.sum()),
+            "errors": sample.total(errors),
             "class_errors": sample.class_errors(errors, passes),
             "allowance": tail_allowance(net),
             "seed": seed,
@@ -143,16 +149,17 @@ class MonteCarlo(StochasticKind):
             "the allowance for the generator's tails was changed",
         )
         passes, alone = min(cert.passes, most_passes(net, cert.examples)), Ranks()
-        errors = errors_by_class(
-            net, sample.examples, passes, fresh_seed(net, alone), alone, progress
+        errors = losses_by_class(
+            net, sample.examples, sample.loss, passes, fresh_seed(net, alone), alone, progress
         )
         draws = passes * cert.examples
         risk = float(errors.sum()) / draws
         found = (
-            f"{draws:,} fresh draws give {risk:.5f}, against the recorded {cert.empirical_risk:.5f}"
+            f"{draws:,} fresh draws give {risk * sample.loss.high:.5f}, against the recorded "
+            f"{cert.empirical_risk:.5f}"
         )
         require(
-            _agree((cert.empirical_risk, risk), (cert.draws, draws), _LEVEL),
+            _agree((cert.errors / cert.draws, risk), (cert.draws, draws), _LEVEL),
             f"the empirical risk was changed: {found}",
         )
         classes = zip(

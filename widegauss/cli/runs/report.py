@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 import torch
 
+from widegauss._utils.text import percent
 from widegauss._utils.writing import StrPath
 from widegauss.certificates import Certificate, wording
-from widegauss.certificates.kind import Kind, percent
+from widegauss.certificates.kind import Kind
 from widegauss.cli.recipes import Recipe
 from widegauss.cli.runs.stages import Task
 from widegauss.data.examples import Examples

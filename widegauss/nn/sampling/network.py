@@ -34,12 +34,6 @@ def normals_per_draw(head: Head, body: nn.Module | None) -> int:
     return below + sum(_widths(head)) + head.output.out_features
 
 
-def leads(outputs: Tensor, labels: Tensor) -> Tensor:
-    """[rows, draws]: how far each row's own class is ahead of the others in [rows, draws, q]."""
-    own = labels.clamp(min=0)[:, None, None].expand(-1, outputs.shape[1], 1)
-    return outputs.gather(2, own)[..., 0] - outputs.scatter(2, own, -torch.inf).amax(2)
-
-
 def _in_steps(draws: Draws, step: int) -> Iterator[Draws]:
     for first in range(0, draws.count, step):
         yield replace(draws, count=min(step, draws.count - first), first=draws.first + first)
