@@ -1,25 +1,29 @@
 """How often certificates fail where the truth is known: python -m bench.coverage.
 
 Labels are drawn with no regard to the inputs, so with q classes every classifier's true error is
-1 - 1/q, however well it fits its sample. Each kind is run as it is, and with a planted mistake.
+1 - 1/q, however well it fits its sample. Other losses and rates say what their truth is. Each
+kind is run as it is, and with a planted mistake.
 """
 
 import argparse
 import dataclasses
+import math
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import widegauss as wg
 from bench import narrow
 from widegauss.bench.machine import write_json
-from widegauss.certificates.kinds import draw, grouped, held_out
+from widegauss.certificates.kinds import draw, grouped, held_out, threshold
 
 LEVEL = 0.2
 
@@ -75,6 +79,46 @@ def by_class_fails(seed: int) -> bool:
     return min(cert.bound, *cert.class_bounds) < 0.75
 
 
+def regression_fails(seed: int) -> bool:
+    """Targets are -1 or 1 by chance, so any output is 1 or more from at least half of them."""
+    x, y = noise(32, 48, 2, seed)
+    net = wg.WideNet(48, 1024, 1, activation="sin", prior_std=(0.1, 0.1), prior_mean_scale=(1, 0))
+    options: dict[str, Any] = {"y": 2.0 * y - 1, "loss": wg.losses.Outside(1.0)}
+    wg.fit(net, x, **options, epochs=8, objective=None, lr=0.01, batch_size=32, progress=False)
+    return wg.certify_single(net, x, **options, delta=LEVEL, candidates=2).certificate.bound < 0.5
+
+
+def cost_fails(seed: int) -> bool:
+    """The largest of three inputs, so each entry of the matrix is as likely as any other."""
+    costs = torch.tensor([[0.0, 1, 2], [1, 0, 1], [30, 2, 0]])
+    loss = wg.losses.Cost(costs)
+    cert = wg.certify_held_out(nn.Identity(), *noise(400, 3, 3, seed), loss=loss, delta=LEVEL)
+    return cert.bound < float(costs.mean())
+
+
+def threshold_fails(rate: str, levels: int, seed: int) -> bool:
+    """The score is one of so many `levels`, and gives the log-odds of class 1."""
+    torch.manual_seed(seed)
+    scores = torch.linspace(-4, 4, levels)[:, None]
+    x, chance = scores[torch.randint(levels, (400,))], scores[:, 0].sigmoid()
+    y = torch.bernoulli(x[:, 0].sigmoid()).long()
+    try:
+        rule = wg.certify_threshold(nn.Identity(), x, y, rate, at_most=0.1, delta=LEVEL)
+    except ValueError as error:
+        if "no threshold" not in str(error):
+            raise
+        return False
+    decided = rule.net(scores)
+    wrong = torch.where(decided == 1, 1 - chance, chance)
+    counted, among = {
+        "false_positive": (decided == 1, 1 - chance),
+        "false_negative": (decided == 0, chance),
+        "false_discovery": (decided == 1, decided == 1),
+        "selective_error": (decided >= 0, decided >= 0),
+    }[rate]
+    return bool(wrong[counted].sum() > 0.1 * among.sum())
+
+
 def without_kl() -> AbstractContextManager[Any]:
     return mock.patch.object(wg.nn.Network, "kl", lambda net, dtype: torch.zeros(()))
 
@@ -90,7 +134,40 @@ def without_choices() -> AbstractContextManager[Any]:
 
 
 def counting_rows() -> AbstractContextManager[Any]:
-    return mock.patch.object(grouped.Grouped, "tallies", held_out.HeldOut.tallies)
+    by_row = held_out.HeldOut.independent_losses
+    return mock.patch.object(grouped.Grouped, "independent_losses", by_row)
+
+
+def without_spread() -> AbstractContextManager[Any]:
+    """Each loss counts as the mean of all."""
+    real = held_out.histogram
+    return mock.patch.object(held_out, "histogram", lambda each: real(each.mean().expand_as(each)))
+
+
+@contextmanager
+def _choosing(loosest: Callable[..., Any]) -> Iterator[None]:
+    """With the check of the chosen threshold off too."""
+    with (
+        mock.patch.object(threshold, "loosest", loosest),
+        mock.patch.object(threshold, "binomial_bound", lambda *_: 0.0),
+    ):
+        yield
+
+
+def on_the_measured_rate() -> AbstractContextManager[Any]:
+    real = threshold.loosest
+    return _choosing(lambda scored, at_most, _: real(scored, at_most, math.log(0.7)))
+
+
+def splitting_ties() -> AbstractContextManager[Any]:
+    """Equal scores are counted apart, though the rule accepts them together."""
+    real = threshold.loosest
+
+    def loosest(scored: threshold.Scored, *level: float) -> Any:
+        apart = np.random.default_rng(0).uniform(-0.01, 0, len(scored.scores)).astype("f")
+        return real(dataclasses.replace(scored, scores=scored.scores + apart), *level)
+
+    return _choosing(loosest)
 
 
 def without_sharing_delta() -> AbstractContextManager[Any]:
@@ -110,6 +187,13 @@ KINDS: dict[str, tuple[Callable[[int], bool], Callable[[], AbstractContextManage
     "held_out": (held_out_fails, without_choices),
     "by_class": (by_class_fails, without_sharing_delta),
     "grouped": (grouped_fails, counting_rows),
+    "regression": (regression_fails, without_log_ratio),
+    "cost": (cost_fails, without_spread),
+    **{
+        rate: (partial(threshold_fails, rate, 2000), on_the_measured_rate)
+        for rate in threshold.RATES
+    },
+    "tied_scores": (partial(threshold_fails, "false_discovery", 4), splitting_ties),
 }
 
 

@@ -81,7 +81,9 @@ def main() -> None:
         means = np.mean([list(recalls(X, y, split)) for split in range(options.splits)], axis=0)
         for (rate, level, *_), (ours, theirs) in zip(CAPS, means, strict=True):
             print(f"{name}, {rate} at most {level}: recall {ours:.3f}, MAPIE's {theirs:.3f}")
-            rows.append({"table": name, "rate": rate, "level": level, "ours": ours, "mapie": theirs})
+            rows.append(
+                {"table": name, "rate": rate, "level": level, "ours": ours, "mapie": theirs}
+            )
     write_json(options.out, {"delta": DELTA, "splits": options.splits, "recalls": rows})
 
 

@@ -16,7 +16,8 @@ def test_the_known_risk_is_the_real_networks(shape):
 
 @pytest.mark.parametrize("kind", coverage.KINDS)
 def test_each_kind_keeps_its_level_and_its_planted_mistake_does_not(kind):
-    samples = {"held_out": 150, "by_class": 150, "grouped": 50}.get(kind, 15)
+    trained = kind in ("monte_carlo", "berry_esseen", "draw", "regression")
+    samples = 15 if trained else 150 if kind in ("held_out", "by_class", "cost") else 50
     found = coverage.failures(kind, samples)
     assert found["as_it_is"] <= coverage.LEVEL * samples < found["with_mistake"] / 1.5
 

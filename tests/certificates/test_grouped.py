@@ -12,6 +12,7 @@ from scipy import optimize, special
 from torch import nn
 
 import widegauss as wg
+from widegauss.certificates.betting import betting_bound, histogram
 from widegauss.certificates.kind import Kind
 from widegauss.data.examples import Examples
 from widegauss.data.split import Split, group_numbers, random_split
@@ -27,6 +28,13 @@ def patients(seed, **options):
 
 
 X, Y, GROUPS = patients(0)
+
+
+def by_betting(wrong, groups, delta):
+    means = torch.tensor(wrong.groupby(groups.to_numpy()).mean().to_numpy())
+    bound = betting_bound(histogram(means), delta)
+    assert bound < 1.1 * chernoff(wrong, groups, delta)
+    return bound
 
 
 def chernoff(wrong, groups, delta):
@@ -53,10 +61,10 @@ def fitted():
 def test_each_group_counts_once_by_its_mean_error(plain, tmp_path):
     (layer, cert), wrong = plain, (X["m0"] > -1e-4) != Y
     assert (cert.method, cert.details["groups"], cert.examples) == ("grouped", 200, len(X))
-    assert cert.bound == pytest.approx(chernoff(wrong, GROUPS, 0.035 / 2 / 3))
+    assert cert.bound == pytest.approx(by_betting(wrong, GROUPS, 0.035 / 2 / 3))
     for label, bound in enumerate(cert.class_bounds):
         rows = label == Y
-        assert bound == pytest.approx(chernoff(wrong[rows], GROUPS[rows], 0.035 / 4 / 3))
+        assert bound == pytest.approx(by_betting(wrong[rows], GROUPS[rows], 0.035 / 4 / 3))
     assert "a random row of a new group" in cert.guarantee()
     assert "200 counted groups" in cert.assumptions()[0] and "groups" in cert.declarations()[1]
     cert.save(tmp_path / "cert")
@@ -88,7 +96,7 @@ def test_the_estimator_holds_whole_groups_out_and_its_bound_is_true(fitted):
     counted = np.isin(range(len(X)), rest.rows(len(X))[1])
     assert GROUPS[counted].nunique() == 100 == GROUPS[~counted].nunique()
     wrong = fitted.predict(X) != Y
-    assert cert.bound == pytest.approx(chernoff(wrong[counted], GROUPS[counted], 0.035))
+    assert cert.bound == pytest.approx(by_betting(wrong[counted], GROUPS[counted], 0.035))
     new, labels, _ = patients(1, patients=2000, each=1)
     assert 1 - fitted.score(new, labels) < cert.bound
 

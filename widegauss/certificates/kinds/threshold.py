@@ -2,7 +2,7 @@
 
 At any one threshold, the rows that the rate is about are an independent sample, so a binomial test
 is exact. Thresholds are tested from strict to loose, up to the first failure, which costs nothing.
-A rate among the accepted rows has too few of them at first, so it is walked from three starts,
+A rate among the accepted rows has too few of them at first, so it is walked from four starts,
 which share delta. docs/theorem.md has the argument.
 """
 
@@ -45,7 +45,7 @@ RATES = {
         "coverage",
     ),
 }
-_AMONG_ACCEPTED, _STARTS = ("false_discovery", "selective_error"), 3
+_AMONG_ACCEPTED, _STARTS = ("false_discovery", "selective_error"), 4
 
 
 def _above(values: np.ndarray, thresholds: Any) -> Any:
@@ -96,7 +96,7 @@ class Scored:
 
 def _starts(rows: int, least: float) -> np.ndarray:
     """How many rows each walk starts by accepting. With no mistake, `least` would pass."""
-    return np.geomspace(min(rows, 1.5 * least), min(rows, max(3 * least, 0.2 * rows)), _STARTS)
+    return np.minimum(rows, [1.1 * least, 2.2 * least, 4.5 * least, max(9 * least, rows / 5)])
 
 
 def _walks(rate: str) -> int:
