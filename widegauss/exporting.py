@@ -151,7 +151,7 @@ def _agreeing(net: Shipped, x: Tensor, exported: Tensor) -> Tensor:
     """For each row. A prediction may differ only where rounding decides it."""
     certified = net.logits(x) if isinstance(net, ThresholdRule) else net(x)
     largest = certified.abs().max()
-    if isinstance(net, SingleNet) and (net.is_regression or net.out_features == 1):
+    if isinstance(net, SingleNet) and net.is_regression:
         return ((exported - certified).abs() <= _TIE * largest).all(1)
     best, second = certified.topk(2).values.unbind(1)
     tied = best - second <= _TIE * largest

@@ -165,3 +165,13 @@ def test_forgeries_fail(rate):
             wg.verify(forged, rule.net, x, y)
     with pytest.raises(wg.VerificationError, match="do not show a rate under"):
         wg.verify(replace(cert, loss={**cert.loss, "at_most": 0.01}, bound=0.01), rule.net, x, y)
+
+
+def test_the_rule_computes_as_it_was_certified(single):
+    rule = wg.certify_threshold(*single, None, "false_positive", at_most=0.1)
+    x = sample(20_000, seed=3)[0] / 3
+    expected = rule.net(x)
+    with torch.autocast("cpu"):
+        assert torch.equal(rule.net(x), expected)
+    with pytest.raises(ValueError, match="NaN"):
+        rule.net(x * torch.nan)

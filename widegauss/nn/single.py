@@ -113,7 +113,7 @@ class SingleNet(BaseNetwork):
 
     @property
     def is_regression(self) -> bool:
-        return self.certificate is not None and self.certificate.real_targets
+        return self.out_features == 1 or bool(self.certificate and self.certificate.real_targets)
 
     @torch.no_grad()
     def set_weights(self, unit_scale: Iterable[Tensor]) -> None:

@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from widegauss._utils.precision import full_precision
+from widegauss.nn.base import finite
 from widegauss.nn.fixed_model import as_logits, outputs_of, place
 from widegauss.nn.single import SingleNet
 
@@ -64,4 +66,8 @@ class ThresholdRule(nn.Module):
         return above.long() if self.positive is not None else logits.argmax(1).where(above, ABSTAIN)
 
     def forward(self, x: Any) -> Tensor:
-        return self.decide(self.logits(x))
+        """It computes as the certificate did, with no TF32 or autocast."""
+        if torch.compiler.is_compiling():
+            return self.decide(self.logits(x))
+        with torch.no_grad(), full_precision():
+            return self.decide(finite(self.logits(x)))
