@@ -23,10 +23,10 @@ from bench.smoke import cases, interleaved, sized
 from widegauss.bench.machine import peak_bytes
 from widegauss.bench.timing import seconds_per_call
 from widegauss.diagnostics import MomentError
-from widegauss.propagation.forward import Forward
-from widegauss.propagation.graph import Graph
-from widegauss.propagation.noise import Independent
-from widegauss.propagation.parameters import Parameter
+from widegauss.propagation.noise.forms import Independent
+from widegauss.propagation.trace.forward import Forward
+from widegauss.propagation.trace.graph import Graph
+from widegauss.propagation.trace.parameters import Parameter
 
 IMAGES, DRAWS = sized((16, 1500), (2, 20))
 # A parameter's deviation is this share of its tensor's root mean square. "weights" leaves out the

@@ -14,9 +14,9 @@ from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moment
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
-from widegauss.propagation.arguments import WeightStd
-from widegauss.propagation.draws import checked_seed, draw_outputs
-from widegauss.propagation.problem import InputStd, Outputs, Problem
+from widegauss.propagation.model.arguments import WeightStd
+from widegauss.propagation.model.draws import checked_seed, draw_outputs
+from widegauss.propagation.model.model import InputStd, Outputs, Problem
 from widegauss.propagation.propagate import propagate
 
 

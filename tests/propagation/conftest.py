@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from widegauss.propagation.run import Run
+from widegauss.propagation.covariance.batching import Run
 
 
 @pytest.fixture(autouse=True)

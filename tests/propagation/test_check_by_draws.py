@@ -192,6 +192,6 @@ def test_a_failing_kernel_is_not_hidden(monkeypatch):
     def fails(*_):
         raise RuntimeError("the kernel failed")
 
-    monkeypatch.setattr("widegauss.propagation.gram.weighted_gram", fails)
+    monkeypatch.setattr("widegauss.propagation.covariance.gram.weighted_gram", fails)
     with pytest.raises(RuntimeError, match="the kernel failed"):
         wg.propagate(nn.Linear(2, 2), torch.randn(3, 2), 0.1)

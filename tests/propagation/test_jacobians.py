@@ -302,7 +302,7 @@ LIBRARY_MODELS = {
 
 @pytest.mark.parametrize("name", LIBRARY_MODELS)
 def test_library_models(name, device, in_one_batch, monkeypatch):
-    monkeypatch.setattr("widegauss.propagation.run.CPU_BUDGET", 2**40)
+    monkeypatch.setattr("widegauss.propagation.covariance.batching.CPU_BUDGET", 2**40)
     assert_linearises(*prepared(LIBRARY_MODELS[name](), (3, 32, 32), device, 2), scale=1e-12)
 
 

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 import widegauss as wg
 from widegauss._utils import progress
-from widegauss.propagation import backward, run
+from widegauss.propagation.covariance import batching
+from widegauss.propagation.trace import backward
 
 
 def wide(outputs=70, hidden=40):
@@ -220,7 +221,7 @@ def test_no_noise_and_no_examples():
 def test_cutting_the_batch_changes_nothing(options, monkeypatch):
     model, x = wide(20, 6).double(), torch.randn(3, 5).double()
     expected = low_rank(model, x, 0.05, 0.05, rank=4, **options)
-    monkeypatch.setattr(run, "_budget", lambda device: 1)
+    monkeypatch.setattr(batching, "_budget", lambda device: 1)
     torch.testing.assert_close(low_rank(model, x, 0.05, 0.05, rank=4, **options), expected)
 
 

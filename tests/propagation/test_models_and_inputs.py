@@ -14,7 +14,9 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import widegauss as wg
-from widegauss.propagation import backward, run, terms
+from widegauss.propagation.covariance import batching
+from widegauss.propagation.noise import terms
+from widegauss.propagation.trace import backward
 
 
 def mlp():
@@ -79,7 +81,7 @@ def test_a_batch_is_not_cut_between_rows_that_interact(device, monkeypatch):
 
     model = Model(forward, a=nn.Linear(2, 2)).to(device, torch.float64)
     x = torch.randn(4, 2, dtype=torch.float64, device=device)
-    monkeypatch.setattr(run, "_budget", lambda device: 1)
+    monkeypatch.setattr(batching, "_budget", lambda device: 1)
     assert_linearises(model, (x, torch.tensor([0, 1, 1, 2], device=device)), noisy_input=False)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import widegauss as wg
-from widegauss.propagation import run
+from widegauss.propagation.covariance import batching
 
 
 def small(device, dtype=torch.float64):
@@ -36,7 +36,7 @@ def recurrent(device):
 
 @pytest.fixture
 def budget(monkeypatch):
-    return lambda size: monkeypatch.setattr(run, "_budget", lambda device: size)
+    return lambda size: monkeypatch.setattr(batching, "_budget", lambda device: size)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 import widegauss as wg
 from widegauss.diagnostics import MomentError, moment_error
-from widegauss.propagation import Noisy, register, rules
+from widegauss.propagation import Noisy, register
+from widegauss.propagation.trace import rules
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 

@@ -7,9 +7,9 @@ that closed form, and correct or replace it. `entries` finds each entry of Q in 
 `estimate` a Q of many outputs. docs/propagate.md has the formulas.
 """
 
-from widegauss.propagation.operands import Noisy, Operand
 from widegauss.propagation.propagate import propagate
 from widegauss.propagation.report import Report
-from widegauss.propagation.rules import register
+from widegauss.propagation.trace.operands import Noisy, Operand
+from widegauss.propagation.trace.rules import register
 
 __all__ = ["Noisy", "Operand", "Report", "propagate", "register"]

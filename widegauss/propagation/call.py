@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss.propagation import check
-from widegauss.propagation.draws import Draws, plain_outputs
-from widegauss.propagation.gradients import Pieces, summed, with_gradients
-from widegauss.propagation.graph import NoClosedForm
-from widegauss.propagation.linear import checked_by_differences
-from widegauss.propagation.problem import Problem, Tensors, flat
-from widegauss.propagation.run import ClosedForm, Goal, Run
+from widegauss.propagation.check import by_draws as check
+from widegauss.propagation.check.by_differences import checked_by_differences
+from widegauss.propagation.covariance.batching import ClosedForm, Goal, Run
+from widegauss.propagation.covariance.gradients import Pieces, summed, with_gradients
+from widegauss.propagation.model.draws import Draws, plain_outputs
+from widegauss.propagation.model.model import Problem, Tensors, flat
+from widegauss.propagation.trace.graph import NoClosedForm
 
 View = Callable[[Tensor], Tensor]  # from outputs [..., B, q] to what the check compares
 

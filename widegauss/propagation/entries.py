@@ -5,14 +5,14 @@ from functools import partial
 from torch import Tensor
 
 from widegauss._utils import checks
-from widegauss.propagation import check
-from widegauss.propagation.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS
 from widegauss.propagation.call import Call, View
-from widegauss.propagation.gram import covariance
-from widegauss.propagation.joint import joint_covariance
-from widegauss.propagation.problem import Tensors
+from widegauss.propagation.check import by_draws as check
+from widegauss.propagation.covariance.batching import ClosedForm, Goal
+from widegauss.propagation.covariance.gram import covariance
+from widegauss.propagation.covariance.joint import joint_covariance
+from widegauss.propagation.model.model import Tensors
 from widegauss.propagation.report import combined
-from widegauss.propagation.run import ClosedForm, Goal
+from widegauss.propagation.trace.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS
 
 _COPIES = 6  # of a full Q, that a call holds at once
 

@@ -14,16 +14,16 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation import check
-from widegauss.propagation.backward import Descent
 from widegauss.propagation.call import Call
-from widegauss.propagation.gram import Gram
-from widegauss.propagation.graph import NoClosedForm
-from widegauss.propagation.last_layer import last_taps
+from widegauss.propagation.check import by_draws as check
+from widegauss.propagation.covariance.batching import ClosedForm, Goal
+from widegauss.propagation.covariance.gram import Gram
+from widegauss.propagation.covariance.last_layer import last_taps
+from widegauss.propagation.model.model import Tensors
 from widegauss.propagation.nystrom import Nystrom, basis_of, unexplained, with_variances
-from widegauss.propagation.problem import Tensors
-from widegauss.propagation.run import ClosedForm, Goal
 from widegauss.propagation.sampler import Sampler
+from widegauss.propagation.trace.backward import Descent
+from widegauss.propagation.trace.graph import NoClosedForm
 
 _COPIES = 16  # of the factor, that a call holds at once
 # In bytes of noise. Beyond that, a sample of the closed form may be far cheaper than a real draw,

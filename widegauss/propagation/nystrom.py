@@ -13,7 +13,7 @@ from torch import Tensor
 
 from widegauss._utils.precision import to_float64
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.check import mixtures
+from widegauss.propagation.check.by_draws import mixtures
 
 
 def _identity(like: Tensor) -> Tensor:

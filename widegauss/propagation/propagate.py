@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.arguments import WeightStd
 from widegauss.propagation.call import Call
-from widegauss.propagation.check import Verdict
-from widegauss.propagation.draws import checked_seed
+from widegauss.propagation.check.by_draws import Verdict
 from widegauss.propagation.entries import entries
 from widegauss.propagation.estimate import Estimate
-from widegauss.propagation.modes import WritesToParameter
+from widegauss.propagation.model.arguments import WeightStd
+from widegauss.propagation.model.draws import checked_seed
+from widegauss.propagation.model.model import InputStd, Outputs, Problem
+from widegauss.propagation.model.modes import WritesToParameter
+from widegauss.propagation.noise.posteriors import noise_of
 from widegauss.propagation.nystrom import factored
-from widegauss.propagation.posteriors import noise_of
-from widegauss.propagation.problem import InputStd, Outputs, Problem
 from widegauss.propagation.report import report_of
 
 # The relative error that draws may leave in the variances of an estimate.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from widegauss.propagation.check import CLOSED, DRAWN, Verdict, even_and_odd
-from widegauss.propagation.run import ClosedForm
+from widegauss.propagation.check.by_draws import CLOSED, DRAWN, Verdict, even_and_odd
+from widegauss.propagation.covariance.batching import ClosedForm
 
 _WAYS = ("closed form", "corrected", "draws")
 

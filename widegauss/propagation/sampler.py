@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from widegauss.propagation import tangents
-from widegauss.propagation.draws import Draws
-from widegauss.propagation.problem import Problem
-from widegauss.propagation.run import Goal, Run
+from widegauss.propagation.covariance import tangents
+from widegauss.propagation.covariance.batching import Goal, Run
+from widegauss.propagation.model.draws import Draws
+from widegauss.propagation.model.model import Problem
 
 _COLUMNS, _COLUMNS_WITH_A_GRAPH = 64, 8  # for one way up
 Piece = tuple[Any, list[Tensor]]

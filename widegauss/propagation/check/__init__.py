@@ -1,0 +1,1 @@
+"""Whether the closed form holds: by real draws, or by finite differences."""

@@ -1,0 +1,1 @@
+"""The outputs' covariance as an operator: the closed form, and the same from real draws."""

@@ -1,0 +1,98 @@
+"""Checks of the model and the noise that `propagate` is given."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from widegauss._utils import checks
+from widegauss.propagation.noise.forms import Independent, Noise
+
+Std = Tensor | float
+WeightStd = Std | Mapping[str, Std | Noise] | None
+_DROPOUT = re.compile(r"aten::\w*dropout")
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def checked_noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> Noise:
+    if not mean.is_floating_point():
+        raise TypeError(
+            f"{label} is given, but {owner} has dtype {mean.dtype}, so cannot have Gaussian noise"
+        )
+    if mean.layout != torch.strided:
+        raise TypeError(
+            f"{label} is given, but {owner} is sparse, and noise would fill it: pass it dense"
+        )
+    return (noise if isinstance(noise, Noise) else Independent(noise)).checked(label, owner, mean)
+
+
+def check_values(noises: list[tuple[str, Noise]]) -> None:
+    """With one read from the device for all of them."""
+    tensors = [
+        (label if noise.is_independent else f"{label}.{field}", field == "std", tensor.detach())
+        for label, noise in noises
+        for field, tensor in noise.tensors.items()
+        if tensor.numel() and tensor.is_floating_point()
+    ]
+    if not tensors:
+        return
+    device = tensors[0][2].device
+    ends = torch.stack([torch.stack(tensor.aminmax()).to(device) for *_, tensor in tensors])
+    for (label, is_std, _), (least, most) in zip(tensors, ends.tolist(), strict=True):
+        if not -math.inf < least <= most < math.inf or (is_std and least < 0):
+            raise ValueError(f"{label} has an entry that is {'negative, ' * is_std}infinite or NaN")
+    sizes = {noise.shared_size: label for label, noise in noises if noise.shared_size}
+    if len(sizes) > 1:
+        found = " and ".join(f"{label} has {size}" for size, label in sizes.items())
+        raise ValueError(
+            f"every Factor of a call has the same z, so needs as many columns, but {found}: "
+            "add columns of zeros"
+        )
+
+
+def weight_noises(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std | Noise]]:
+    """For each deviation: its name in an error, the name of its parameter, and its value."""
+    parameters = dict(model.named_parameters())
+    if weight_std is None:
+        return []
+    if not isinstance(weight_std, Mapping):
+        if isinstance(weight_std, Noise):
+            raise TypeError(
+                f"weight_std is a {type(weight_std).__name__}, which is for one parameter: pass a "
+                "dictionary with the names of model.named_parameters()"
+            )
+        if isinstance(weight_std, Tensor) and weight_std.dim() > 0:
+            raise ValueError(
+                f"weight_std has shape {tuple(weight_std.shape)}, but must be one number, or a "
+                "dictionary with the names of model.named_parameters()"
+            )
+        if not parameters:
+            raise ValueError("weight_std is given, but the model has no parameters")
+        return [("weight_std", name, weight_std) for name in parameters]
+    if unknown := [name for name in weight_std if name not in parameters]:
+        name = unknown[0]
+        tied = dict(model.named_parameters(remove_duplicate=False)).get(name)
+        first = [f" It is tied to {own!r}." for own, p in parameters.items() if p is tied]
+        raise ValueError(
+            f"weight_std names {name!r}, which is not in model.named_parameters()."
+            + (first[0] if first else checks.nearest(name, parameters))
+        )
+    return [(f"weight_std[{name!r}]", name, std) for name, std in weight_std.items()]
+
+
+def check_modules(model: nn.Module, dropout: bool) -> None:
+    for path, module in model.named_modules(prefix="model"):
+        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
+            cure = "call model.eval()" if module.training else "give it running statistics"
+            raise ValueError(
+                f"{path} is a batch norm that uses the batch's statistics, as in training mode, "
+                f"which ties the examples together: {cure}"
+            )
+        scripted = isinstance(module, torch.jit.ScriptModule) and (dropout or module.training)
+        if scripted and _DROPOUT.search(str(getattr(module, "inlined_graph", ""))):
+            raise ValueError(
+                f"{path} applies dropout inside compiled code, where propagate cannot draw it: "
+                "pass the eager module, or call model.eval() and pass dropout=False"
+            )

@@ -1,0 +1,214 @@
+"""What holds inside every call of the model, whether it runs on means or on a draw."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from widegauss._utils.precision import HALVES, no_autocast
+from widegauss._utils.transforms import inside_torch_func
+from widegauss.propagation.model import dropout, functions
+from widegauss.propagation.trace.records import storage_of
+from widegauss.propagation.trace.rules import DECOMPOSITIONS
+from widegauss.propagation.trace.rules.attention import is_causal_bias
+from widegauss.propagation.trace.rules.registry import Function
+
+_ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
+Generators = Callable[[torch.device], torch.Generator]
+
+
+class WritesToParameter(BaseException):
+    """The model is about to write to a parameter that was not copied. It cannot catch this."""
+
+
+class CallMode(TorchFunctionMode):
+    """Runs 16-bit operations in float32, or all `in_float64`, and makes dropout act if it is
+    `with_dropout`. It raises `WritesToParameter` before any write to the tensors `read_only`.
+
+    `replaced` maps the ids of the user's tensors to those of this call, for code that reaches the
+    original model by some way of its own. Any mode also keeps torch's transformer layers off their
+    fast path, which computes another function at padded positions. Each operation runs under
+    `generators`.
+    """
+
+    def __init__(
+        self,
+        replaced: Mapping[int, Tensor],
+        with_dropout: bool,
+        like: Tensor,
+        generators: AbstractContextManager[Any],
+        read_only: Iterable[Tensor],
+        in_float64: bool,
+    ) -> None:
+        super().__init__()
+        self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
+        self.generators, self.met_dropout = generators, False
+        self.read_only = set(map(storage_of, read_only))
+        self.dtype = torch.float64 if in_float64 else torch.float32
+        self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            value = self.replaced.get(id(value), value)
+            is_narrow = value.dtype in self.narrower and not is_causal_bias(value)
+            return value.to(self.dtype) if is_narrow else value
+        if type(value) in (tuple, list) and any(isinstance(each, Tensor) for each in value):
+            return tree_map(self._argument, value)
+        return self.dtype if isinstance(value, torch.dtype) and value in self.narrower else value
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        func, kwargs = functions.eager_form(func), kwargs or {}
+        if func is Tensor.view and isinstance(args[-1], torch.dtype):  # it reads the same bits
+            return func(*args, **kwargs)
+        if func is Tensor.half or func is Tensor.bfloat16 or func is Tensor.float:
+            func = Tensor.float if self.dtype == torch.float32 else Tensor.double
+        args = tuple(map(self._argument, args))
+        kwargs = {key: self._argument(value) for key, value in kwargs.items()}
+        if self.read_only and functions.may_write(func, kwargs):
+            tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+            if not self.read_only.isdisjoint(map(storage_of, tensors)):
+                raise WritesToParameter
+        if func in _ATTENTION and dropout.in_attention(func, args, kwargs) > 0:
+            if self.with_dropout and func is functional.multi_head_attention_forward:
+                kwargs["training"] = True
+            if kwargs.get("training", True):  # a fused kernel would hide its dropout
+                with self:
+                    return DECOMPOSITIONS[func](func, *args, **kwargs)
+        if func in dropout.ALL_FUNCTIONS:
+            args, kwargs, rate = dropout.switched(func, args, kwargs, self.with_dropout)
+            self.met_dropout |= rate > 0
+        with no_autocast(self.like), self.generators:
+            result = func(*args, **kwargs)
+        # A new tensor has torch's default dtype, and the model may go on to write to it.
+        may_be_narrow = self.dtype == torch.float64 and isinstance(result, Tensor)
+        return self._argument(result) if may_be_narrow else result
+
+
+class SavingCopies(TorchFunctionMode):
+    """Autograd keeps copies, since a model that is only run may overwrite what it needs."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if inside_torch_func():  # which allows no such hooks
+            return func(*args, **(kwargs or {}))
+        with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+            return func(*args, **(kwargs or {}))
+
+
+class GaussianDropout(SavingCopies):
+    """Each dropout mask is its mean, plus `scale` times Gaussian noise of its variance."""
+
+    def __init__(self, scale: Tensor | float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in dropout.FUNCTIONS:
+            rate, shape, in_place = dropout.mask_of(func, *args, **(kwargs or {}))
+            if 0 < rate < 1:
+                noise = args[0].new_empty(shape).normal_(0, (rate / (1 - rate)) ** 0.5)
+                func = Tensor.mul_ if in_place else Tensor.mul
+                args, kwargs = (args[0], 1 + self.scale * noise), None
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention and recurrent layers have the tag of a random op even with their dropout off."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = {each.name: each.default_value for each in op._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    switches = ("dropout_p", "dropout", "train", "training")
+    return all(given.get(name) is None or given[name] for name in switches)
+
+
+def _with_generator(op: Any) -> Any:
+    """The overload of `op` that takes a generator as well, or None."""
+    wanted = {each.name for each in op._schema.arguments} | {"generator"}
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    fitting = (o for o in (op, *overloads) if {a.name for a in o._schema.arguments} == wanted)
+    return next(fitting, None)
+
+
+class OwnGenerators(TorchDispatchMode):
+    """The random numbers that this thread draws come from `generators`, and not from torch's."""
+
+    def __init__(self, generators: Generators) -> None:
+        super().__init__()
+        self.generators, self.count = generators, 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in here, and skipping would import it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _draws_numbers(op, args, kwargs):
+            return op(*args, **kwargs)
+        self.count += 1
+        placed = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
+        generator = self.generators(torch.device(kwargs.get("device") or placed))
+        if op is torch.ops.aten.native_dropout.default:
+            input, rate = args[:2]
+            kept = torch.empty_like(input).bernoulli_(1 - rate, generator=generator)
+            return input * kept / (1 - rate if rate < 1 else 1), kept.bool()
+        if (seeded := _with_generator(op)) is None:
+            raise ValueError(
+                f"the model draws random numbers inside {op}, which takes no generator, so "
+                "propagate cannot repeat them: call model.eval(), or remove the random layer"
+            )
+        before = [each.name for each in seeded._schema.arguments].index("generator")
+        return seeded(*args[:before], **{**kwargs, "generator": generator})
+
+
+class _Switch:
+    """A setting of the process: the first thread in makes it, and the last out undoes it."""
+
+    def __init__(self, make: Callable[[ExitStack], Any]) -> None:
+        self.make, self.lock, self.users, self.undo = make, threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.users == 0:
+                self.make(self.undo)
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self.undo.close()
+
+
+def _switch_off_cudnn(undo: ExitStack) -> None:
+    undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+    torch.backends.cudnn.enabled = False
+
+
+_EAGER = _Switch(lambda undo: undo.enter_context(torch.compiler.set_stance("force_eager")))
+_NO_CUDNN = _Switch(_switch_off_cudnn)
+
+
+@contextmanager
+def traceable(recurrent_on_gpu: bool) -> Iterator[None]:
+    """Switches off what would hide operations from the modes, or from autograd."""
+    with ExitStack() as switches:
+        if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it takes seconds
+            switches.enter_context(_EAGER)
+        if recurrent_on_gpu:  # cuDNN's recurrent layers have no backward pass in evaluation mode
+            switches.enter_context(_NO_CUDNN)
+        yield
