@@ -14,9 +14,9 @@ from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moment
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
-from widegauss.propagation.model.arguments import WeightStd
-from widegauss.propagation.model.draws import checked_seed, draw_outputs
-from widegauss.propagation.model.model import InputStd, Outputs, Problem
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_seed
+from widegauss.propagation.model.model import Model
+from widegauss.propagation.model.pure import Outputs
 from widegauss.propagation.propagate import propagate
 
 
@@ -103,7 +103,8 @@ def moment_error(
     M, Q = propagate(*arguments)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
     with torch.inference_mode(False), torch.enable_grad():  # the model may take gradients
-        real = draw_outputs(Problem.checked(*arguments), draws, seed)
+        noisy, first = Model(*arguments, seed=seed), checks.LIMITS["draws"]  # beyond propagate's
+        real = torch.stack([noisy.draw(first + number).detach() for number in range(draws)])
     return MomentError.of(M, Q, real)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from widegauss.propagation.covariance.batching import Run
+from widegauss.propagation.covariance.batching import Batches
 
 
 @pytest.fixture(autouse=True)
@@ -18,4 +18,4 @@ def without_gradients():
 @pytest.fixture
 def in_one_batch(monkeypatch):
     """Fails the test if the batch is split, as it is when the examples cannot be told apart."""
-    monkeypatch.setattr(Run, "_stands_alone", lambda *_: pytest.fail("the batch was split"))
+    monkeypatch.setattr(Batches, "_split", lambda *_, **__: pytest.fail("the batch was split"))

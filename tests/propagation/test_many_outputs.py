@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 import widegauss as wg
 from widegauss._utils import progress
-from widegauss.propagation.covariance import batching
-from widegauss.propagation.trace import backward
+from widegauss.propagation.covariance import batching, sums
 
 
 def wide(outputs=70, hidden=40):
@@ -22,8 +21,8 @@ def low_rank(*arguments, **options):
 
 
 @pytest.fixture
-def no_way_down(monkeypatch):
-    monkeypatch.setattr(backward.Descent, "run", lambda *_: pytest.fail("it went down"))
+def no_backward_pass(monkeypatch):
+    monkeypatch.setattr(sums.Sums, "compute", lambda *_: pytest.fail("it ran a backward pass"))
 
 
 LAST_LAYERS = {
@@ -37,7 +36,7 @@ LAST_LAYERS = {
 
 @pytest.mark.parametrize("name", LAST_LAYERS)
 @pytest.mark.parametrize("method", ["moments", "linear"])
-def test_the_last_layer_needs_no_way_down(name, method, device, no_way_down):
+def test_the_last_layer_needs_no_backward_pass(name, method, device, no_backward_pass):
     make, outputs = LAST_LAYERS[name]
     model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), make()).to(device, torch.float64)
     x = torch.randn(3, 4, 6, dtype=torch.float64, device=device)
@@ -51,7 +50,7 @@ def test_the_last_layer_needs_no_way_down(name, method, device, no_way_down):
     assert report.pairs == 4 and report.variance_error.max() < 1e-6
 
 
-def test_a_dense_last_layer_has_a_diagonal_q_at_any_size(device, no_way_down):
+def test_a_dense_last_layer_has_a_diagonal_q_at_any_size(device, no_backward_pass):
     model, x = wide(3000).to(device), torch.randn(2, 5, device=device)
     expected = (0.01 * model[:2](x).square().sum(1, keepdim=True)).expand(2, 3000)
     noise = {"2.weight": 0.1}
@@ -92,7 +91,7 @@ def test_outputs_that_mix_the_last_layer_are_still_right(name):
     assert relative_error(D, expected.diagonal(0, 1, 2)) < 1e-6
 
 
-def test_the_last_layers_remainder_is_that_of_the_way_down(device):
+def test_the_last_layers_remainder_is_that_of_the_backward_pass(device):
     model, x = wide(20).append(nn.Tanh()).to(device), torch.randn(3, 5, device=device)
     D = closed_form(model, x, 0.3, covariance="diagonal")[1]
     torch.testing.assert_close(D[:, :9], few(model, x, 9).diagonal(0, 1, 2))
@@ -292,7 +291,7 @@ def test_masked_outputs_do_not_cut_the_samples_short():
     assert (Q.variance[:, :100] / exact - 1).square().mean().sqrt() < 0.07
 
 
-def test_masked_outputs_leave_the_last_layer_diagonal(no_way_down):
+def test_masked_outputs_leave_the_last_layer_diagonal(no_backward_pass):
     is_masked = torch.arange(100) % 2 == 0
     arguments = nn.Linear(3, 100), torch.randn(2, 3), 0.1
     Q = low_rank(*arguments, outputs=lambda y: y.masked_fill(is_masked, -1e9), draws=0)[1]

@@ -14,9 +14,8 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import widegauss as wg
-from widegauss.propagation.covariance import batching
+from widegauss.propagation.covariance import batching, sums
 from widegauss.propagation.noise import terms
-from widegauss.propagation.trace import backward
 
 
 def mlp():
@@ -171,5 +170,5 @@ def test_a_guess_at_the_batch_dimension_is_checked(batch_first, monkeypatch):
     model = Model(lambda m, x: m.a(x).sum(1) if batch_first else m.a(x.transpose(0, 1)).sum(0))
     model.a, x = mlp(), torch.randn(2, 2, 3)
     expected = closed_form(model, x, 0.1)
-    monkeypatch.setattr(backward, "_reads_are_slow", lambda M: True)
+    monkeypatch.setattr(sums, "_reads_are_slow", lambda M: True)
     torch.testing.assert_close(closed_form(model, x, 0.1), expected)

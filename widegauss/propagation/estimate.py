@@ -1,84 +1,31 @@
 """Q of many outputs as a factor and a diagonal, at a cost that is the same for any q.
 
-The check runs on a few mixtures of the outputs, and one way then serves the whole batch. Noise in
-the last layer has its closed form. For the noise below it, the closed form gives Nyström's factor,
-and samples give the variance that the factor leaves.
+The check runs on a few mixtures of the outputs. Noise in the last layer has its closed form. For
+the noise below it, products with the closed form give Nyström's factor, and samples give the
+variance that the factor leaves. Samples and factors are [B, q, columns].
 """
 
 import math
-from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.call import Call
-from widegauss.propagation.check import by_draws as check
-from widegauss.propagation.covariance.batching import ClosedForm, Goal
-from widegauss.propagation.covariance.gram import Gram
-from widegauss.propagation.covariance.last_layer import last_taps
-from widegauss.propagation.model.model import Tensors
-from widegauss.propagation.nystrom import Nystrom, basis_of, unexplained, with_variances
-from widegauss.propagation.sampler import Sampler
-from widegauss.propagation.trace.backward import Descent
-from widegauss.propagation.trace.graph import NoClosedForm
+from widegauss.propagation.check.base import MIXTURES, mixtures
+from widegauss.propagation.check.comparison import Claims
+from widegauss.propagation.check.verdict import Verdict
+from widegauss.propagation.covariance.base import Covariance
+from widegauss.propagation.covariance.drawn import Drawn
+from widegauss.propagation.covariance.traced import Sketch, Traced
+from widegauss.propagation.forms import Answer, Form
+from widegauss.propagation.model.model import Model
+from widegauss.propagation.nystrom import Nystrom, basis_of, unexplained_squares, with_variances
 
 _COPIES = 16  # of the factor, that a call holds at once
-# In bytes of noise. Beyond that, a sample of the closed form may be far cheaper than a real draw,
-# since a dense layer's takes a normal for each unit, and not for each weight.
-_CHEAP_DRAW = 2**21
-
-
-class _Mixtures:
-    """The view that the check gets. Its rounding is like that of the outputs."""
-
-    def __init__(self, plain: Tensor) -> None:
-        self.plain, self.valid = plain, plain.isfinite()
-        self.weights = check.mixtures(plain, check.MIXTURES) / math.sqrt(plain.shape[1])
-        self.centre = plain.abs().where(self.valid, torch.nan).nanmedian(1, keepdim=True).values
-
-    def __call__(self, outputs: Tensor) -> Tensor:
-        return (outputs - self.plain).where(self.valid, 0) @ self.weights + self.centre
-
-    def start(self, rows: slice) -> Tensor:
-        return self.weights.T[:, None] * self.valid[rows]
-
-
-class _LastLayer(NamedTuple):
-    """The last taps, whose variances need no samples."""
-
-    taps: int = 0
-    names: frozenset[str] = frozenset()  # of their noisy parameters
-    is_all: bool = False  # whether there is no other noise
-    is_independent: bool = True
-
-
-def _last_layer(descent: Descent, no_changes: Tensors, most: float) -> tuple[_LastLayer, Tensor]:
-    """At `most` so many taps, and their variances.
-
-    Unless they are all, they are those that draws can leave out, by keeping some weights fixed.
-    """
-    taps, found = descent.graph.taps, last_taps(descent, no_changes) if most else []
-    is_all, variance = 0 < len(found) == len(taps), torch.zeros_like(descent.M)
-    last = _LastLayer(is_all=is_all)
-    for tap in found:
-        names = {use.weight.parameter.name for use in taps[tap.number].uses}
-        if last.taps == most or not (is_all or (names and names <= no_changes.keys())):
-            break
-        variance = variance + tap.linear + tap.remainder
-        is_independent = last.is_independent and tap.is_independent
-        last = _LastLayer(last.taps + 1, last.names | names, is_all, is_independent)
-    return last, variance
-
-
-def _mean_and_variances(no_changes: Tensors, taps: int, descent: Descent) -> list[Tensor]:
-    return [descent.M, _last_layer(descent, no_changes, taps)[1]]
-
-
-def _unexplained_squares(samples: Tensor, factor: Tensor, dual: Tensor) -> Tensor:
-    return unexplained(samples, factor, dual).square().sum(2)
+# A sample of the closed form takes a normal for each unit of a dense layer, and a real draw one for
+# each weight. So real draws serve only up to these many bytes of noise, or times a backward pass's.
+_CHEAP_DRAW_BYTES, _CHEAP_DRAW_PASSES = 2**21, 20
 
 
 def _moments(samples: Tensor, basis: Tensor) -> Tensor:
@@ -88,158 +35,127 @@ def _moments(samples: Tensor, basis: Tensor) -> Tensor:
     return torch.cat([*sums, samples @ (samples.mT @ basis)], 2)
 
 
-class Estimate:
-    """Samples go on until the variances have about the relative `error`, unless the call has a
-    number of pairs. Without `needs_factor`, only the variances count."""
+class Estimate(Form):
+    """A `LowRank`, or without `needs_factor` only its variances. It takes `least_samples`, and then
+    more until the variances have about the relative `error`."""
 
-    def __init__(self, call: Call, rank: int, error: float, needs_factor: bool) -> None:
-        self.call, self.rank, self.error, self.needs_factor = call, rank, error, needs_factor
-        self.view, self.no_changes = _Mixtures(call.plain), call.problem.no_changes()
-        self.last_layers: set[_LastLayer] = set()  # as each part of the batch shows it
-        self.sampler = Sampler(call.draws_of, call.plain)
-        self.gradient_bytes = 0  # of one pass down
-        self.samples = 0  # how many gave the variances
+    is_sketch = True
 
-    def _first_look(self, changes: Tensors, descent: Descent) -> list[Tensor]:
-        """M, the last layer's variances, and for a check the closed form of the mixtures."""
-        last, variance = _last_layer(descent, self.no_changes, math.inf)
-        self.last_layers.add(last)
-        self.gradient_bytes += sum(descent.graph.sizes)
-        if self.call.pairs == 0:
-            return [descent.M, variance]
-        descent.reserve(check.MIXTURES)
-        start, changes = self.view.start(descent.rows), descent.cut(changes)
-        sums = descent.run(partial(Gram, descent.graph, start, changes, diagonal=True))
-        return [descent.M, variance, *sums]
+    def __init__(
+        self, model: Model, rank: int, needs_factor: bool, least_samples: int, error: float
+    ) -> None:
+        super().__init__(model)
+        self.rank, self.needs_factor = rank, needs_factor
+        self.least_samples, self.error = least_samples, error
+        plain, self.valid = model.plain, model.plain.isfinite()
+        self.weights = mixtures(plain, MIXTURES) / math.sqrt(plain.shape[1])
+        self.centre = plain.abs().where(self.valid, torch.nan).nanmedian(1, keepdim=True).values
 
-    def _goal(self, changes: Tensors) -> Goal:
-        return Goal(partial(self._first_look, changes), check.MIXTURES, check.MIXTURES)
+    def project(self, outputs: Tensor) -> Tensor:
+        """About `centre`, the mixtures are rounded as the outputs are."""
+        return (outputs - self.model.plain).where(self.valid, 0) @ self.weights + self.centre
 
-    def answer(self) -> tuple[Tensor, LowRank, check.Verdict]:
-        call = self.call
-        found = call.closed_form(self._goal) or []
-        mixtures = ClosedForm(self.view(found[0]), *found[2:]) if found[2:] else None
-        verdict = call.verdict(mixtures, self.view, pairs_answer=False)
-        verdict = verdict._replace(ways=torch.full_like(verdict.ways, verdict.worst))
-        try:
-            if verdict.worst == check.CLOSED:
-                return *self._by_closed_form(found[0], found[1], mixtures), verdict
-            if verdict.worst == check.CORRECTED:
-                return *self._corrected(), verdict
-        except NoClosedForm as error:  # the tangents ask more of autograd than the check did
-            call.give_up(error)
-            verdict = call.verdict(None, self.view, pairs_answer=False)
-        return *self._by_draws(), verdict
+    def closed_form(self, traced: Traced) -> Sketch:
+        return traced.sketch(self.weights)
 
-    def _by_closed_form(
-        self, M: Tensor, known: Tensor, mixtures: ClosedForm | None
-    ) -> tuple[Tensor, LowRank]:
-        call = self.call
-        last = self.last_layers.pop() if len(self.last_layers) == 1 else _LastLayer()
-        is_diagonal = last.is_independent or not self.needs_factor
-        if not last.taps or not (is_diagonal or last.is_all):
-            last, known = _LastLayer(), torch.zeros_like(M)
-        goal = Goal(partial(_mean_and_variances, self.no_changes, last.taps), 1, 0)
-        M, known = call.attached_run(goal, [M, known])
-        if (last.is_all and is_diagonal) or not (call.problem.noises or call.problem.dropout):
+    def from_closed_form(self, closed: Sketch, traced: Traced, verdict: Verdict) -> Answer:
+        last, M, known = traced.last_layer(closed, self.needs_factor)
+        is_diagonal = last.is_all and (last.is_independent or not self.needs_factor)
+        if is_diagonal or not (self.model.noises or self.model.function.dropout):
             factor = M.new_zeros(*M.shape, self.rank * self.needs_factor)
-            return M, LowRank(factor, known.clamp(min=torch.finfo(M.dtype).tiny))
+            return self._answer(M, LowRank(factor, known.clamp(min=torch.finfo(M.dtype).tiny)), 0)
         self._check_room()
-        fixed = frozenset() if last.is_all else last.names
-        drawn = sum(call.problem.means[name].nbytes for name in call.problem.noises.keys() - fixed)
-        is_real = (
-            mixtures is not None
-            and not call.problem.is_linear
-            and drawn < max(_CHEAP_DRAW, 20 * self.gradient_bytes)
-            and check.draws_can_show(mixtures, self.view(call.plain), call.detached)
+        rest = traced if last.is_all else Traced(self.model.without(last.names))
+        noise_bytes = sum(rest.model.means[name].nbytes for name in rest.model.noises)
+        draws_are_real = (
+            verdict.pairs > 0
+            and not self.model.is_linear
+            and noise_bytes < max(_CHEAP_DRAW_BYTES, _CHEAP_DRAW_PASSES * closed.gradient_bytes)
+            and Claims(self, closed).stand_out_from_rounding()
         )
-        sampler = self.sampler._replace(fixed=fixed, is_real=is_real)
-        numbers = range(max(self.rank, call.pairs or 0))
-        samples = call.found(
-            partial(sampler.samples, numbers), M.new_empty(*M.shape, len(numbers)), M
-        )
+        sampled: Covariance = Drawn(rest.model) if draws_are_real else rest
+        samples = sampled.sample(range(self.least_samples), M)
         basis, mixing = basis_of(samples[..., : self.rank])
-        product = call.found(partial(sampler.products, True), basis, basis)
-        nystrom = Nystrom(basis, product, samples.square().sum(1).mean(1))
-        if not last.is_all:
-            known = self._variances(sampler, M, nystrom, samples, mixing, known)
-        return M, with_variances(nystrom.factor, known)
+        nystrom = Nystrom(basis, rest.matmul(basis), samples.square().sum(1).mean(1))
+        if last.is_all:
+            return self._answer(M, with_variances(nystrom.factor, known), 0)
+        variance, count = self._variances(sampled, M, nystrom, samples, mixing, known)
+        return self._answer(M, with_variances(nystrom.factor, variance), count)
 
-    def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """M, and as samples the even parts less M and the odd parts, of at least `rank` pairs."""
-        self._check_room()
-        count = max(self.rank, len(self.call.drawn), 2)
-        even, odd = check.even_and_odd(self.call.attached_pairs(count))
-        M, valid = even.mean(0), self.view.valid
-        even = (even - M).where(valid, 0) * math.sqrt(count / (count - 1))
-        return M, even.permute(1, 2, 0), odd.where(valid, 0).permute(1, 2, 0)
-
-    def _corrected(self) -> tuple[Tensor, LowRank]:
+    def corrected(self, closed: Sketch, traced: Traced, drawn: Drawn, verdict: Verdict) -> Answer:
         """The closed form gives the linear part, and the even parts give the remainder."""
-        M, even, odd = self._pairs()
+        M, even, odd = self._even_and_odd(drawn)
         size, even = (even.square() + odd.square()).sum(1).mean(1), even / even.shape[2] ** 0.5
-        basis, mixing = basis_of((odd if self.call.problem.noises else even)[..., : self.rank])
-        product = self.call.found(partial(self.sampler.products, False), basis, basis)
+        basis, mixing = basis_of((odd if self.model.noises else even)[..., : self.rank])
+        product = traced.matmul(basis, with_remainder=False)
         linear = Nystrom(basis, product, size)
         known = even.square().sum(2)
-        in_both = _unexplained_squares(even, linear.factor, linear.dual)
-        variance = self._variances(self.sampler, M, linear, odd, mixing, known, in_both)
+        in_both = unexplained_squares(even, linear.factor, linear.dual)
+        variance, count = self._variances(drawn, M, linear, odd, mixing, known, in_both)
         whole = Nystrom(basis, product + even @ (even.mT @ basis), size)
-        return M, with_variances(whole.factor, variance)
+        return self._answer(M, with_variances(whole.factor, variance), count)
 
-    def _by_draws(self) -> tuple[Tensor, LowRank]:
+    def from_draws(self, drawn: Drawn) -> Answer:
         """Plain sampling, in which a pair counts as one draw."""
-        M, even, odd = self._pairs()
+        M, even, odd = self._even_and_odd(drawn)
         basis, _ = basis_of((even + odd)[..., : self.rank if self.needs_factor else 1])
         sums = _moments(torch.cat([even + odd, even - odd], 2), basis) / 2
-        if further := self._further(even.shape[2], 1.0):
-            pieces = partial(self.sampler.sums, _moments, further)
-            sums = sums + self.call.found(pieces, sums, M, basis)
-        shift, squares, product = (sums / self.samples).tensor_split([1, 2], 2)
+        further = self._further(even.shape[2], 1.0)
+        if further:
+            sums = sums + drawn.sum_over_samples(_moments, further, sums, M, basis)
+        shift, squares, product = (sums / further.stop).tensor_split([1, 2], 2)
         variance = (squares - shift.square())[..., 0]
         whole = Nystrom(basis, product - shift @ (shift.mT @ basis), variance.sum(1))
-        return M + shift[..., 0], with_variances(whole.factor, self._nan_kept(variance))
+        Q = with_variances(whole.factor, variance.masked_fill(self.model.plain.isnan(), torch.nan))
+        return self._answer(M + shift[..., 0], Q, further.stop)
 
-    def _further(self, count: int, share_squared: float) -> range:
-        """The numbers of the draws to add to `count`, where they find this share of a variance."""
-        wanted = 0 if self.call.pairs else math.ceil(2 * share_squared / self.error**2)
-        self.samples = max(count, wanted)
-        return range(count, self.samples)
+    def _answer(self, M: Tensor, Q: LowRank, samples: int) -> Answer:
+        shape = self.model.shape
+        Q = LowRank(Q.factor.reshape(*shape, Q.factor.shape[2]), Q.diagonal.reshape(shape))
+        return Answer(M, Q if self.needs_factor else Q.variance, samples)
+
+    def _even_and_odd(self, drawn: Drawn) -> tuple[Tensor, Tensor, Tensor]:
+        self._check_room()
+        M, even, odd = drawn.even_and_odd(least_pairs=self.rank)
+        valid, n = self.valid[..., None], even.shape[2]
+        return M, even.where(valid, 0) * math.sqrt(n / (n - 1)), odd.where(valid, 0)
+
+    def _further(self, count: int, fraction_squared: float) -> range:
+        """The numbers of the draws to add to `count`, if they find this fraction of a variance."""
+        return range(count, max(count, math.ceil(2 * fraction_squared / self.error**2)))
 
     def _check_room(self) -> None:
-        plain = self.call.plain
+        plain = self.model.plain
         what = (
             f"a Q of rank {self.rank} for {len(plain):,} x {plain.shape[1]:,} outputs (pass fewer "
             "examples at a time, or a lower `rank`)"
         )
         checks.fits_in_memory(what, _COPIES * self.rank * plain.nbytes, plain.device)
 
-    def _nan_kept(self, variance: Tensor) -> Tensor:
-        return variance.masked_fill(self.call.plain.isnan(), torch.nan)
-
     def _variances(
         self,
-        sampler: Sampler,
+        sampled: Covariance,
         M: Tensor,
         nystrom: Nystrom,
         samples: Tensor,
         mixing: Tensor,
         known: Tensor,
         in_both: Tensor | float = 0.0,
-    ) -> Tensor:
-        """The `known` variances, the factor's, and what it leaves of `samples` and of further ones.
-
-        `in_both` is a part of `known` that it also leaves of those further ones.
+    ) -> tuple[Tensor, int]:
+        """The `known` variances, the factor's, and what it leaves of `samples` and of further ones;
+        and how many samples that took. `in_both` is a part of `known` that it also leaves of those.
         """
         factor, dual, count = nystrom.factor, nystrom.dual, samples.shape[2]
         left, lost = nystrom.left_out(samples[..., : self.rank], mixing)
-        others = _unexplained_squares(samples[..., self.rank :], factor, dual)
+        others = unexplained_squares(samples[..., self.rank :], factor, dual)
         squares, explained = left.square().sum(2) + others, known + factor.square().sum(2)
         total = squares - lost.square().sum(2)
-        share = ((squares / count + in_both) / (explained + total / count)).detach()
-        share = share.nan_to_num(0, 0, 0).clamp(0, 1)
-        worst = (share.square().sum(1) / share.count_nonzero(1).clamp(min=1)).amax()
-        if further := self._further(count, float(worst)):
-            pieces = partial(sampler.sums, _unexplained_squares, further)
-            total = total + self.call.found(pieces, M, M, factor, dual) - len(further) * in_both
-        return self._nan_kept(explained + total / self.samples)
+        fraction = ((squares / count + in_both) / (explained + total / count)).detach()
+        fraction = fraction.nan_to_num(0, 0, 0).clamp(0, 1)
+        worst = (fraction.square().sum(1) / fraction.count_nonzero(1).clamp(min=1)).amax()
+        further = self._further(count, float(worst))
+        if further:
+            more = sampled.sum_over_samples(unexplained_squares, further, total, M, factor, dual)
+            total = total + more - len(further) * in_both
+        variance = explained + total / further.stop
+        return variance.masked_fill(self.model.plain.isnan(), torch.nan), further.stop

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from widegauss._utils.precision import to_float64
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.check.by_draws import mixtures
+from widegauss.propagation.check.base import mixtures
+
+_LEAST_DIAGONAL = 64  # in eps of a variance, which keeps it clear of the factor's rounding
 
 
 def _identity(like: Tensor) -> Tensor:
@@ -62,9 +64,9 @@ class Nystrom:
         return samples - self.factor @ along, self.factor @ lost
 
 
-def unexplained(samples: Tensor, factor: Tensor, dual: Tensor) -> Tensor:
-    """What the `factor` of a `Nystrom` leaves of further samples."""
-    return samples - factor @ (dual.mT @ samples)
+def unexplained_squares(samples: Tensor, factor: Tensor, dual: Tensor) -> Tensor:
+    """[B, q]: the sum of squares of what the `factor` of a `Nystrom` leaves of further samples."""
+    return (samples - factor @ (dual.mT @ samples)).square().sum(2)
 
 
 def with_variances(factor: Tensor, variance: Tensor) -> LowRank:
@@ -74,7 +76,7 @@ def with_variances(factor: Tensor, variance: Tensor) -> LowRank:
     """
     limits = torch.finfo(factor.dtype)
     variance = variance.clamp(min=2 * limits.tiny)
-    most, squares = (1 - 64 * limits.eps) * variance, factor.square().sum(2)
+    most, squares = (1 - _LEAST_DIAGONAL * limits.eps) * variance, factor.square().sum(2)
     scale = (most / squares.maximum(most)).sqrt()
     return LowRank(factor * scale[..., None], variance - squares.minimum(most))
 

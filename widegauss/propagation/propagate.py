@@ -1,80 +1,19 @@
-"""The public function: its arguments, and which way of finding Q they call for."""
+"""The public function."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from widegauss._utils import checks
 from widegauss._utils.precision import no_autocast
-from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.call import Call
-from widegauss.propagation.check.by_draws import Verdict
-from widegauss.propagation.entries import entries
-from widegauss.propagation.estimate import Estimate
-from widegauss.propagation.model.arguments import WeightStd
-from widegauss.propagation.model.draws import checked_seed
-from widegauss.propagation.model.model import InputStd, Outputs, Problem
+from widegauss.propagation.answer import Report, answer
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_seed
+from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.modes import WritesToParameter
+from widegauss.propagation.model.pure import Outputs
 from widegauss.propagation.noise.posteriors import noise_of
-from widegauss.propagation.nystrom import factored
-from widegauss.propagation.report import report_of
-
-# The relative error that draws may leave in the variances of an estimate.
-_LOW_RANK_ERROR, _DIAGONAL_ERROR = 0.045, 0.025
-# With more outputs than this, that error takes fewer passes than the closed form of each variance.
-MOST_EXACT_VARIANCES = 1024
-
-
-def _checked_draws(draws: int | str) -> int | None:
-    """None for "auto"."""
-    if isinstance(draws, str):
-        checks.choice("draws", draws, ["auto"])
-        return None
-    if checks.size("draws", draws, "draws", least=0) == 1:
-        raise ValueError('draws is 1, but must be "auto", 0, or at least 2 pairs')
-    return int(draws)
-
-
-def _check_form(covariance: str, joint: bool) -> None:
-    checks.choice("covariance", covariance, ("full", "diagonal", "low_rank"))
-    if not isinstance(joint, bool):
-        raise TypeError(f"joint is {joint!r}, but must be a bool")
-    if joint and covariance != "full":
-        raise ValueError(f'joint is True, so covariance must be "full", but it is {covariance!r}')
-
-
-def _answer(
-    call: Call, covariance: str, joint: bool, rank: int
-) -> tuple[Tensor, Tensor | LowRank, Verdict, int]:
-    """M and Q in their final shapes, the check's verdict, and the count of an estimate's draws."""
-    shape, q = call.shape, call.plain.shape[1] if call.plain.numel() else 0
-    is_low_rank, is_diagonal = covariance == "low_rank", covariance == "diagonal"
-    if covariance == "full" and not joint and len(shape) != 2:
-        raise ValueError(
-            f"the outputs are a tensor of shape {tuple(shape)}, but a full Q needs [examples, q]: "
-            "pass `outputs`, a function from the model's result to that, or "
-            'covariance="diagonal" or "low_rank"'
-        )
-    is_too_long = is_diagonal and q > MOST_EXACT_VARIANCES and call.pairs is None
-    if q > 2 * rank and (is_low_rank or is_too_long):
-        error = _LOW_RANK_ERROR if is_low_rank else _DIAGONAL_ERROR
-        estimate = Estimate(call, rank, error, needs_factor=is_low_rank)
-        M, low_rank, verdict = estimate.answer()
-        Q, samples = low_rank.variance, estimate.samples
-    else:
-        (M, Q, verdict), samples = entries(call, is_diagonal, joint), 0
-        if is_low_rank:
-            low_rank = factored(Q, rank)
-    M = M.reshape(shape).clone()  # it may be a view of a parameter
-    if is_low_rank:
-        factor, diagonal = low_rank
-        return M, LowRank(factor.reshape(*shape, rank), diagonal.reshape(shape)), verdict, samples
-    if is_diagonal:
-        return M, Q.reshape(shape), verdict, samples
-    return M, Q[0] if joint else Q, verdict, samples
+from widegauss.propagation.plan import Plan, check_options
 
 
 def propagate(
@@ -136,28 +75,31 @@ def propagate(
         a `LowRank`, or with `joint` [B q, B q], example by example. Both are differentiable, once,
         in the input, the parameters and the noise.
     """
-    _check_form(covariance, joint)
-    pairs, rank = _checked_draws(draws), checks.size("rank", rank, "classes")
     if method is None:
         method = "moments" if posterior is None else "linear"
-    is_linear = checks.choice("method", method, ("moments", "linear")) == "linear"
+    check_options(covariance, method, joint, rank, draws)
     if posterior is not None and weight_std is not None:
         raise ValueError("weight_std and posterior both give the noise on the weights: pass one")
-    with_graph = torch.is_grad_enabled()
+    seed, wants_gradients = checked_seed(seed), torch.is_grad_enabled()
+
+    def run(copies_parameters: bool) -> tuple[Any, ...]:
+        noisy = Model(
+            *(model, x, weight_std, input_std, dropout, outputs),
+            seed=seed,
+            is_linear=method == "linear",
+            wants_gradients=wants_gradients,
+            shows_progress=progress,
+            copies_parameters=copies_parameters,
+        )
+        with no_autocast(noisy.tensors[0]):
+            (M, Q, samples), verdict = answer(Plan.of(noisy, covariance, joint, rank, draws))
+        M = M.reshape(noisy.shape).clone()  # it may be a view of a parameter
+        return (M, Q, Report.of(verdict, len(M), samples)) if report else (M, Q)
+
     with torch.inference_mode(False), torch.enable_grad():
         if posterior is not None and isinstance(model, nn.Module):
             weight_std = noise_of(posterior, model)
-        problem = Problem.checked(model, x, weight_std, input_std, dropout, outputs)
-        problem = replace(problem, is_linear=is_linear, shows_progress=progress)
-        seed = checked_seed(seed)
-
-        def answer(problem: Problem) -> tuple[Any, ...]:
-            call = Call(problem, pairs, seed, with_graph)
-            M, Q, verdict, samples = _answer(call, covariance, joint, rank)
-            return (M, Q, report_of(verdict, call.obstacle, len(M), samples)) if report else (M, Q)
-
-        with no_autocast(problem.tensors[0]):
-            if pairs == 0:  # with so few passes, a copy of the weights would be much of the time
-                with suppress(WritesToParameter):
-                    return answer(problem.sparing_copies())
-            return answer(problem)
+        if draws == 0:  # with so few passes, copying the weights takes up to a quarter of the time
+            with suppress(WritesToParameter):
+                return run(copies_parameters=False)
+        return run(copies_parameters=True)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 _DEVIATIONS = 3.3  # an exact claim fails one test in about 2,000
+_FOR_MANY_GROUPS = 6  # adds to its square, since the worst of many groups has a longer tail
 
 
 def _is_off(gaps: Tensor, noise: Tensor, allowed: float, above: bool) -> Tensor:
@@ -20,7 +21,7 @@ def _is_off(gaps: Tensor, noise: Tensor, allowed: float, above: bool) -> Tensor:
     gram = centred @ centred.mT if n < size else centred.mT @ centred
     between_draws = (gram.square().sum((1, 2)) - lengths.square().sum(1)) / (n * (n - 1))
     freedom = (lengths.mean(1).square() / between_draws).nan_to_num(1).clamp(1, size)
-    deviations = math.sqrt(_DEVIATIONS**2 + 2 * math.log(groups) + 6 * (groups > 1))
+    deviations = math.sqrt(_DEVIATIONS**2 + 2 * math.log(groups) + _FOR_MANY_GROUPS * (groups > 1))
     width = 2 / (9 * freedom)
     quantile = (1 - width + deviations * width.sqrt()) ** 3
     expected = gaps.var(1).maximum(noise).sum(1) / n

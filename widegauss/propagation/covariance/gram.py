@@ -1,46 +1,48 @@
 """Each example's Q, or its diagonal, as the sum of J diag(r) J^T over the sources of noise."""
 
 from collections.abc import Collection
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from widegauss.ops.descent import weighted_gram
-from widegauss.propagation.covariance.last_layer import last_taps
+from widegauss.propagation.covariance.base import variances
+from widegauss.propagation.covariance.last_layer import last_sources
 from widegauss.propagation.covariance.sums import Sums
-from widegauss.propagation.noise.forms import SHARED
-from widegauss.propagation.noise.terms import Term
-from widegauss.propagation.trace.backward import DIAGONAL_OUTPUTS, MANY_OUTPUTS, SMALLER, Descent
-from widegauss.propagation.trace.graph import Graph
+from widegauss.propagation.noise.terms import Kind, Term
+from widegauss.propagation.trace.trace import FEWER_EXAMPLES, Trace
+
+DIAGONAL_OUTPUTS = 16  # go backward at once, where Q is diagonal and so needs no pairs of them
+MANY_OUTPUTS = 'pass covariance="low_rank" or "diagonal", or pick fewer with `outputs`'
+
+
+def zeros(trace: Trace, outputs: int, diagonal: bool) -> list[Tensor]:
+    """The linear part, the remainder and the responses of outputs that have no noise."""
+    mean, size = trace.mean, (len(trace.mean), outputs)
+    shape = size if diagonal else (*size, outputs)
+    return [mean.new_zeros(shape), mean.new_zeros(shape), mean.new_zeros(*size, trace.draws)]
 
 
 class Gram(Sums):
-    """Its results are the last three fields of a `ClosedForm`."""
+    """Its results are as those of `zeros`."""
 
     def __init__(
-        self,
-        graph: Graph,
-        start: Tensor,
-        changes: dict[str, Tensor],
-        guess: bool,
-        skipped: Collection[int] = (),
-        diagonal: bool = False,
+        self, trace: Trace, start: Tensor, skipped: Collection[int] = (), diagonal: bool = False
     ) -> None:
-        super().__init__(graph, start, changes, guess, skipped)
+        super().__init__(trace, start, skipped)
         self.diagonal = diagonal
-        shape = (self.rows, *[self.outputs] * (1 if diagonal else 2))
-        self.linear, self.remainder = start.new_zeros(shape), start.new_zeros(shape)
-        self.responses = start.new_zeros(self.rows, self.outputs, len(changes[SHARED]))
+
+    def clear(self) -> None:
+        self.linear, self.remainder, self.responses = zeros(self.trace, self.outputs, self.diagonal)
 
     def add_responses(self, term: Term) -> None:
-        if term.changes is not None and self.responses.numel():
+        if term.kind is not Kind.REMAINDER and self.responses.numel():
             with torch.no_grad():
                 self.responses[term.rows] += term.responses().to(self.responses)
 
     def add(self, term: Term) -> None:
         gram = weighted_gram(term.variance.expand(len(term.J), -1), term.J, self.diagonal)
-        total = self.remainder if term.changes is None else self.linear
+        total = self.remainder if term.kind is Kind.REMAINDER else self.linear
         total[term.rows] += gram.to(total)
         self.add_responses(term)
 
@@ -55,26 +57,24 @@ def one_hot(outputs: Tensor, M: Tensor) -> Tensor:
     return (outputs[:, None, None] == every).to(M.dtype).expand(-1, rows, -1)
 
 
-def covariance(descent: Descent, diagonal: bool, changes: dict[str, Tensor]) -> list[Tensor]:
-    """The fields of a `ClosedForm`."""
-    graph, M, changes = descent.graph, descent.M, descent.cut(changes)
-    (rows, q), draws = M.shape, len(changes[SHARED])
-    last = last_taps(descent, changes) if q > DIAGONAL_OUTPUTS else []
-    last = [tap for tap in last if diagonal or tap.is_independent]
-    if not descent.has_noise or 0 < len(last) == len(graph.taps):
-        shape = (rows, q) if diagonal else (rows, q, q)
-        sums = [M.new_zeros(shape), M.new_zeros(shape), M.new_zeros(rows, q, draws)]
+def entries(trace: Trace, diagonal: bool) -> list[Tensor]:
+    """M, the linear part, the remainder and the responses."""
+    M, q = trace.mean, trace.mean.shape[1]
+    last = last_sources(trace) if q > DIAGONAL_OUTPUTS else []
+    last = [source for source in last if diagonal or source.is_independent]
+    if not trace.has_noise or 0 < len(last) == len(trace.graph.sources):
+        linear, remainder, responses = zeros(trace, q, diagonal)
     else:
         at_once = min(q, DIAGONAL_OUTPUTS) if diagonal else q
-        descent.reserve(at_once, MANY_OUTPUTS if at_once > DIAGONAL_OUTPUTS else SMALLER)
-        gram = partial(Gram, skipped=[tap.number for tap in last], diagonal=diagonal)
+        trace.reserve(at_once, MANY_OUTPUTS if at_once > DIAGONAL_OUTPUTS else FEWER_EXAMPLES)
+        skipped = [source.number for source in last]
         parts = [
-            descent.run(partial(gram, graph, one_hot(chosen, M), changes))
+            Gram(trace, one_hot(chosen, M), skipped, diagonal).compute()
             for chosen in torch.arange(q, device=M.device).split(at_once)
         ]
-        sums = [torch.cat(each, 1) for each in zip(*parts, strict=True)]
-    for tap in last:
-        for total, variances in zip(sums, (tap.linear, tap.remainder), strict=False):
-            (total if diagonal else total.diagonal(0, 1, 2)).add_(variances)
-        sums[2] += tap.responses
-    return [M, *sums]
+        linear, remainder, responses = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    for source in last:
+        variances(linear).add_(source.linear)
+        variances(remainder).add_(source.remainder)
+        responses += source.responses()
+    return [M, linear, remainder, responses]

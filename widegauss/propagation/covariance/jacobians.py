@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from widegauss.propagation.noise.terms import LayerTerm, Term, tile
+from widegauss.propagation.noise.terms import Kind, LayerTerm, Term, tile
 from widegauss.propagation.trace.layout import Layout
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.uses import Use
@@ -28,8 +28,8 @@ class ParameterJacobian:
         self.parameter, self.uses, self.together = parameter, uses, together
         self.use, self.gradient, self.layout = uses[0]
         self.is_single = len(uses) == 1 and self.use.weight.is_distinct
-        share = self.layout._replace(part=slice(1)).split(self.gradient.detach()[:1]).shape[2:]
-        self.has_factors = self.is_single and self.use.has_factors(share)
+        shape = self.layout._replace(part=slice(1)).split(self.gradient.detach()[:1]).shape[2:]
+        self.has_factors = self.is_single and self.use.has_factors(shape)
 
     @property
     def is_product(self) -> bool:
@@ -48,8 +48,8 @@ class ParameterJacobian:
 
     def products(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some examples, and the two `Use.factors` of their Jacobian."""
-        is_shared = self.use.is_shared(self.layout.rows)
-        for layout in self._parts(self._elements if is_shared else 0):
+        has_many_positions = self.use.has_many_positions(self.layout.rows)
+        for layout in self._parts(self._elements if has_many_positions else 0):
             yield layout.part, *self.use.factors(layout.split(self.gradient), layout)
 
     def _by_index(self, part: slice) -> tuple[Tensor, Tensor]:
@@ -67,35 +67,41 @@ class ParameterJacobian:
         for layout in self._parts(self._elements + size):
             yield layout.part, _summed(*self._by_index(layout.part), size)
 
-    def terms(self, variance: Tensor, changes: Tensor | None) -> Iterator[Term | LayerTerm]:
+    def terms(self, variance: Tensor, directions: Tensor) -> Iterator[Term | LayerTerm]:
         """For independent noise in the elements that have a gradient. `variance` has the
-        parameter's shape, and so has each of the `changes`."""
+        parameter's shape, and so has each of the `directions`."""
         if not self.is_single:
             for layout in self._parts(self._elements):
-                yield self._of_many_uses(layout.part, variance, changes)
+                yield self._of_many_uses(layout.part, variance, directions)
             return
         use, variance = self.use, self.use.weight.select(variance)
-        changes = None if changes is None else use.weight.select(changes)
-        if self.has_factors and changes is not None:
+        directions = use.weight.select(directions)
+        if self.has_factors:
             for rows, G, inputs in self.products():
-                yield LayerTerm(rows, G, inputs, variance.flatten(1), changes.flatten(2))
+                yield LayerTerm(rows, G, inputs, variance.flatten(1), directions.flatten(2))
             return
         for layout in self._parts(self._elements):
             J = use.flat_jacobian(layout.split(self.gradient), layout)
             own = use.split(variance[None], layout)[:, 0]
-            drawn = None if changes is None else use.split(changes, layout)
-            yield Term(layout.part, J, own, drawn, len(own) == 1)
+            kind = self._kind(is_shared=len(own) == 1)
+            yield Term(kind, layout.part, J, own, use.split(directions, layout))
 
-    def _of_many_uses(self, part: slice, variance: Tensor, changes: Tensor | None) -> Term:
+    def _of_many_uses(self, part: slice, variance: Tensor, directions: Tensor) -> Term:
         (J, index), size = self._by_index(part), variance.numel()
         variance = variance.reshape(1, size)
-        changes = None if changes is None else changes.reshape(1, len(changes), size)
+        directions = directions.reshape(1, len(directions), size)
         if index.shape[1] < size:  # a few rows of an embedding, say
             reached = index.unique() if self.together else index.sort().values
             index, reached = torch.searchsorted(reached, index), reached.view(-1, reached.size(-1))
             variance = variance.take(reached)
-            changes = None if changes is None else changes[0][:, reached].transpose(0, 1)
-        return Term(part, _summed(J, index, variance.shape[1]), variance, changes, True)
+            directions = directions[0][:, reached].transpose(0, 1)
+        J = _summed(J, index, variance.shape[1])
+        return Term(self._kind(is_shared=True), part, J, variance, directions)
+
+    def _kind(self, is_shared: bool) -> Kind:
+        if self.parameter.is_mask:
+            return Kind.REMAINDER
+        return Kind.SHARED if is_shared else Kind.OWN
 
 
 def _summed(J: Tensor, index: Tensor, size: int) -> Tensor:

@@ -1,24 +1,22 @@
 """The covariance of all the examples' outputs, which share one draw of the weights.
 
-The linear part is exact. The way up knows nothing between examples, so the remainder is joined up
-afterwards, with the square of the linear part's correlation, as for a quadratic function. That is a
-guess, which draws replace wherever it matters.
+The linear part is exact. The forward pass knows nothing between examples, so the remainder is
+joined up afterwards, with the square of the linear part's correlation, as for a quadratic function.
+That is a guess, which draws replace wherever it matters.
 """
-
-from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from widegauss._utils.precision import to_float64
 from widegauss.propagation.covariance.gram import Gram, one_hot
-from widegauss.propagation.noise.terms import LayerTerm, Term, tile
-from widegauss.propagation.trace.backward import Descent
-from widegauss.propagation.trace.graph import Graph
+from widegauss.propagation.noise.terms import Kind, LayerTerm, Term, tile
 from widegauss.propagation.trace.layout import ExamplesMixed
+from widegauss.propagation.trace.trace import Trace
 
 _LEAST_COLUMNS = 512  # of a Jacobian at once, or adding to Q takes longer than the product
+_JITTER = 8  # in eps of a block's trace, so that it has a Cholesky factor despite rounding
+_LEAST_LINEAR = 1e-6  # of the remainder, so that equal inputs agree even with no linear part
 
 
 def _block_diagonal(blocks: Tensor) -> Tensor:
@@ -31,14 +29,12 @@ class _JointGram(Gram):
 
     together = True
 
-    def __init__(
-        self, graph: Graph, start: Tensor, changes: dict[str, Tensor], guess: bool
-    ) -> None:
-        super().__init__(graph, start, changes, guess)
-        self.shared = start.new_zeros(self.rows * self.outputs, self.rows * self.outputs)
+    def clear(self) -> None:
+        super().clear()
+        self.shared = self.start.new_zeros(self.rows * self.outputs, self.rows * self.outputs)
 
     def add(self, term: Term) -> None:
-        if term.changes is None or not term.is_shared:
+        if term.kind is not Kind.SHARED:
             super().add(term)
             return
         J = term.J.flatten(0, 1).to(self.shared)
@@ -78,11 +74,13 @@ def _joined(remainder: Tensor, linear: Tensor, has_input_noise: bool, has_dropou
     is_zero = size <= limits.tiny
     size = size.masked_fill(is_zero, 1.0)
     identity = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
-    root, _ = torch.linalg.cholesky_ex(blocks + 8 * limits.eps * size[:, None, None] * identity)
+    root, _ = torch.linalg.cholesky_ex(
+        blocks + _JITTER * limits.eps * size[:, None, None] * identity
+    )
     root = root.masked_fill(is_zero[:, None, None], 0.0)
     between = to_float64(linear.diagonal(0, 1, 3).sum(2))
-    if not has_input_noise and not has_dropout:  # so that equal inputs agree with no linear part
-        between = between + 1e-6 * size.sqrt().outer(size.sqrt())
+    if not has_input_noise and not has_dropout:
+        between = between + _LEAST_LINEAR * size.sqrt().outer(size.sqrt())
     scale = (between.diagonal() + (size if has_dropout else limits.tiny)).rsqrt()
     is_own = torch.eye(len(size), dtype=torch.bool, device=size.device)
     correlation = (between * scale.outer(scale)).square().masked_fill(is_own, 1.0)
@@ -90,27 +88,24 @@ def _joined(remainder: Tensor, linear: Tensor, has_input_noise: bool, has_dropou
     return torch.einsum("bik,cjk->bicj", root, root) * correlation.to(root)[:, None, :, None]
 
 
-def joint_covariance(descent: Descent, changes: dict[str, Tensor]) -> list[Tensor]:
-    """The fields of a `ClosedForm`, for the batch as one example."""
-    graph, (rows, q), M = descent.graph, descent.M.shape, descent.M.reshape(1, -1)
+def entries(trace: Trace) -> list[Tensor]:
+    """As `gram.entries`, for the batch as one example."""
+    graph, (rows, q), M = trace.graph, trace.mean.shape, trace.mean.reshape(1, -1)
     outputs = torch.arange(rows * q, device=M.device)
     try:
-        descent.reserve(q)
-        start = one_hot(outputs[:q], descent.M)
-        linear, remainder, responses = descent.run(partial(_JointGram, graph, start, changes))
+        trace.reserve(q)
+        linear, remainder, responses = _JointGram(trace, one_hot(outputs[:q], trace.mean)).compute()
     except ExamplesMixed:
-        as_one = replace(descent, M=M)
+        as_one = trace.of(M, trace.rows)
         as_one.reserve(rows * q)
-        linear, remainder, responses = as_one.run(
-            partial(Gram, graph, one_hot(outputs, M), changes)
-        )
+        linear, remainder, responses = Gram(as_one, one_hot(outputs, M)).compute()
         linear = linear.view(rows, q, rows, q)
         remainder = remainder.view(rows, q, rows, q).diagonal(0, 0, 2).movedim(2, 0)
     if graph.is_linear:  # then only dropout has a remainder, and each example has its own masks
         remainder = _block_diagonal(remainder)
     else:
-        has_input_noise = any(tap.input_name is not None for tap in graph.taps)
-        has_dropout = any(parameter.name not in changes for parameter in descent.parameters)
+        has_input_noise = any(source.input_name is not None for source in graph.sources)
+        has_dropout = any(parameter.is_mask for parameter in trace.parameters)
         remainder = _joined(remainder, linear, has_input_noise, has_dropout)
     square = (1, rows * q, rows * q)
     return [M, linear.reshape(square), remainder.reshape(square), responses.flatten(0, 1)[None]]

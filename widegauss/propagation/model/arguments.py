@@ -3,20 +3,51 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
+from widegauss.propagation.model.inputs import Inputs
 from widegauss.propagation.noise.forms import Independent, Noise
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std | Noise] | None
+InputStd = Std | tuple[Any, ...] | Mapping[str, Any] | None
 _DROPOUT = re.compile(r"aten::\w*dropout")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def checked_noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> Noise:
+def checked_seed(seed: int | None) -> int:
+    """None takes one from torch's global generator."""
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return checks.integer("seed", seed, 0, 2**64 - 1)
+
+
+def checked_noises(
+    model: nn.Module,
+    inputs: Inputs,
+    means: Mapping[str, Tensor],
+    weight_std: WeightStd,
+    input_std: InputStd,
+) -> dict[str, Noise]:
+    """By the names that their tensors have in `means`."""
+    given = [(label, f"model.{n}", std) for label, n, std in _weight_noises(model, weight_std)]
+    for label, name, std in inputs.stds(input_std):
+        if isinstance(std, Noise):
+            raise TypeError(f"{label} is a {type(std).__name__}, which is only for weight_std")
+        given.append((label, name, std))
+    noises = {
+        name: _checked_noise(label, noise, name.removeprefix("model."), means[name])
+        for label, name, noise in given
+    }
+    _check_values([(label, noises[name]) for label, name, _ in given])
+    return noises
+
+
+def _checked_noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> Noise:
     if not mean.is_floating_point():
         raise TypeError(
             f"{label} is given, but {owner} has dtype {mean.dtype}, so cannot have Gaussian noise"
@@ -28,7 +59,7 @@ def checked_noise(label: str, noise: Std | Noise, owner: str, mean: Tensor) -> N
     return (noise if isinstance(noise, Noise) else Independent(noise)).checked(label, owner, mean)
 
 
-def check_values(noises: list[tuple[str, Noise]]) -> None:
+def _check_values(noises: list[tuple[str, Noise]]) -> None:
     """With one read from the device for all of them."""
     tensors = [
         (label if noise.is_independent else f"{label}.{field}", field == "std", tensor.detach())
@@ -43,7 +74,7 @@ def check_values(noises: list[tuple[str, Noise]]) -> None:
     for (label, is_std, _), (least, most) in zip(tensors, ends.tolist(), strict=True):
         if not -math.inf < least <= most < math.inf or (is_std and least < 0):
             raise ValueError(f"{label} has an entry that is {'negative, ' * is_std}infinite or NaN")
-    sizes = {noise.shared_size: label for label, noise in noises if noise.shared_size}
+    sizes = {noise.common_size: label for label, noise in noises if noise.common_size}
     if len(sizes) > 1:
         found = " and ".join(f"{label} has {size}" for size, label in sizes.items())
         raise ValueError(
@@ -52,7 +83,7 @@ def check_values(noises: list[tuple[str, Noise]]) -> None:
         )
 
 
-def weight_noises(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std | Noise]]:
+def _weight_noises(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, str, Std | Noise]]:
     """For each deviation: its name in an error, the name of its parameter, and its value."""
     parameters = dict(model.named_parameters())
     if weight_std is None:
@@ -82,7 +113,13 @@ def weight_noises(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, st
     return [(f"weight_std[{name!r}]", name, std) for name, std in weight_std.items()]
 
 
-def check_modules(model: nn.Module, dropout: bool) -> None:
+def check_model(model: nn.Module, dropout: bool, outputs: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+    if not isinstance(dropout, bool):
+        raise TypeError(f"dropout is {dropout!r}, but must be a bool: the rates are the model's")
+    if outputs is not None and not callable(outputs):
+        raise TypeError(f"outputs is {outputs!r}, but must be a function of the model's result")
     for path, module in model.named_modules(prefix="model"):
         if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
             cure = "call model.eval()" if module.training else "give it running statistics"

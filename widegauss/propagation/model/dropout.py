@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss.propagation.trace.rules.registry import Function
+from widegauss.propagation.model.functions import Function
 
 # Each with the number of last dimensions that share one draw.
 FUNCTIONS: dict[Function, int] = {

@@ -1,17 +1,14 @@
-"""What the names of torch's functions say about them."""
+"""What the names of torch's functions say about them, and the tensors in their arguments."""
 
-import functools
-import inspect
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from widegauss.propagation.trace.rules.registry import RULES, Function
-
+Function = Callable[..., Any]
 _NAMESPACES = (functional, torch, Tensor, torch.special)
 
 # These make steps, or hand a tensor's values or gradient to Python. Autograd may then be wrong.
@@ -24,15 +21,6 @@ JUMPS = (
     | {"remainder", "fmod", "sign", "item", "tolist", "numpy", "register_hook"}
     | {f"__{name}__" for name in ("floordiv", "mod", "bool", "int", "float", "array", "dlpack")}
 )
-# Torch also takes NumPy's names for its arguments.
-_KEYWORDS = {
-    "axis": "dim",
-    "keepdims": "keepdim",
-    "x": "input",
-    "a": "input",
-    "x1": "input",
-    "x2": "other",
-}
 # These read no values from their first argument, or only check that they are finite.
 _FIRST_IS_A_TEMPLATE = (
     {"shape", "size", "dim", "ndim", "dtype", "device", "new", "new_tensor"}
@@ -101,31 +89,17 @@ def may_write(func: Function, kwargs: dict[str, Any]) -> bool:
     return has_target or is_custom or name in _EXPOSE_MEMORY or is_in_place(name, kwargs)
 
 
-def out_of_place(func: Function, name: str) -> Function | None:
-    """The function whose rule serves the in-place `func`, if there is one."""
-    stem = {"__idiv__": "div", "__itruediv__": "div", "__ipow__": "pow"}.get(name, name.rstrip("_"))
-    return next((each for each in (func, *named(stem)) if each in RULES), None)
+def storage_of(tensor: Tensor) -> object:
+    """An object that a tensor shares with its views. A sparse one has no storage, so gets a new
+    one each time, and is never found to have a record."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else torch.UntypedStorage()
 
 
-_signature = functools.cache(inspect.signature)
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def fit(rule: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """The arguments in the one spelling that rules take, or None if `rule` does not take them."""
-    if kwargs.get("out") is not None:
-        return None
-    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
-    if not args and "input" in kwargs:
-        args = (kwargs.pop("input"),)
-    try:
-        _signature(rule).bind(None, *args, **kwargs)
-    except TypeError:
-        return None
-    return tree_map_only(np.generic, np.generic.item, (args, kwargs))
-
-
-def is_ordinary(value: Any) -> bool:
-    """Whether rules can take it: they are written for real, dense numbers."""
-    if isinstance(value, Tensor):
-        return value.layout == torch.strided and not value.is_complex()
-    return not isinstance(value, complex)
+def total(*terms: Tensor | None) -> Tensor | None:
+    """The sum of the terms that are not None."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None

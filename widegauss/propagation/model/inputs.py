@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from widegauss.propagation.trace.rules.attention import is_causal_bias
+from widegauss.propagation.model.attention import is_causal_bias
 
 Key = int | str  # an argument's position or keyword
 

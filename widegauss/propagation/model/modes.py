@@ -11,19 +11,13 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from widegauss._utils.precision import HALVES, no_autocast
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
-from widegauss.propagation.trace.records import storage_of
-from widegauss.propagation.trace.rules import DECOMPOSITIONS
-from widegauss.propagation.trace.rules.attention import is_causal_bias
-from widegauss.propagation.trace.rules.registry import Function
-
-_ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
-Generators = Callable[[torch.device], torch.Generator]
+from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
+from widegauss.propagation.model.functions import Function, storage_of, tensors_in
 
 
 class WritesToParameter(BaseException):
@@ -76,15 +70,15 @@ class CallMode(TorchFunctionMode):
         args = tuple(map(self._argument, args))
         kwargs = {key: self._argument(value) for key, value in kwargs.items()}
         if self.read_only and functions.may_write(func, kwargs):
-            tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-            if not self.read_only.isdisjoint(map(storage_of, tensors)):
+            storages = map(storage_of, tensors_in((args, kwargs)))
+            if not self.read_only.isdisjoint(storages):
                 raise WritesToParameter
-        if func in _ATTENTION and dropout.in_attention(func, args, kwargs) > 0:
+        if func in ATTENTION and dropout.in_attention(func, args, kwargs) > 0:
             if self.with_dropout and func is functional.multi_head_attention_forward:
                 kwargs["training"] = True
             if kwargs.get("training", True):  # a fused kernel would hide its dropout
                 with self:
-                    return DECOMPOSITIONS[func](func, *args, **kwargs)
+                    return ATTENTION[func](func, *args, **kwargs)
         if func in dropout.ALL_FUNCTIONS:
             args, kwargs, rate = dropout.switched(func, args, kwargs, self.with_dropout)
             self.met_dropout |= rate > 0
@@ -124,55 +118,6 @@ class GaussianDropout(SavingCopies):
                 func = Tensor.mul_ if in_place else Tensor.mul
                 args, kwargs = (args[0], 1 + self.scale * noise), None
         return super().__torch_function__(func, types, args, kwargs)
-
-
-def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention and recurrent layers have the tag of a random op even with their dropout off."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    given = {each.name: each.default_value for each in op._schema.arguments}
-    given |= dict(zip(given, args, strict=False)) | kwargs
-    switches = ("dropout_p", "dropout", "train", "training")
-    return all(given.get(name) is None or given[name] for name in switches)
-
-
-def _with_generator(op: Any) -> Any:
-    """The overload of `op` that takes a generator as well, or None."""
-    wanted = {each.name for each in op._schema.arguments} | {"generator"}
-    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    fitting = (o for o in (op, *overloads) if {a.name for a in o._schema.arguments} == wanted)
-    return next(fitting, None)
-
-
-class OwnGenerators(TorchDispatchMode):
-    """The random numbers that this thread draws come from `generators`, and not from torch's."""
-
-    def __init__(self, generators: Generators) -> None:
-        super().__init__()
-        self.generators, self.count = generators, 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled in here, and skipping would import it
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not _draws_numbers(op, args, kwargs):
-            return op(*args, **kwargs)
-        self.count += 1
-        placed = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
-        generator = self.generators(torch.device(kwargs.get("device") or placed))
-        if op is torch.ops.aten.native_dropout.default:
-            input, rate = args[:2]
-            kept = torch.empty_like(input).bernoulli_(1 - rate, generator=generator)
-            return input * kept / (1 - rate if rate < 1 else 1), kept.bool()
-        if (seeded := _with_generator(op)) is None:
-            raise ValueError(
-                f"the model draws random numbers inside {op}, which takes no generator, so "
-                "propagate cannot repeat them: call model.eval(), or remove the random layer"
-            )
-        before = [each.name for each in seeded._schema.arguments].index("generator")
-        return seeded(*args[:before], **{**kwargs, "generator": generator})
 
 
 class _Switch:

@@ -1,7 +1,7 @@
 """The forms that a tensor's noise can have.
 
 Each is independent normals in some coordinates. It says what variance that gives the tensor and a
-layer's result, how a draw changes the tensor, and what its share of Q is.
+layer's result, what a draw adds to the tensor, and what terms it gives Q.
 """
 
 import math
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss.ops.arguments import ArgumentChecker, broadcasts
-from widegauss.propagation.noise.terms import LayerTerm, Loadings, Share, Term
+from widegauss.propagation.noise.terms import AnyTerm, Kind, LayerTerm, Loadings, Term
 
-SHARED = "z"  # among the names of a draw's tensors, that of the normals which every Factor shares
+COMMON = "z"  # among the names of a draw's tensors, that of the normals common to every Factor
 _COLUMNS_AT_ONCE = 16
 
 
@@ -27,7 +27,7 @@ class Jacobian(Protocol):
     def is_product(self) -> bool: ...
     def products(self) -> Iterator[tuple[slice, Tensor, Tensor]]: ...
     def whole(self) -> Iterator[tuple[slice, Tensor]]: ...
-    def terms(self, variance: Tensor, changes: Tensor | None) -> Iterator[Term | LayerTerm]: ...
+    def terms(self, variance: Tensor, directions: Tensor) -> Iterator[Term | LayerTerm]: ...
 
 
 class Layer(Protocol):
@@ -41,7 +41,7 @@ class Layer(Protocol):
     def feature_dims(self) -> int: ...
     def apply(self, input: Tensor, weight: Tensor) -> Tensor: ...
     def of_independent(self, variance: Tensor) -> Tensor: ...
-    def response(self, changes: Tensor) -> Tensor: ...
+    def response(self, deltas: Tensor) -> Tensor: ...
 
 
 def _checked_std(label: str, std: Tensor | float, owner: str, mean: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ class Noise:
         return replace(self, **{name: next(tensors) for name in self.tensors})  # type: ignore[type-var]
 
     @property
-    def shared_size(self) -> int:
-        """How many shared normals it takes."""
+    def common_size(self) -> int:
+        """How many common normals it takes."""
         return 0
 
     def coordinates(self, mean: Tensor) -> tuple[int, ...]:
@@ -107,13 +107,13 @@ class Noise:
         to those from other parameters."""
         return False
 
-    def change(self, own: Tensor, shared: Tensor, mean: Tensor) -> Tensor:
-        """What a draw adds to the tensor, from `std` times its own normals, and the shared ones."""
+    def delta(self, own: Tensor, common: Tensor, mean: Tensor) -> Tensor:
+        """What a draw adds to the tensor, from `std` times its own normals, and the common ones."""
         return own
 
-    def shares(self, jacobian: Jacobian, mean: Tensor, changes: Tensor | None) -> Iterator[Share]:
-        """Its shares of Q. `changes` [draws, *coordinates] are as in `Term`."""
-        return jacobian.terms(self.own_variance(mean), changes)
+    def terms(self, jacobian: Jacobian, mean: Tensor, directions: Tensor) -> Iterator[AnyTerm]:
+        """Its terms of Q. `directions` [draws, *coordinates] are as in `Term`."""
+        return jacobian.terms(self.own_variance(mean), directions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,22 +208,21 @@ class Kronecker(Noise):
     def is_exact_in(self, layer: Layer | None) -> bool:
         return layer is None or layer.is_product
 
-    def change(self, own: Tensor, shared: Tensor, mean: Tensor) -> Tensor:
+    def delta(self, own: Tensor, common: Tensor, mean: Tensor) -> Tensor:
         return _between(self.left, own, None if self.right is None else self.right.T).reshape(
             mean.shape
         )
 
-    def shares(self, jacobian: Jacobian, mean: Tensor, changes: Tensor | None) -> Iterator[Share]:
-        assert changes is not None
+    def terms(self, jacobian: Jacobian, mean: Tensor, directions: Tensor) -> Iterator[AnyTerm]:
         variance, left = self.own_variance(mean), None if self.left is None else self.left.T
         if jacobian.is_product:
             for rows, G, inputs in jacobian.products():
                 G, inputs = _between(left, G, None), _between(None, inputs, self.right)
-                yield LayerTerm(rows, G, inputs, variance, changes)
+                yield LayerTerm(rows, G, inputs, variance, directions)
             return
         for rows, J in jacobian.whole():
             J = _between(left, J.unflatten(2, _as_matrix(mean)), self.right).flatten(2)
-            yield Term(rows, J, variance.reshape(1, -1), changes.flatten(1)[None], True)
+            yield Term(Kind.SHARED, rows, J, variance.reshape(1, -1), directions.flatten(1)[None])
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,7 +252,7 @@ class Factor(Noise):
         return replace(self, columns=columns, std=std if has_own else 0.0)
 
     @property
-    def shared_size(self) -> int:
+    def common_size(self) -> int:
         return len(self.columns)
 
     def coordinates(self, mean: Tensor) -> tuple[int, ...]:
@@ -268,16 +267,16 @@ class Factor(Noise):
             squares.append(layer.of_independent(self.own_variance(mean)))
         return sum(squares[1:], squares[0])
 
-    def change(self, own: Tensor, shared: Tensor, mean: Tensor) -> Tensor:
-        change = torch.tensordot(shared.to(mean), self.columns, 1)
-        return change + own if isinstance(self.std, Tensor) else change
+    def delta(self, own: Tensor, common: Tensor, mean: Tensor) -> Tensor:
+        delta = torch.tensordot(common.to(mean), self.columns, 1)
+        return delta + own if isinstance(self.std, Tensor) else delta
 
-    def shares(self, jacobian: Jacobian, mean: Tensor, changes: Tensor | None) -> Iterator[Share]:
-        for share in jacobian.terms(mean.new_zeros(()).expand_as(mean), self.columns):
-            for term in share.terms():
+    def terms(self, jacobian: Jacobian, mean: Tensor, directions: Tensor) -> Iterator[AnyTerm]:
+        for each in jacobian.terms(mean.new_zeros(()).expand_as(mean), self.columns):
+            for term in each.terms():
                 yield Loadings(term.rows, term.responses())
         if isinstance(self.std, Tensor):
-            yield from super().shares(jacobian, mean, changes)
+            yield from super().terms(jacobian, mean, directions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,7 +291,7 @@ class SparseFactor(Noise):
         return self
 
     @property
-    def shared_size(self) -> int:
+    def common_size(self) -> int:
         return len(self.columns)
 
     def coordinates(self, mean: Tensor) -> tuple[int, ...]:
@@ -304,9 +303,9 @@ class SparseFactor(Noise):
     def marginal_variance(self, mean: Tensor) -> Tensor:
         return self._placed(self.columns.square().sum(0), mean)
 
-    def change(self, own: Tensor, shared: Tensor, mean: Tensor) -> Tensor:
-        return self._placed(shared.to(mean) @ self.columns, mean)
+    def delta(self, own: Tensor, common: Tensor, mean: Tensor) -> Tensor:
+        return self._placed(common.to(mean) @ self.columns, mean)
 
-    def shares(self, jacobian: Jacobian, mean: Tensor, changes: Tensor | None) -> Iterator[Share]:
+    def terms(self, jacobian: Jacobian, mean: Tensor, directions: Tensor) -> Iterator[AnyTerm]:
         for rows, J in jacobian.whole():
             yield Loadings(rows, J[..., self.places] @ self.columns.T)

@@ -1,6 +1,7 @@
-"""The shares of Q that a source of noise gives. `rows` are the examples that a share is for."""
+"""The terms of Q that a source of noise gives. `rows` are the examples that a term is for."""
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,27 +19,28 @@ def as_lines(G: Tensor) -> Tensor:
     return G.movedim(3, 1).flatten(2).mT if G.stride(2) == 1 else G.flatten(1, 2)
 
 
+class Kind(Enum):
+    SHARED = auto()  # of the linear part of Q, and all the examples meet the same noises
+    OWN = auto()  # of the linear part, and each example has its own
+    REMAINDER = auto()  # of the remainder, which no draw of the noise predicts
+
+
 class Term(NamedTuple):
-    """J diag(variance) J^T, for n independent noises.
+    """J diag(variance) J^T, for n independent noises."""
 
-    `changes` are some draws of those noises, if the term belongs to the linear part of Q. A term
-    of the remainder has None.
-    """
-
+    kind: Kind
     rows: slice
     J: Tensor  # [examples, outputs, n]
     variance: Tensor  # [examples or 1, n]
-    changes: Tensor | None  # [examples or 1, draws, n]
-    is_shared: bool  # whether the examples meet the same noises, or each has its own
+    directions: Tensor  # [examples or 1, draws, n]: some draws of those noises, or none
 
     def terms(self) -> Iterator["Term"]:
         yield self
 
     def responses(self) -> Tensor:
-        """[examples, outputs, draws]: J times each of the `changes`."""
-        assert self.changes is not None
-        changes = self.changes.to(self.J).mT
-        return self.J @ (changes[0] if len(changes) == 1 else changes)
+        """[examples, outputs, draws]: J times each of the `directions`."""
+        directions = self.directions.to(self.J).mT
+        return self.J @ (directions[0] if len(directions) == 1 else directions)
 
 
 class LayerTerm(NamedTuple):
@@ -48,7 +50,7 @@ class LayerTerm(NamedTuple):
     G: Tensor  # [examples, outputs, units, positions]
     inputs: Tensor  # [examples, positions, features]
     variance: Tensor  # [units, features]
-    changes: Tensor  # [draws, units, features]
+    directions: Tensor  # [draws, units, features]
 
     @property
     def units_are_alike(self) -> bool:
@@ -56,9 +58,9 @@ class LayerTerm(NamedTuple):
         return self.variance.stride(0) == 0
 
     def moved(self) -> Tensor:
-        """[examples, draws, units, positions]: what the `changes` add to the layer's result."""
-        moved = self.inputs @ self.changes.flatten(0, 1).T
-        return moved.unflatten(2, self.changes.shape[:2]).movedim(1, 3)
+        """[examples, draws, units, positions]: what the `directions` add to the layer's result."""
+        moved = self.inputs @ self.directions.flatten(0, 1).T
+        return moved.unflatten(2, self.directions.shape[:2]).movedim(1, 3)
 
     def units_at_once(self, size: int) -> int:
         examples, outputs = self.G.shape[:2]
@@ -67,10 +69,12 @@ class LayerTerm(NamedTuple):
     def blocks(self, size: int) -> Iterator[Term]:
         """The Jacobian, about `size` elements at a time, each to be used while it is in cache."""
         step = self.units_at_once(size)
-        parts = self.G.split(step, 2), self.variance.split(step), self.changes.split(step, 1)
-        for G, variance, changes in zip(*parts, strict=True):
+        parts = self.G.split(step, 2), self.variance.split(step), self.directions.split(step, 1)
+        for G, variance, directions in zip(*parts, strict=True):
             J = (as_lines(G) @ self.inputs).view(*G.shape[:2], -1)
-            yield Term(self.rows, J, variance.reshape(1, -1), changes.flatten(1)[None], True)
+            yield Term(
+                Kind.SHARED, self.rows, J, variance.reshape(1, -1), directions.flatten(1)[None]
+            )
 
     def terms(self) -> Iterator[Term]:
         """At one position, the weights give each unit a noise of its own, with no Jacobian."""
@@ -79,15 +83,15 @@ class LayerTerm(NamedTuple):
             return
         weights = self.variance[:1] if self.units_are_alike else self.variance
         variance = (self.inputs[:, 0].square() @ weights.T).expand(-1, self.G.shape[2])
-        yield Term(self.rows, self.G[..., 0], variance, self.moved()[..., 0], False)
+        yield Term(Kind.OWN, self.rows, self.G[..., 0], variance, self.moved()[..., 0])
 
 
 class Loadings(NamedTuple):
-    """A part of the Jacobian by z, the normals that every `Factor` shares. The parts are summed
+    """A part of the Jacobian by z, the normals common to every `Factor`. The parts are summed
     before they are squared."""
 
     rows: slice
     J: Tensor  # [examples, outputs, k]
 
 
-Share = Term | LayerTerm | Loadings
+AnyTerm = Term | LayerTerm | Loadings

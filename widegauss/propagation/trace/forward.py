@@ -1,4 +1,4 @@
-"""Going up: a torch function mode that applies a rule to each operation on a noisy tensor."""
+"""A torch function mode that applies a rule to each operation on a noisy tensor."""
 
 import math
 from collections.abc import Iterable
@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
+from widegauss.propagation.model.functions import Function, storage_of, tensors_in
 from widegauss.propagation.noise.forms import Independent
 from widegauss.propagation.trace.graph import Graph, NoClosedForm
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.trace.parameters import Parameter
-from widegauss.propagation.trace.records import Record, Records, storage_of
-from widegauss.propagation.trace.rules import DECOMPOSITIONS, RULES, layers
-from widegauss.propagation.trace.rules.registry import Function
+from widegauss.propagation.trace.records import Record, Records
+from widegauss.propagation.trace.rules import layers, registry
+from widegauss.propagation.trace.rules.registry import DECOMPOSITIONS, RULES, bind
 
 
 class Forward(TorchFunctionMode):
@@ -47,7 +48,7 @@ class Forward(TorchFunctionMode):
 
     def noisy_input(self, name: str, mean: Tensor, variance: Tensor) -> Tensor:
         """The tensor that stands for an input in the model."""
-        mean = self.graph.tap(mean, variance, (), name)
+        mean = self.graph.add_source(mean, variance, (), name)
         self.records.put_variance(mean, variance)
         return mean
 
@@ -68,13 +69,9 @@ class Forward(TorchFunctionMode):
             mean = mean.clone()
         new_variance = None if self.graph.is_linear else result.new_variance
         if new_variance is not None or result.uses:
-            mean = self.graph.tap(mean, new_variance, result.uses)
+            mean = self.graph.add_source(mean, new_variance, result.uses)
         self.records.put_variance(mean, result.variance)
         return mean
-
-    def finish(self, output: Tensor) -> Tensor:
-        """M, from the tensor that the model returned."""
-        return self.records.operand(output).mean
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -89,10 +86,10 @@ class Forward(TorchFunctionMode):
         name = functions.name_of(func)
         if func in dropout.FUNCTIONS:
             return self._dropout(func, *args, **kwargs)
-        if func in DECOMPOSITIONS and (call := functions.fit(DECOMPOSITIONS[func], args, kwargs)):
+        if func in DECOMPOSITIONS and (call := bind(DECOMPOSITIONS[func], args, kwargs)):
             with self:
                 return DECOMPOSITIONS[func](func, *call[0], **call[1])
-        tensors = _tensors(functions.values_read(name, args, kwargs))
+        tensors = tensors_in(functions.values_read(name, args, kwargs))
         reached = [tensor for tensor in tensors if self.records.get(tensor) is not None]
         if not reached:
             return func(*args, **kwargs)
@@ -124,13 +121,15 @@ class Forward(TorchFunctionMode):
         if func is None or func not in RULES:
             return None
         saves_time = self.graph.has_tangents and func in layers.CONVOLUTIONS
-        if self.graph.is_linear and not (saves_time or self._has_weight(_tensors((args, kwargs)))):
+        if self.graph.is_linear and not (
+            saves_time or self._has_weight(tensors_in((args, kwargs)))
+        ):
             return None
-        if (call := functions.fit(RULES[func], args, kwargs)) is None:
+        if (call := bind(RULES[func], args, kwargs)) is None:
             return None
         if func is torch.nn.functional.linear:  # whose input may be sparse
             call = tree_map_only(Tensor, Tensor.to_dense, call)
-        if not all(map(functions.is_ordinary, tree_leaves(call))):
+        if not all(map(registry.is_ordinary, tree_leaves(call))):
             return None
         args, kwargs = self._operands(call)
         result = RULES[func](func, *args, **kwargs)
@@ -147,11 +146,11 @@ class Forward(TorchFunctionMode):
         if (by_rule := self._by_rule(func, args, kwargs)) is not None:
             return by_rule
         result = _under_autograd(func, args, kwargs)
-        given = _tensors((args, kwargs))
+        given = tensors_in((args, kwargs))
         if self._has_weight(given) and _new_tensors(result, given):
-            args, kwargs = means(self._operands((args, kwargs)))  # this taps the weights
+            args, kwargs = means(self._operands((args, kwargs)))  # this makes the weights sources
             result = func(*args, **kwargs)
-        self.may_jump |= any(tensor.grad_fn is None for tensor in _tensors(result))
+        self.may_jump |= any(tensor.grad_fn is None for tensor in tensors_in(result))
         self._mark(result, given)
         return result
 
@@ -160,7 +159,7 @@ class Forward(TorchFunctionMode):
         for tensor in _new_tensors(result, given):
             if tensor.is_floating_point() or tensor.is_complex():
                 self.records.put(tensor, Record())
-                if self.graph.is_linear and tensor.layout == torch.strided:  # it has few taps
+                if self.graph.is_linear and tensor.layout == torch.strided:  # it has few sources
                     self.graph.count(tensor.nbytes, copies=1)
 
     def _outside_autograd(
@@ -168,16 +167,16 @@ class Forward(TorchFunctionMode):
     ) -> Any:
         """This may be the forward of an autograd.Function, which puts it back in the graph."""
         result = _under_autograd(func, args, kwargs)
-        if _tensors(result) or func is Tensor.__setitem__:
+        if tensors_in(result) or func is Tensor.__setitem__:
             self.may_jump = True
             for record in map(self.records.get, reached):
                 if record is not None and record.parameter is not None:
                     self.graph.expect_unseen_use(record.parameter)
-            self._mark(result, _tensors((args, kwargs)))
+            self._mark(result, tensors_in((args, kwargs)))
         return result
 
     def _check_writing(self, name: str, target: Any) -> None:
-        for record in map(self.records.get, _tensors(target)):
+        for record in map(self.records.get, tensors_in(target)):
             if record is not None and record.parameter is not None and record.selection is None:
                 raise NoClosedForm(f"{name} writes to the noisy {record.parameter.name}")
 
@@ -189,7 +188,7 @@ class Forward(TorchFunctionMode):
             return _under_autograd(func, args, kwargs)
         record = self.records.get(target)
         options = {key: value for key, value in kwargs.items() if key != "inplace"}
-        result = self._by_rule(functions.out_of_place(func, name), args, options)
+        result = self._by_rule(registry.out_of_place(func, name), args, options)
         if result is None:
             (first, *rest), kwargs = means(self._operands((args, kwargs)))
             result = first.clone()
@@ -197,7 +196,7 @@ class Forward(TorchFunctionMode):
         operand = self.records.operand(result)
         mean, variance = operand.mean, operand.variance
         try:
-            target.detach_()  # or the way down would carry zeros through its old history
+            target.detach_()  # or a backward pass would carry zeros through its old history
         except RuntimeError:  # a view keeps its history, which may be an unseen use of a parameter
             if record is not None and record.parameter is not None:
                 self.graph.expect_unseen_use(record.parameter)
@@ -212,7 +211,7 @@ class Forward(TorchFunctionMode):
         mask = input.new_zeros(shape)
         if rate < 1:
             noise = Independent(input.new_full((), math.sqrt(rate / (1 - rate))))
-            mask = self._add(Parameter("dropout mask", mask + 1, noise))
+            mask = self._add(Parameter("dropout mask", mask + 1, noise, is_mask=True))
         with self:
             return input.mul_(mask) if in_place else input * mask
 
@@ -228,10 +227,6 @@ def _under_autograd(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NoClosedForm(f"{name} does not run under autograd ({error})") from error
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _saved(weights: set[object], tensor: Tensor) -> Tensor:
     """What autograd keeps. It is a copy, since a model that is only run may overwrite it."""
     return tensor.detach() if storage_of(tensor) in weights else tensor.detach().clone()
@@ -240,4 +235,4 @@ def _saved(weights: set[object], tensor: Tensor) -> Tensor:
 def _new_tensors(result: Any, given: list[Tensor]) -> list[Tensor]:
     """The tensors in `result` that are no view of one of `given`."""
     storages = set(map(storage_of, given))
-    return [tensor for tensor in _tensors(result) if storage_of(tensor) not in storages]
+    return [tensor for tensor in tensors_in(result) if storage_of(tensor) not in storages]

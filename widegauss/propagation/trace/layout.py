@@ -5,34 +5,17 @@ more gradient, the probe: a mixture of the others in which each example has its 
 tensor, the right layout is the one under which each example's elements show that factor.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from widegauss.propagation.model.model import tolerance
+
 
 class ExamplesMixed(Exception):
     """The gradient at a source of noise is a sum over several examples."""
-
-
-def tolerance(like: Tensor) -> float:
-    """A relative difference that rounding stays under. A GPU may use TF32 for float32."""
-    if like.dtype == torch.float32 and not like.is_cpu:
-        return 1e-2
-    return math.sqrt(torch.finfo(like.dtype).eps)
-
-
-def agree(found: Tensor, expected: Tensor) -> bool:
-    """Whether two runs gave each example the same outputs, but for rounding."""
-    if found.shape != expected.shape:
-        return False
-    found, expected = (t.detach().nan_to_num(0, 0, 0) for t in (found, expected))
-    sizes = expected.norm(dim=-1)
-    return bool(
-        ((found - expected).norm(dim=-1) <= tolerance(found) * (sizes + sizes.mean())).all()
-    )
 
 
 class Layout(NamedTuple):

@@ -85,7 +85,7 @@ class Weight(Elements, Operand):
 
     @cached_property
     def mean(self) -> Tensor:
-        return self.graph.tap(self.fixed, None, [ElementwiseUse(self)])
+        return self.graph.add_source(self.fixed, None, [ElementwiseUse(self)])
 
     @cached_property
     def variance(self) -> Tensor:
@@ -121,9 +121,3 @@ def as_operands(*values: Any) -> list[Operand]:
         return torch.as_tensor(value, dtype=dtype, device=device)
 
     return [v if isinstance(v, Operand) else Operand(like.graph, converted(v)) for v in values]
-
-
-def total(*terms: Tensor | None) -> Tensor | None:
-    """The sum of the terms that are not None."""
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None

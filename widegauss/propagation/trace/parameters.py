@@ -12,8 +12,8 @@ class Parameter:
     """A tensor of noisy weights, or a dropout mask. `mean` is contiguous, and has its storage to
     itself."""
 
-    def __init__(self, name: str, mean: Tensor, noise: Noise) -> None:
-        self.name, self.mean, self.noise = name, mean, noise
+    def __init__(self, name: str, mean: Tensor, noise: Noise, is_mask: bool = False) -> None:
+        self.name, self.mean, self.noise, self.is_mask = name, mean, noise, is_mask
         # What the model is given. A gradient reaches it only by a way that no rule has seen.
         tracked = mean if mean.requires_grad else mean.detach().requires_grad_()
         self.stand_in = tracked.view_as(mean)

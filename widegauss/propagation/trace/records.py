@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from widegauss.propagation.model.functions import storage_of
 from widegauss.propagation.trace.graph import Graph
 from widegauss.propagation.trace.operands import Operand, Weight
 from widegauss.propagation.trace.parameters import Parameter
@@ -20,12 +21,6 @@ class Record:
     variance: Tensor | None = None  # None after an operation with no rule
     parameter: Parameter | None = None  # if the storage holds elements of one
     selection: Tensor | None = None  # which elements, unless it is the parameter's own storage
-
-
-def storage_of(tensor: Tensor) -> object:
-    """An object that a tensor shares with its views. A sparse one has no storage, so gets a new
-    one each time, and is never found to have a record."""
-    return tensor.untyped_storage() if tensor.layout == torch.strided else torch.UntypedStorage()
 
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:

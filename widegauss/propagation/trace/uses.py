@@ -2,7 +2,7 @@
 
 A weight has one draw for all the positions where it is used, so its gradient is summed over an
 example's positions before it is squared. `G` is the gradient of the outputs by the operation's
-result, as [examples, outputs, *the example's share of that result].
+result, as [examples, outputs, *the example's part of that result].
 """
 
 import math
@@ -33,7 +33,7 @@ class Use:
         """The size of `jacobian`, for one example and one output."""
         return self.weight.tensor.nbytes
 
-    def is_shared(self, rows: int) -> bool:
+    def has_many_positions(self, rows: int) -> bool:
         """Whether the weight may be applied at several positions in each of `rows` examples."""
         return True
 
@@ -44,7 +44,7 @@ class Use:
     def flat_jacobian(self, G: Tensor, layout: Layout) -> Tensor:
         return self.jacobian(G, layout).reshape(*G.shape[:2], -1)
 
-    def has_factors(self, share: Sequence[int]) -> bool:
+    def has_factors(self, shape: Sequence[int]) -> bool:
         """Whether `factors` serves a result of which each example has this shape."""
         return False
 
@@ -68,8 +68,8 @@ class Use:
         """What the weight's noise adds to each element."""
         raise NotImplementedError
 
-    def response(self, changes: Tensor) -> Tensor:
-        """[draws, ...]: what changes [draws, *the parameter's shape] add to each element."""
+    def response(self, deltas: Tensor) -> Tensor:
+        """[draws, ...]: what deltas [draws, *the parameter's shape] add to each element."""
         raise NotImplementedError
 
     def groups(self) -> Tensor:
@@ -112,8 +112,8 @@ class ElementwiseUse(Use):
         variance = self.weight.marginal_variance
         return variance if self.factor is None else variance * self.factor.square()
 
-    def response(self, changes: Tensor) -> Tensor:
-        each = self.weight.select(changes)
+    def response(self, deltas: Tensor) -> Tensor:
+        each = self.weight.select(deltas)
         return each if self.factor is None else torch.stack([one * self.factor for one in each])
 
     def groups(self) -> Tensor:
@@ -159,8 +159,8 @@ class LayerUse(Use):
             return self.of_variances(self.input.square(), self.weight.marginal_variance)
         return variance
 
-    def response(self, changes: Tensor) -> Tensor:
-        each = self.weight.select(changes)
+    def response(self, deltas: Tensor) -> Tensor:
+        each = self.weight.select(deltas)
         if not self.is_matrix:
             return torch.stack([self.apply(self.input, one) for one in each])
         together = self.apply(self.input, each.flatten(0, 1))
@@ -179,10 +179,10 @@ class DenseUse(LayerUse):
     def apply(self, input: Tensor, weight: Tensor) -> Tensor:
         return functional.linear(input, weight)
 
-    def is_shared(self, rows: int) -> bool:
+    def has_many_positions(self, rows: int) -> bool:
         return math.prod(self.input.shape[:-1]) != rows
 
-    def has_factors(self, share: Sequence[int]) -> bool:
+    def has_factors(self, shape: Sequence[int]) -> bool:
         return True
 
     def factors(self, G: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -246,8 +246,8 @@ class ConvolutionUse(LayerUse):
         G = G.reshape(rows, q, images, groups, -1, places)
         return torch.einsum("bqngop,bngkp->bqgok", G, patches)
 
-    def has_factors(self, share: Sequence[int]) -> bool:
-        return self.is_matrix and math.prod(share[: -self.feature_dims]) == 1  # one image
+    def has_factors(self, shape: Sequence[int]) -> bool:
+        return self.is_matrix and math.prod(shape[: -self.feature_dims]) == 1  # one image
 
     def factors(self, G: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         (rows, q), image_dims = G.shape[:2], self.feature_dims

@@ -4,7 +4,6 @@
 from widegauss.propagation.trace.rules import (  # noqa: F401
     activations,
     arithmetic,
-    attention,
     layers,
     normalization,
     pooling,

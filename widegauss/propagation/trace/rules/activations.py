@@ -10,9 +10,9 @@ from torch import Tensor
 from widegauss.activations import Activation, from_call
 from widegauss.activations.table import TABLE
 from widegauss.ops.moments.layer import layer_moments
-from widegauss.propagation.model.functions import named
-from widegauss.propagation.trace.operands import Noisy, Operand, Weight, has_noise, means, total
-from widegauss.propagation.trace.rules.registry import Function, decompose, register
+from widegauss.propagation.model.functions import Function, named, total
+from widegauss.propagation.trace.operands import Noisy, Operand, Weight, has_noise, means
+from widegauss.propagation.trace.rules.registry import decompose, register
 from widegauss.propagation.trace.uses import ElementwiseUse
 
 # In deviations. Even steps suit a kink better than Gauss-Hermite's nodes do. The ops' own

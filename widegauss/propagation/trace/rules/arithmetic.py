@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widegauss.propagation.model.functions import named
-from widegauss.propagation.trace.operands import Noisy, Operand, Weight, as_operands, means, total
+from widegauss.propagation.model.functions import Function, named, total
+from widegauss.propagation.trace.operands import Noisy, Operand, Weight, as_operands, means
 from widegauss.propagation.trace.rules.activations import square
-from widegauss.propagation.trace.rules.registry import Function, decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, register
 from widegauss.propagation.trace.uses import ElementwiseUse
 
 Product = Callable[[Tensor, Tensor], Tensor]

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss.propagation.model.functions import named
+from widegauss.propagation.model.functions import Function, named, total
 from widegauss.propagation.trace.graph import NoClosedForm
-from widegauss.propagation.trace.operands import Noisy, Operand, Weight, total
+from widegauss.propagation.trace.operands import Noisy, Operand, Weight
 from widegauss.propagation.trace.rules.arithmetic import bilinear, plus_bias, product_variances
-from widegauss.propagation.trace.rules.registry import Function, decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, register
 from widegauss.propagation.trace.uses import ConvolutionUse, DenseUse, LayerUse
 
 Sizes = int | Sequence[int]
@@ -74,7 +74,7 @@ def _with_quick_tangents(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    """A convolution's `mean`, whose way down is a transposed convolution.
+    """A convolution's `mean`, whose backward pass is a transposed convolution.
 
     Torch's own takes three times as long to differentiate, since that always finds a gradient by
     the kernel as well.

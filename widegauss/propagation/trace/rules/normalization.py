@@ -1,4 +1,4 @@
-"""Batch, layer, group, instance, RMS and weight norm."""
+"""Batch, layer, group, instance, RMS and weight norm, and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss.propagation.model.functions import named
+from widegauss.propagation.model.functions import Function, name_of, named
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight
 from widegauss.propagation.trace.rules.arithmetic import multiplied, plus_bias
-from widegauss.propagation.trace.rules.registry import Function, decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, register
 
 
 def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = True) -> Operand:
@@ -22,7 +22,7 @@ def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = Tr
     """
     mean = x.mean.reshape(*groups, x.tensor.numel() // max(math.prod(groups), 1))
     size = mean.shape[-1]
-    if centre:  # in this form, the way down makes the fewest passes over its gradients
+    if centre:  # in this form, a backward pass makes the fewest passes over its gradients
         mean = mean + mean.sum(-1, keepdim=True) / -size
     variance = x.variance.reshape_as(mean)
     square = mean.square().sum(-1, keepdim=True) / size
@@ -107,7 +107,7 @@ def channel_norm(
     normalized = Operand(
         input.graph, torch.addcmul(-centre.mean * scale, input.mean, scale), variance
     )
-    # The same mean as one product, so that the way down takes one pass over its gradients.
+    # The same mean as one product, so that a backward pass takes one pass over its gradients.
     gain = scale if weight is None else scale * weight.mean_in_use
     offset = (0 if bias is None else bias.mean_in_use) - centre.mean * gain
     return replace(_affine(normalized, weight, bias), mean=torch.addcmul(offset, input.mean, gain))
@@ -117,3 +117,16 @@ def channel_norm(
 def weight_norm(func: Function, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The second derivative of torch's fused one, which the gradient of Q needs, is wrong."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+@register(*named("softmax log_softmax"))
+def softmax(func: Function, input: Operand, dim: int | None = None, *args: Any, **kw: Any) -> Any:
+    """First order."""
+    if dim is None:
+        return NotImplemented
+    mean, is_log = func(input.mean, dim, *args, **kw), "log" in name_of(func)
+    p = input.graph.hold(mean).exp() if is_log else input.graph.hold(mean)
+    p_squared = p.square()
+    shared = (p_squared * input.variance).sum(dim, keepdim=True)
+    of_log = torch.addcmul(shared, 1 - 2 * p, input.variance).clamp(min=0)
+    return Noisy(mean, of_log if is_log else p_squared * of_log)

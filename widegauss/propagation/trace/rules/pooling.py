@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 from widegauss.ops import pool_moments
-from widegauss.propagation.model.functions import name_of, named
+from widegauss.propagation.model.functions import Function, name_of, named
 from widegauss.propagation.trace.operands import Noisy, Operand
-from widegauss.propagation.trace.rules.registry import Function, register
+from widegauss.propagation.trace.rules.registry import register
 
 
 def _axes(func: Function) -> int:

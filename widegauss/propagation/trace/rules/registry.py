@@ -1,13 +1,31 @@
-"""The tables of rules."""
+"""The tables of rules, and how a call finds its rule."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Function = Callable[..., Any]
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from widegauss.propagation.model.attention import ATTENTION
+from widegauss.propagation.model.functions import Function, named
+
 Rule = TypeVar("Rule", bound=Function)
 
 RULES: dict[Function, Function] = {}
-DECOMPOSITIONS: dict[Function, Function] = {}
+DECOMPOSITIONS = dict(ATTENTION)
+# Torch also takes NumPy's names for its arguments.
+_KEYWORDS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+}
 
 
 def register(*functions: Function) -> Callable[[Rule], Rule]:
@@ -42,3 +60,33 @@ def decompose(*functions: Function) -> Callable[[Rule], Rule]:
         return decomposition
 
     return decorator
+
+
+def out_of_place(func: Function, name: str) -> Function | None:
+    """The function whose rule serves the in-place `func`, if there is one."""
+    stem = {"__idiv__": "div", "__itruediv__": "div", "__ipow__": "pow"}.get(name, name.rstrip("_"))
+    return next((each for each in (func, *named(stem)) if each in RULES), None)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def bind(rule: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments in the one spelling that rules take, or None if `rule` does not take them."""
+    if kwargs.get("out") is not None:
+        return None
+    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
+    try:
+        _signature(rule).bind(None, *args, **kwargs)
+    except TypeError:
+        return None
+    return tree_map_only(np.generic, np.generic.item, (args, kwargs))
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether rules can take it: they are written for real, dense numbers."""
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and not value.is_complex()
+    return not isinstance(value, complex)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from widegauss.propagation.model.functions import named
+from widegauss.propagation.model.functions import Function, named
 from widegauss.propagation.trace.operands import Noisy, Operand, as_operands, means
-from widegauss.propagation.trace.rules.registry import Function, register
+from widegauss.propagation.trace.rules.registry import register
 
 
 def _variances(tree: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Softmax, and torch's fused attention as the operations that it stands for."""
+"""Torch's fused attention as the operations that it stands for, whose dropout can be seen."""
 
 import inspect
 import math
@@ -10,22 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widegauss.propagation.model.functions import name_of, named
-from widegauss.propagation.trace.operands import Noisy, Operand, total
-from widegauss.propagation.trace.rules.registry import Function, decompose, register
-
-
-@register(*named("softmax log_softmax"))
-def softmax(func: Function, input: Operand, dim: int | None = None, *args: Any, **kw: Any) -> Any:
-    """First order."""
-    if dim is None:
-        return NotImplemented
-    mean, is_log = func(input.mean, dim, *args, **kw), "log" in name_of(func)
-    p = input.graph.hold(mean).exp() if is_log else input.graph.hold(mean)
-    p_squared = p.square()
-    shared = (p_squared * input.variance).sum(dim, keepdim=True)
-    of_log = torch.addcmul(shared, 1 - 2 * p, input.variance).clamp(min=0)
-    return Noisy(mean, of_log if is_log else p_squared * of_log)
+from widegauss.propagation.model.functions import Function, total
 
 
 def is_causal_bias(mask: object) -> bool:
@@ -56,7 +41,6 @@ def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: f
     return (scores + mask.masked_fill(blind, 0.0)).softmax(-1) * ~blind
 
 
-@decompose(functional.scaled_dot_product_attention)
 def attention(
     func: Function,
     query: Tensor,
@@ -81,7 +65,6 @@ def attention(
     return functional.dropout(_attention_weights(query, key, attn_mask, scale), dropout_p) @ value
 
 
-@decompose(functional.multi_head_attention_forward)
 def multi_head_attention(
     func: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
@@ -126,3 +109,9 @@ def multi_head_attention(
         return output, None
     weights = weights.mean(1) if given.average_attn_weights else weights
     return output, weights if batched else weights[0]
+
+
+ATTENTION: dict[Function, Function] = {
+    functional.scaled_dot_product_attention: attention,
+    functional.multi_head_attention_forward: multi_head_attention,
+}

@@ -1,0 +1,62 @@
+"""Carries out a plan: the closed form, its check, and the answer that the verdict calls for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from widegauss.propagation.check.verdict import CLOSED, DRAWN, WAY_NAMES, Verdict
+from widegauss.propagation.covariance.drawn import Drawn
+from widegauss.propagation.covariance.traced import Traced
+from widegauss.propagation.forms import Answer
+from widegauss.propagation.plan import Plan
+from widegauss.propagation.trace.graph import NoClosedForm
+
+
+def answer(plan: Plan) -> tuple[Answer, Verdict]:
+    form, check, model = plan.form, plan.check, plan.form.model
+    directions = model.directions(check.predicted_draws)
+    traced, drawn = Traced(model, directions), Drawn(model, directions)
+    try:
+        closed = form.closed_form(traced)
+        verdict = check.judge(closed, drawn)
+        if (verdict.ways == CLOSED).all():
+            return form.from_closed_form(closed, traced, verdict), verdict
+        if not (verdict.ways == DRAWN).all():
+            return form.corrected(closed, traced, drawn, verdict), verdict
+    except NoClosedForm as error:  # an estimate asks more of autograd, so may meet this late
+        obstacle = str(error)
+    else:
+        return form.from_draws(drawn), verdict
+    verdict = check.without_closed_form(obstacle, drawn)
+    return form.from_draws(drawn), verdict
+
+
+@dataclass(frozen=True)
+class Report:
+    """How `propagate` came to its answer.
+
+    Attributes:
+        ways: for each example, "closed form", "corrected" or "draws".
+        pairs: how many pairs of draws were made.
+        mean_error: [B], the estimated error of M, in deviations of the outputs.
+        variance_error: [B], the estimated relative error of the trace of Q.
+        obstacle: why the model has no closed form, or None if it has one.
+        samples: how many draws estimated the variances of many outputs, or else 0.
+
+    Without draws, both errors are NaN.
+    """
+
+    ways: tuple[str, ...]
+    pairs: int
+    mean_error: Tensor
+    variance_error: Tensor
+    obstacle: str | None
+    samples: int = 0
+
+    @classmethod
+    def of(cls, verdict: Verdict, rows: int, samples: int) -> Self:
+        """A joint verdict holds for each of the `rows`."""
+        ways = tuple(WAY_NAMES[way] for way in verdict.ways.expand(rows).tolist())
+        errors = verdict.mean_error.expand(rows), verdict.variance_error.expand(rows)
+        return cls(ways, verdict.pairs, *errors, verdict.obstacle, samples)

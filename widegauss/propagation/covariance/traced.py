@@ -1,0 +1,117 @@
+"""The closed form as a covariance. Each method traces the model anew, in parts of the batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widegauss.propagation.covariance import gram, joint, tangents
+from widegauss.propagation.covariance.base import ClosedForm, Covariance
+from widegauss.propagation.covariance.batching import Batches, slices
+from widegauss.propagation.covariance.gradients import Chunks, computed, with_gradients
+from widegauss.propagation.covariance.last_layer import LastLayer, last_layer
+from widegauss.propagation.model.model import Model
+from widegauss.propagation.trace.trace import Trace
+
+# Columns for one trace. With a graph, autograd keeps the gradients of them all.
+_COLUMNS, _COLUMNS_WITH_A_GRAPH = 64, 8
+
+
+@dataclass(frozen=True)
+class Sketch(ClosedForm):
+    """The outputs' mean, and the variances of a few mixtures of them. It has no gradients."""
+
+    last_layer: LastLayer
+    last_variance: Tensor  # [B, q]: what that layer's noise gives
+    gradient_bytes: int  # of one backward pass
+
+
+class Traced(Covariance[ClosedForm]):
+    """Any method may raise `NoClosedForm`."""
+
+    def blocks(self) -> ClosedForm:
+        return self._entries(partial(gram.entries, diagonal=False))
+
+    def diagonal(self) -> ClosedForm:
+        at_once = min(self.model.plain.shape[1], gram.DIAGONAL_OUTPUTS)
+        return self._entries(partial(gram.entries, diagonal=True), at_once=at_once)
+
+    def joint(self) -> ClosedForm:
+        return self._entries(joint.entries, may_split=False)
+
+    def _entries(self, compute: Callable[[Trace], list[Tensor]], **options: Any) -> ClosedForm:
+        q = self.model.plain.shape[1]
+
+        def again(model: Model) -> Chunks:
+            return (
+                (rows, moments) for rows, (*moments, _) in Batches(compute, model, q, **options)
+            )
+
+        batches = Batches(compute, self.model, q, directions=self.directions, **options)
+        *moments, responses = batches.joined()
+        mean, linear, remainder = with_gradients(self.model, again, moments)
+        return ClosedForm(mean, linear, remainder, responses, batches.may_jump, batches.is_direct)
+
+    def sketch(self, weights: Tensor) -> Sketch:
+        """For the mixtures `outputs @ weights`. Only a check reads their variances, so with no
+        `directions` those are left at zero."""
+        valid, count = self.model.plain.isfinite(), weights.shape[1]
+        layers, sizes = set(), []
+
+        def compute(trace: Trace) -> list[Tensor]:
+            layer, variance = last_layer(trace)
+            layers.add(layer)
+            sizes.extend(trace.graph.sizes)
+            if not self.directions:
+                return [variance, trace.mean, *gram.zeros(trace, count, diagonal=True)]
+            trace.reserve(count)
+            start = weights.T[:, None] * valid[trace.rows]
+            return [variance, trace.mean, *gram.Gram(trace, start, diagonal=True).compute()]
+
+        batches = Batches(compute, self.model, count, directions=self.directions)
+        variance, mean, linear, remainder, responses = batches.joined()
+        layer = layers.pop() if len(layers) == 1 else LastLayer()  # the parts may not agree
+        closed = mean, linear, remainder, responses, batches.may_jump, batches.is_direct
+        return Sketch(*closed, layer, variance, sum(sizes))
+
+    def last_layer(self, sketch: Sketch, needs_factor: bool) -> tuple[LastLayer, Tensor, Tensor]:
+        """The layer, M and its variances. One that correlates the outputs counts as none, if it
+        would have to share a factor with other noise."""
+        layer, variance = sketch.last_layer, sketch.last_variance
+        if not layer.sources or (needs_factor and not (layer.is_independent or layer.is_all)):
+            layer, variance = LastLayer(), torch.zeros_like(variance)
+
+        def compute(trace: Trace) -> list[Tensor]:
+            return [trace.mean, last_layer(trace, most=layer.sources)[1]]
+
+        again = partial(Batches, compute, outputs=1, at_once=0)
+        mean, variance = with_gradients(self.model, again, [sketch.mean, variance])
+        return layer, mean, variance
+
+    def matmul(self, V: Tensor, with_remainder: bool = True) -> Tensor:
+        """Q, or its linear part, times `V` [B, q, columns]."""
+
+        def chunks(model: Model, V: Tensor) -> Chunks:
+            count = V.shape[2]
+            for places in slices(count, _COLUMNS_WITH_A_GRAPH if model.differentiable else count):
+                compute = partial(tangents.products, V[..., places], with_remainder)
+                for rows, product in _with_tangents(compute, model, V[..., places].shape[2]):
+                    yield (rows, slice(None), places), product
+
+        return computed(self.model, chunks, V, V)
+
+    @staticmethod
+    def _draw(model: Model, numbers: range, mean: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        quiet = model.replace(shows_progress=False)
+        step = _COLUMNS_WITH_A_GRAPH if model.differentiable else _COLUMNS
+        for places in slices(len(numbers), step):
+            compute = partial(tangents.samples, model.seed, numbers[places])
+            for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
+                yield rows, places, samples
+
+
+def _with_tangents(compute: Callable[[Trace], list[Tensor]], model: Model, columns: int) -> Batches:
+    return Batches(compute, model, columns, at_once=tangents.FEWEST_COLUMNS, has_tangents=True)

@@ -1,0 +1,71 @@
+"""Random numbers that a seed fixes, and that leave torch's own generator alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+GAUSSIAN, OF_THE_MODEL, OF_THE_CLOSED_FORM = range(3)  # the streams of one draw
+Generators = Callable[[torch.device], torch.Generator]
+
+
+def seeded(*key: int) -> Generators:
+    @functools.cache
+    def on(device: torch.device) -> torch.Generator:
+        entropy = np.random.SeedSequence([*key, device.type == "cpu", device.index or 0])
+        return torch.Generator(device).manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+
+    return on
+
+
+def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention and recurrent layers have the tag of a random op even with their dropout off."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = {each.name: each.default_value for each in op._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    switches = ("dropout_p", "dropout", "train", "training")
+    return all(given.get(name) is None or given[name] for name in switches)
+
+
+def _with_generator(op: Any) -> Any:
+    """The overload of `op` that takes a generator as well, or None."""
+    wanted = {each.name for each in op._schema.arguments} | {"generator"}
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    fitting = (o for o in (op, *overloads) if {a.name for a in o._schema.arguments} == wanted)
+    return next(fitting, None)
+
+
+class OwnGenerators(TorchDispatchMode):
+    """The random numbers that this thread draws come from `generators`, and not from torch's."""
+
+    def __init__(self, generators: Generators) -> None:
+        super().__init__()
+        self.generators, self.count = generators, 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in here, and skipping would import it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _draws_numbers(op, args, kwargs):
+            return op(*args, **kwargs)
+        self.count += 1
+        placed = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
+        generator = self.generators(torch.device(kwargs.get("device") or placed))
+        if op is torch.ops.aten.native_dropout.default:
+            input, rate = args[:2]
+            kept = torch.empty_like(input).bernoulli_(1 - rate, generator=generator)
+            return input * kept / (1 - rate if rate < 1 else 1), kept.bool()
+        if (overload := _with_generator(op)) is None:
+            raise ValueError(
+                f"the model draws random numbers inside {op}, which takes no generator, so "
+                "propagate cannot repeat them: call model.eval(), or remove the random layer"
+            )
+        before = [each.name for each in overload._schema.arguments].index("generator")
+        return overload(*args[:before], **{**kwargs, "generator": generator})

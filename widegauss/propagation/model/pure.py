@@ -1,0 +1,113 @@
+"""A module as a pure function of its parameters, its buffers and its inputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from widegauss._utils.outputs import main_output
+from widegauss._utils.precision import widened
+from widegauss.propagation.model.arguments import check_model
+from widegauss.propagation.model.copies import copied
+from widegauss.propagation.model.functions import storage_of
+from widegauss.propagation.model.generators import OwnGenerators
+from widegauss.propagation.model.inputs import Inputs
+from widegauss.propagation.model.modes import CallMode, traceable
+
+Outputs = Callable[[Any], Tensor] | None
+Tensors = dict[str, Tensor]
+_LARGE = 2**16  # elements of a parameter that is worth not copying
+
+
+class PureFunction:
+    """`tensors` has the parameters and buffers by their names, and the inputs as `Inputs` has them.
+
+    Unless it `copies_parameters`, calls are given those `not_copied` as they are, and may raise
+    `WritesToParameter`.
+    """
+
+    def __init__(
+        self, module: nn.Module, x: Any, dropout: bool, outputs: Outputs, copies_parameters: bool
+    ) -> None:
+        check_model(module, dropout, outputs)
+        self.inputs, self.dropout = Inputs(x), dropout
+        # With the prefix, no parameter can have the name of an input.
+        self.parameters = dict(module.named_parameters("model"))
+        self.state = self.parameters | dict(module.named_buffers("model"))
+        given = self.state | self.inputs.tensors
+        self.tensors = {name: tensor.to(widened(tensor.dtype)) for name, tensor in given.items()}
+        modules = list(module.modules())
+        self.is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in modules)
+        self.is_recurrent = any(isinstance(each, nn.RNNBase) for each in modules)
+        # No mode sees what TorchScript writes.
+        self.not_copied = [] if copies_parameters or self.is_scripted else self._like_copies()
+        # Later changes to the user's module do not count.
+        self.module, self.outputs = copied(module, outputs or main_output, lambda tensor: tensor)
+
+    def _like_copies(self) -> list[str]:
+        """The large parameters that are as a copy would be: dense, and alone in their storage."""
+        large = {
+            name: self.tensors[name]
+            for name, tensor in self.parameters.items()
+            if type(tensor) is nn.Parameter and tensor.numel() >= _LARGE
+        }
+        users = Counter(map(storage_of, large.values()))
+        return [
+            name
+            for name, mean in large.items()
+            if mean.layout == torch.strided
+            and mean.is_contiguous()
+            and not mean.is_inference()
+            and mean.nbytes == mean.untyped_storage().nbytes()
+            and users[storage_of(mean)] == 1
+        ]
+
+    def __call__(
+        self,
+        tensors: Tensors,
+        generators: OwnGenerators | None,
+        mode: TorchFunctionMode | None,
+        read_only: Iterable[Tensor],
+        in_float64: bool,
+    ) -> tuple[Tensor, bool]:
+        """The outputs [rows, ...] of a new copy of the module, and whether it applied dropout.
+
+        It runs under `generators` and `mode`. The last two arguments are as in `CallMode`.
+        """
+        replaced = {id(tensor): tensors[name] for name, tensor in self.state.items()}
+
+        def own(tensor: Tensor) -> Tensor:
+            if id(tensor) in replaced:
+                return replaced[id(tensor)]
+            if type(tensor) is not Tensor:
+                return tensor
+            is_wide = in_float64 and tensor.is_floating_point()
+            return tensor.to(torch.float64 if is_wide else widened(tensor.dtype), copy=True)
+
+        module, outputs = copied(self.module, self.outputs, own)
+        args, kwargs = self.inputs.filled(tensors)
+        # Torch cannot make a tensor subclass under `generators`, so they cover the code between
+        # operations only if TorchScript may draw there.
+        around_each: AbstractContextManager[Any] = generators or nullcontext()
+        around_all: AbstractContextManager[Any] = nullcontext()
+        if self.is_scripted:
+            around_each, around_all = around_all, around_each
+        like = next(iter(self.tensors.values()))
+        call_mode = CallMode(replaced, self.dropout, like, around_each, read_only, in_float64)
+        recurrent_on_gpu = like.is_cuda and self.is_recurrent
+        with traceable(recurrent_on_gpu), around_all, mode or nullcontext(), call_mode:
+            result = outputs(module(*args, **kwargs))
+        if not isinstance(result, Tensor):
+            found = f"a {type(result).__name__}"
+        elif result.dim() == 0 or not result.is_floating_point():
+            found = f"a tensor of shape {tuple(result.shape)} and dtype {result.dtype}"
+        else:
+            return result.to(widened(result.dtype)), call_mode.met_dropout
+        raise ValueError(
+            f"the outputs are {found}, but must be a floating-point tensor [examples, q]: "
+            "pass `outputs`, a function from the model's result to that"
+        )
