@@ -74,7 +74,7 @@ class Case:
         return M, sum(part @ part.mT for part in scaled)
 
     def variances_alone(self) -> Moments:
-        """The way up of `propagate`, with a full Q from the last layer's independent inputs."""
+        """`propagate`'s forward pass, with a full Q from the last layer's independent inputs."""
         body, last = self.model[:-1], str(len(self.model) - 1)
         with torch.enable_grad():
             parameters = [

@@ -14,9 +14,9 @@ from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moment
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
-from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_seed
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_noises, checked_seed
 from widegauss.propagation.model.model import Model
-from widegauss.propagation.model.pure import Outputs
+from widegauss.propagation.model.pure import Outputs, PureFunction
 from widegauss.propagation.propagate import propagate
 
 
@@ -99,11 +99,12 @@ def moment_error(
     """
     checks.size("draws", draws, "draws", least=4)
     seed = checked_seed(seed)
-    arguments = (model, x, weight_std, input_std, dropout, outputs)
-    M, Q = propagate(*arguments)
+    M, Q = propagate(model, x, weight_std, input_std, dropout, outputs)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
     with torch.inference_mode(False), torch.enable_grad():  # the model may take gradients
-        noisy, first = Model(*arguments, seed=seed), checks.LIMITS["draws"]  # beyond propagate's
+        function = PureFunction(model, x, dropout, outputs, copies_parameters=True)
+        noisy = Model(function, checked_noises(model, function, weight_std, input_std), seed)
+        first = checks.LIMITS["draws"]  # `propagate` makes none of these draws
         real = torch.stack([noisy.draw(first + number).detach() for number in range(draws)])
     return MomentError.of(M, Q, real)
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import widegauss as wg
 from widegauss.diagnostics import MomentError, moment_error
 from widegauss.propagation import Noisy, register
-from widegauss.propagation.trace import rules
+from widegauss.propagation.trace.rules import registry
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -194,7 +194,7 @@ def test_dropout_in_attention_agrees_with_draws(device):
 
 
 def test_a_user_can_register_a_rule(device, monkeypatch):
-    monkeypatch.setitem(rules.RULES, torch.sinh, None)  # so that it is removed afterwards
+    monkeypatch.setitem(registry.RULES, torch.sinh, None)  # so that it is removed afterwards
 
     @register(torch.sinh)
     def sinh(function, x):

@@ -5,6 +5,9 @@ usual activations bend, and where this one is found to break. So the rule holds 
 is narrow or wide. The panels move with mu and v, so autograd's derivatives count a jump too.
 
 A second rule, on other nodes, checks each panel. Where the two disagree, there is no result.
+
+That holds `VALUES_PER_ELEMENT` values for each element, which is too many for an image. There
+`on_even_steps` serves: it is coarser and unchecked, and takes one node at a time.
 """
 
 import math
@@ -34,6 +37,9 @@ _LOBATTO: Rule = _NODES.clip(-0.9999, 0.9999).tolist(), (1 / 21 / _LEGENDRE(_NOD
 _TOLERANCE = 0.01
 _NEGLIGIBLE = 1e-9  # a variance, as a share of 1 + v
 VALUES_PER_ELEMENT = (len(_DEVIATIONS) + len(_BREAKS) + MOST_BREAKS - 1) * len(_GAUSS[0])
+# In deviations. They suit a kink better than Gauss-Hermite's nodes do.
+_EVEN_STEPS = [0.4 * step for step in range(-12, 13)]
+_DENSITIES = [math.exp(-node * node / 2) for node in _EVEN_STEPS]
 _TRIAL_ROWS, _TRIAL_ELEMENTS = 32, 2**17  # a trial has fewer rows if they are long
 
 
@@ -193,3 +199,28 @@ def flagged(mean: Tensor, variance: Tensor, slope: Tensor, wrong: Tensor) -> Mom
     """The results of `Quadrature.integrate`, with NaN where they are wrong."""
     flag = torch.where(wrong, math.nan, 1.0)
     return Moments(mean * flag, variance * flag, slope * flag)
+
+
+def with_derivative(
+    function: Callable[[Tensor], Tensor], at: Tensor, differentiable: bool
+) -> tuple[Tensor, Tensor]:
+    """The values of an elementwise `function`, and its derivatives."""
+    at = at if at.requires_grad else at.detach().requires_grad_()
+    value = function(at)
+    (slope,) = torch.autograd.grad(value.sum(), at, create_graph=differentiable)
+    return value if differentiable else value.detach(), slope
+
+
+def on_even_steps(
+    function: Callable[[Tensor], Tensor], mu: Tensor, v: Tensor, differentiable: bool
+) -> Moments:
+    """For a continuous function. The slope is autograd's, so it holds where v is 0 too."""
+    centre, sigma = function(mu), v.clamp(min=torch.finfo(v.dtype).tiny).sqrt()
+    shift = square = slope = torch.zeros_like(centre)
+    for node, density in zip(_EVEN_STEPS, _DENSITIES, strict=True):
+        value, derivative = with_derivative(function, mu.add(sigma, alpha=node), differentiable)
+        weight, difference = density / sum(_DENSITIES), value - centre
+        shift = shift.add(difference, alpha=weight)
+        square = square.addcmul(difference, difference, value=weight)
+        slope = slope.add(derivative, alpha=weight)
+    return Moments(centre + shift, (square - shift.square()).clamp(min=0), slope)

@@ -6,6 +6,6 @@ docs/architecture.md follows one call through these folders, and docs/propagate.
 from widegauss.propagation.answer import Report
 from widegauss.propagation.propagate import propagate
 from widegauss.propagation.trace.operands import Noisy, Operand
-from widegauss.propagation.trace.rules import register
+from widegauss.propagation.trace.rules.registry import register
 
 __all__ = ["Noisy", "Operand", "Report", "propagate", "register"]

@@ -22,12 +22,11 @@ def answer(plan: Plan) -> tuple[Answer, Verdict]:
         verdict = check.judge(closed, drawn)
         if (verdict.ways == CLOSED).all():
             return form.from_closed_form(closed, traced, verdict), verdict
-        if not (verdict.ways == DRAWN).all():
-            return form.corrected(closed, traced, drawn, verdict), verdict
+        if (verdict.ways == DRAWN).all():
+            return form.from_draws(drawn), verdict
+        return form.corrected(closed, traced, drawn, verdict), verdict
     except NoClosedForm as error:  # an estimate asks more of autograd, so may meet this late
         obstacle = str(error)
-    else:
-        return form.from_draws(drawn), verdict
     verdict = check.without_closed_form(obstacle, drawn)
     return form.from_draws(drawn), verdict
 

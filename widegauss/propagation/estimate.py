@@ -56,10 +56,10 @@ class Estimate(Form):
         return (outputs - self.model.plain).where(self.valid, 0) @ self.weights + self.centre
 
     def closed_form(self, traced: Traced) -> Sketch:
-        return traced.sketch(self.weights)
+        return traced.sketch(self.weights, self.needs_factor)
 
     def from_closed_form(self, closed: Sketch, traced: Traced, verdict: Verdict) -> Answer:
-        last, M, known = traced.last_layer(closed, self.needs_factor)
+        last, M, known = closed.last_layer, closed.mean, closed.last_variance
         is_diagonal = last.is_all and (last.is_independent or not self.needs_factor)
         if is_diagonal or not (self.model.noises or self.model.function.dropout):
             factor = M.new_zeros(*M.shape, self.rank * self.needs_factor)

@@ -18,6 +18,7 @@ from widegauss.propagation.model.model import Model
 from widegauss.propagation.nystrom import factored
 
 _COPIES = 6  # of a full Q, that a call holds at once
+_BLAMED_OUTPUTS = 0.25  # with more for each example, an error asks for fewer outputs
 
 
 class Answer(NamedTuple):
@@ -70,25 +71,17 @@ class Entries(Form):
         return Answer(real.mean, self.shaped(real.linear + real.remainder))
 
 
-def _check_room_for_blocks(plain: Tensor) -> None:
-    rows, q = plain.shape
-    if 4 * q > rows:  # which of the two to blame
-        what = f"a full Q of {q:,} outputs ({MANY_OUTPUTS})"
-    else:
-        what = f"a full Q for {rows:,} examples (pass fewer at a time)"
-    checks.fits_in_memory(what, _COPIES * plain.nbytes * q, plain.device)
+class Blocks(Entries):
+    """A full Q for each example."""
 
-
-class Full(Entries):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        if len(model.shape) != 2:
-            raise ValueError(
-                f"the outputs are a tensor of shape {tuple(model.shape)}, but a full Q needs "
-                "[examples, q]: pass `outputs`, a function from the model's result to that, or "
-                'covariance="diagonal" or "low_rank"'
-            )
-        _check_room_for_blocks(model.plain)
+        plain, (rows, q) = model.plain, model.plain.shape
+        if q > _BLAMED_OUTPUTS * rows:
+            what = f"a full Q of {q:,} outputs ({MANY_OUTPUTS})"
+        else:
+            what = f"a full Q for {rows:,} examples (pass fewer at a time)"
+        checks.fits_in_memory(what, _COPIES * plain.nbytes * q, plain.device)
 
     def entries(self, covariance: Covariance[Found]) -> Found:
         return covariance.blocks()
@@ -102,16 +95,12 @@ class Diagonal(Entries):
         return Q.reshape(self.model.shape)
 
 
-class Factored(Entries):
+class Factored(Blocks):
     """A `LowRank` of few outputs, from their full Q."""
 
     def __init__(self, model: Model, rank: int) -> None:
         super().__init__(model)
         self.rank = rank
-        _check_room_for_blocks(model.plain)
-
-    def entries(self, covariance: Covariance[Found]) -> Found:
-        return covariance.blocks()
 
     def shaped(self, Q: Tensor) -> LowRank:
         (factor, diagonal), shape = factored(Q, self.rank), self.model.shape

@@ -9,7 +9,7 @@ from widegauss.propagation.check.base import Check, NoCheck
 from widegauss.propagation.check.by_differences import DifferenceCheck
 from widegauss.propagation.check.by_draws import STAGES, DrawCheck
 from widegauss.propagation.estimate import Estimate
-from widegauss.propagation.forms import Diagonal, Factored, Form, Full, Joint
+from widegauss.propagation.forms import Blocks, Diagonal, Factored, Form, Joint
 from widegauss.propagation.model.model import Model
 
 # The relative error that draws may leave in the variances of an estimate.
@@ -33,8 +33,16 @@ def check_options(covariance: str, method: str, joint: bool, rank: int, draws: i
 
 
 def _form(model: Model, covariance: str, joint: bool, rank: int, draws: int | str) -> Form:
+    if joint:
+        return Joint(model)
     if covariance == "full":
-        return Joint(model) if joint else Full(model)
+        if len(model.shape) != 2:
+            raise ValueError(
+                f"the outputs are a tensor of shape {tuple(model.shape)}, but a full Q needs "
+                "[examples, q]: pass `outputs`, a function from the model's result to that, or "
+                'covariance="diagonal" or "low_rank"'
+            )
+        return Blocks(model)
     is_low_rank = covariance == "low_rank"
     q = model.plain.shape[1] if model.plain.numel() else 0
     if q <= 2 * rank:  # an estimate takes a pass each way for each column, so would save none

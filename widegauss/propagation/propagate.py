@@ -8,10 +8,10 @@ from torch import nn
 
 from widegauss._utils.precision import no_autocast
 from widegauss.propagation.answer import Report, answer
-from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_seed
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_noises, checked_seed
 from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.modes import WritesToParameter
-from widegauss.propagation.model.pure import Outputs
+from widegauss.propagation.model.pure import Outputs, PureFunction
 from widegauss.propagation.noise.posteriors import noise_of
 from widegauss.propagation.plan import Plan, check_options
 
@@ -83,14 +83,9 @@ def propagate(
     seed, wants_gradients = checked_seed(seed), torch.is_grad_enabled()
 
     def run(copies_parameters: bool) -> tuple[Any, ...]:
-        noisy = Model(
-            *(model, x, weight_std, input_std, dropout, outputs),
-            seed=seed,
-            is_linear=method == "linear",
-            wants_gradients=wants_gradients,
-            shows_progress=progress,
-            copies_parameters=copies_parameters,
-        )
+        function = PureFunction(model, x, dropout, outputs, copies_parameters)
+        noises = checked_noises(model, function, weight_std, input_std)
+        noisy = Model(function, noises, seed, method == "linear", wants_gradients, progress)
         with no_autocast(noisy.tensors[0]):
             (M, Q, samples), verdict = answer(Plan.of(noisy, covariance, joint, rank, draws))
         M = M.reshape(noisy.shape).clone()  # it may be a view of a parameter

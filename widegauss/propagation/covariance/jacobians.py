@@ -57,7 +57,7 @@ class ParameterJacobian:
         Js, indices = [], []
         for use, gradient, layout in self.uses:
             layout = layout._replace(part=part)
-            Js.append(use.flat_jacobian(layout.split(gradient), layout))
+            Js.append(use.jacobian(layout.split(gradient), layout))
             indices.append(use.split(use.weight.index[None], layout)[:, 0].expand(len(Js[0]), -1))
         return torch.cat(Js, 2), torch.cat(indices, 1)
 
@@ -81,7 +81,7 @@ class ParameterJacobian:
                 yield LayerTerm(rows, G, inputs, variance.flatten(1), directions.flatten(2))
             return
         for layout in self._parts(self._elements):
-            J = use.flat_jacobian(layout.split(self.gradient), layout)
+            J = use.jacobian(layout.split(self.gradient), layout)
             own = use.split(variance[None], layout)[:, 0]
             kind = self._kind(is_shared=len(own) == 1)
             yield Term(kind, layout.part, J, own, use.split(directions, layout))

@@ -19,11 +19,15 @@ _TANGENT_ROUNDINGS, _SUM_ERROR = 64, 1e-5
 
 
 def _selection(trace: Trace, source: Source) -> tuple[Tensor, Tensor] | None:
-    """For each output, the element of the source that it reads, and its slope.
+    """For each output, the element of the source that it reads, and its slope, if it is last.
 
     The tangents of the two digits of each element's place give those. A random tangent checks them.
     """
-    M, size = trace.mean, source.shape.numel()
+    M, size, counts = trace.mean, source.shape.numel(), trace.graph.use_counts
+    if source.input_name is not None or size < M.numel():
+        return None
+    if not all(counts[use.weight.parameter] == 1 and use.has_exact_variance for use in source.uses):
+        return None
     generator = torch.Generator(M.device).manual_seed(0)
     seed = torch.empty_like(M).uniform_(1, 2, generator=generator).requires_grad_()
     (gradient,) = trace.gradients(seed, [source.edge], create_graph=True)
@@ -85,10 +89,8 @@ class LastSource:
     @torch.no_grad()
     def responses(self) -> Tensor:
         """[B, q, draws]"""
-        directions, total = (
-            self.trace.directions,
-            self.slope.new_zeros(*self.slope.shape, self.trace.draws),
-        )
+        directions = self.trace.directions
+        total = self.slope.new_zeros(*self.slope.shape, self.trace.draws)
         for use in self.weight_uses if directions else ():
             parameter = use.weight.parameter
             draws = zip(directions[parameter.name], directions[COMMON], strict=True)
@@ -105,16 +107,6 @@ def last_sources(trace: Trace) -> list[LastSource]:
     try:
         with graph.listening(lambda *_: None):  # this holds the variances fixed
             for number, source in reversed(list(enumerate(graph.sources))):
-                is_exact = all(
-                    graph.use_counts[use.weight.parameter] == 1 and use.has_exact_variance
-                    for use in source.uses
-                )
-                if (
-                    source.input_name is not None
-                    or source.shape.numel() < M.numel()
-                    or not is_exact
-                ):
-                    break
                 if (selection := _selection(trace, source)) is None:
                     break
                 found.append((number, *selection))

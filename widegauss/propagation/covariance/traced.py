@@ -22,9 +22,9 @@ _COLUMNS, _COLUMNS_WITH_A_GRAPH = 64, 8
 
 @dataclass(frozen=True)
 class Sketch(ClosedForm):
-    """The outputs' mean, and the variances of a few mixtures of them. It has no gradients."""
+    """The outputs' mean, and the variances of a few mixtures of them."""
 
-    last_layer: LastLayer
+    last_layer: LastLayer  # empty, if it would have to share a factor with other noise
     last_variance: Tensor  # [B, q]: what that layer's noise gives
     gradient_bytes: int  # of one backward pass
 
@@ -55,7 +55,7 @@ class Traced(Covariance[ClosedForm]):
         mean, linear, remainder = with_gradients(self.model, again, moments)
         return ClosedForm(mean, linear, remainder, responses, batches.may_jump, batches.is_direct)
 
-    def sketch(self, weights: Tensor) -> Sketch:
+    def sketch(self, weights: Tensor, needs_factor: bool) -> Sketch:
         """For the mixtures `outputs @ weights`. Only a check reads their variances, so with no
         `directions` those are left at zero."""
         valid, count = self.model.plain.isfinite(), weights.shape[1]
@@ -66,30 +66,21 @@ class Traced(Covariance[ClosedForm]):
             layers.add(layer)
             sizes.extend(trace.graph.sizes)
             if not self.directions:
-                return [variance, trace.mean, *gram.zeros(trace, count, diagonal=True)]
+                return [trace.mean, variance, *gram.zeros(trace, count, diagonal=True)]
             trace.reserve(count)
             start = weights.T[:, None] * valid[trace.rows]
-            return [variance, trace.mean, *gram.Gram(trace, start, diagonal=True).compute()]
+            return [trace.mean, variance, *gram.Gram(trace, start, diagonal=True).compute()]
 
         batches = Batches(compute, self.model, count, directions=self.directions)
-        variance, mean, linear, remainder, responses = batches.joined()
-        layer = layers.pop() if len(layers) == 1 else LastLayer()  # the parts may not agree
+        mean, variance, linear, remainder, responses = batches.joined()
+        layer, *others = layers  # the parts of the batch may not agree
+        shares_a_factor = needs_factor and not (layer.is_independent or layer.is_all)
+        if others or shares_a_factor:
+            layer, variance = LastLayer(), torch.zeros_like(variance)
+        again = partial(Batches, partial(_mean_and_variance, layer), outputs=1, at_once=0)
+        mean, variance = with_gradients(self.model, again, [mean, variance])
         closed = mean, linear, remainder, responses, batches.may_jump, batches.is_direct
         return Sketch(*closed, layer, variance, sum(sizes))
-
-    def last_layer(self, sketch: Sketch, needs_factor: bool) -> tuple[LastLayer, Tensor, Tensor]:
-        """The layer, M and its variances. One that correlates the outputs counts as none, if it
-        would have to share a factor with other noise."""
-        layer, variance = sketch.last_layer, sketch.last_variance
-        if not layer.sources or (needs_factor and not (layer.is_independent or layer.is_all)):
-            layer, variance = LastLayer(), torch.zeros_like(variance)
-
-        def compute(trace: Trace) -> list[Tensor]:
-            return [trace.mean, last_layer(trace, most=layer.sources)[1]]
-
-        again = partial(Batches, compute, outputs=1, at_once=0)
-        mean, variance = with_gradients(self.model, again, [sketch.mean, variance])
-        return layer, mean, variance
 
     def matmul(self, V: Tensor, with_remainder: bool = True) -> Tensor:
         """Q, or its linear part, times `V` [B, q, columns]."""
@@ -111,6 +102,10 @@ class Traced(Covariance[ClosedForm]):
             compute = partial(tangents.samples, model.seed, numbers[places])
             for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
                 yield rows, places, samples
+
+
+def _mean_and_variance(layer: LastLayer, trace: Trace) -> list[Tensor]:
+    return [trace.mean, last_layer(trace, most=layer.sources)[1]]
 
 
 def _with_tangents(compute: Callable[[Trace], list[Tensor]], model: Model, columns: int) -> Batches:

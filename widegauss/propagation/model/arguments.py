@@ -1,7 +1,6 @@
-"""Checks of the model and the noise that `propagate` is given."""
+"""Checks of the noise and the seed that `propagate` is given."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.propagation.model.inputs import Inputs
+from widegauss.propagation.model.pure import PureFunction
 from widegauss.propagation.noise.forms import Independent, Noise
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std | Noise] | None
 InputStd = Std | tuple[Any, ...] | Mapping[str, Any] | None
-_DROPOUT = re.compile(r"aten::\w*dropout")
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def checked_seed(seed: int | None) -> int:
@@ -27,20 +24,16 @@ def checked_seed(seed: int | None) -> int:
 
 
 def checked_noises(
-    model: nn.Module,
-    inputs: Inputs,
-    means: Mapping[str, Tensor],
-    weight_std: WeightStd,
-    input_std: InputStd,
+    model: nn.Module, function: PureFunction, weight_std: WeightStd, input_std: InputStd
 ) -> dict[str, Noise]:
-    """By the names that their tensors have in `means`."""
+    """By the names of their tensors in `function`, which is made of `model`."""
     given = [(label, f"model.{n}", std) for label, n, std in _weight_noises(model, weight_std)]
-    for label, name, std in inputs.stds(input_std):
+    for label, name, std in function.inputs.stds(input_std):
         if isinstance(std, Noise):
             raise TypeError(f"{label} is a {type(std).__name__}, which is only for weight_std")
         given.append((label, name, std))
     noises = {
-        name: _checked_noise(label, noise, name.removeprefix("model."), means[name])
+        name: _checked_noise(label, noise, name.removeprefix("model."), function.tensors[name])
         for label, name, noise in given
     }
     _check_values([(label, noises[name]) for label, name, _ in given])
@@ -111,25 +104,3 @@ def _weight_noises(model: nn.Module, weight_std: WeightStd) -> list[tuple[str, s
             + (first[0] if first else checks.nearest(name, parameters))
         )
     return [(f"weight_std[{name!r}]", name, std) for name, std in weight_std.items()]
-
-
-def check_model(model: nn.Module, dropout: bool, outputs: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
-    if not isinstance(dropout, bool):
-        raise TypeError(f"dropout is {dropout!r}, but must be a bool: the rates are the model's")
-    if outputs is not None and not callable(outputs):
-        raise TypeError(f"outputs is {outputs!r}, but must be a function of the model's result")
-    for path, module in model.named_modules(prefix="model"):
-        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
-            cure = "call model.eval()" if module.training else "give it running statistics"
-            raise ValueError(
-                f"{path} is a batch norm that uses the batch's statistics, as in training mode, "
-                f"which ties the examples together: {cure}"
-            )
-        scripted = isinstance(module, torch.jit.ScriptModule) and (dropout or module.training)
-        if scripted and _DROPOUT.search(str(getattr(module, "inlined_graph", ""))):
-            raise ValueError(
-                f"{path} applies dropout inside compiled code, where propagate cannot draw it: "
-                "pass the eager module, or call model.eval() and pass dropout=False"
-            )

@@ -4,19 +4,19 @@ import copy
 import math
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from widegauss._utils.precision import no_autocast
 from widegauss._utils.progress import late_progress
-from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_noises
 from widegauss.propagation.model.generators import GAUSSIAN, OF_THE_MODEL, OwnGenerators, seeded
 from widegauss.propagation.model.modes import SavingCopies
-from widegauss.propagation.model.pure import Outputs, PureFunction, Tensors
-from widegauss.propagation.noise.forms import COMMON, Independent
+from widegauss.propagation.model.pure import PureFunction, Tensors
+from widegauss.propagation.noise.forms import COMMON, Independent, Noise
 
 _TF32_TOLERANCE = 1e-2  # it keeps ten bits, and a GPU may use it for float32
 
@@ -33,43 +33,29 @@ def tolerance(like: Tensor) -> float:
     return math.sqrt(torch.finfo(like.dtype).eps)
 
 
+@dataclass(eq=False)
 class Model:
-    """From the arguments of `propagate`. Making one runs the model once, without noise.
+    """Making one runs the model once, without noise.
 
     Attributes:
-        means: the tensors of the `PureFunction`, detached.
-        noises: of those that have any.
+        means: the tensors of `function`, detached.
         plain: [B, q], the outputs without noise, which have `shape` before they are flattened.
         is_random: whether the model draws random numbers itself.
         holds_a_gradient: whether some other tensor wants one, such as one that `outputs` holds.
-        is_linear: whether the moments that are wanted are those of the linearised model.
     """
 
-    differentiable = False  # whether calls keep a graph
-    in_float64 = False  # whether they widen every operation to that
+    function: PureFunction
+    noises: dict[str, Noise]  # of the tensors that have any
+    seed: int
+    is_linear: bool = False  # whether the moments are to be those of the linearised model
+    wants_gradients: bool = False  # whether they are to have gradients
+    shows_progress: bool = False
+    differentiable: bool = False  # whether calls keep a graph, as they do to find those gradients
+    in_float64: bool = False  # whether calls widen every operation to that
 
-    def __init__(
-        self,
-        module: nn.Module,
-        x: Any,
-        weight_std: WeightStd,
-        input_std: InputStd,
-        dropout: bool,
-        outputs: Outputs,
-        *,
-        seed: int,
-        is_linear: bool = False,
-        wants_gradients: bool = False,
-        shows_progress: bool = False,
-        copies_parameters: bool = True,
-    ) -> None:
-        self.seed, self.is_linear = seed, is_linear
-        self.wants_gradients, self.shows_progress = wants_gradients, shows_progress
-        self.function = function = PureFunction(module, x, dropout, outputs, copies_parameters)
-        self.means = function.tensors
-        self.noises = checked_noises(module, function.inputs, self.means, weight_std, input_std)
-        self.exact_parameters = function.parameters.keys() - self.noises
-        self._attached_noises = self.noises
+    def __post_init__(self) -> None:
+        self.means, self._attached_noises = self.function.tensors, self.noises
+        self.exact_parameters = self.function.parameters.keys() - self.noises
         detached = self.with_tensors([tensor.detach() for tensor in self.tensors])
         self.means, self.noises = detached.means, detached.noises
         with no_autocast(self.tensors[0]):
@@ -89,8 +75,7 @@ class Model:
             for name, mean in self.means.items()
             if name not in given
         }
-        read_only = [self.means[name] for name in self.function.not_copied]
-        return self.function(tensors, generators, mode, read_only, self.in_float64)
+        return self.function(tensors, generators, mode, self.in_float64)
 
     def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[float], None]]:
         return late_progress(title, total, self.shows_progress)
@@ -169,9 +154,8 @@ class Model:
             return False
         found, plain = found.nan_to_num(0, 0, 0), self.plain.nan_to_num(0, 0, 0)
         sizes = plain.norm(dim=1)
-        return bool(
-            ((found - plain).norm(dim=1) <= tolerance(found) * (sizes + sizes.mean())).all()
-        )
+        allowed = tolerance(found) * (sizes + sizes.mean())
+        return bool(((found - plain).norm(dim=1) <= allowed).all())
 
     def _without_noise(self) -> tuple[Tensor, bool]:
         """The outputs, and whether the model drew random numbers."""
@@ -189,14 +173,13 @@ class Model:
         if directions and number < len(directions[COMMON]):
             return {name: stacked[number] for name, stacked in directions.items()}
         generators, drawn = seeded(self.seed, number, GAUSSIAN), {}
+        common = torch.empty(0, device="cpu")
         for name, noise in self.noises.items():
             mean = self.means[name]
             normals = mean.new_empty(noise.coordinates(mean))
             drawn[name] = normals.normal_(generator=generators(mean.device)).mul_(noise.std)
-        room = (
-            self.means[n].new_empty(e.common_size) for n, e in self.noises.items() if e.common_size
-        )
-        common = next(room, torch.empty(0, device="cpu"))
+            if noise.common_size and not len(common):
+                common = mean.new_empty(noise.common_size)
         return drawn | {COMMON: common.normal_(generator=generators(common.device))}
 
     def directions(self, count: int) -> Tensors:

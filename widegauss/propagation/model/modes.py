@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class WritesToParameter(BaseException):
 
 class CallMode(TorchFunctionMode):
     """Runs 16-bit operations in float32, or all `in_float64`, and makes dropout act if it is
-    `with_dropout`. It raises `WritesToParameter` before any write to the tensors `read_only`.
+    `with_dropout`. It raises `WritesToParameter` before any write to the storages `read_only`.
 
     `replaced` maps the ids of the user's tensors to those of this call, for code that reaches the
     original model by some way of its own. Any mode also keeps torch's transformer layers off their
@@ -40,13 +40,12 @@ class CallMode(TorchFunctionMode):
         with_dropout: bool,
         like: Tensor,
         generators: AbstractContextManager[Any],
-        read_only: Iterable[Tensor],
+        read_only: set[object],
         in_float64: bool,
     ) -> None:
         super().__init__()
         self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
-        self.generators, self.met_dropout = generators, False
-        self.read_only = set(map(storage_of, read_only))
+        self.generators, self.read_only, self.met_dropout = generators, read_only, False
         self.dtype = torch.float64 if in_float64 else torch.float32
         self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
 
@@ -89,15 +88,21 @@ class CallMode(TorchFunctionMode):
         return self._argument(result) if may_be_narrow else result
 
 
-class SavingCopies(TorchFunctionMode):
-    """Autograd keeps copies, since a model that is only run may overwrite what it needs."""
+def saving_copies(unchanging: Container[object] = ()) -> saved_tensors_hooks:
+    """Autograd keeps copies, since a model that is only run may overwrite what it needs. It keeps
+    tensors in the `unchanging` storages as they are."""
 
+    def saved(tensor: Tensor) -> Tensor:
+        return tensor.detach() if storage_of(tensor) in unchanging else tensor.detach().clone()
+
+    return saved_tensors_hooks(saved, lambda tensor: tensor)
+
+
+class SavingCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if inside_torch_func():  # which allows no such hooks
-            return func(*args, **(kwargs or {}))
-        with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        with nullcontext() if inside_torch_func() else saving_copies():  # it allows no such hooks
             return func(*args, **(kwargs or {}))
 
 

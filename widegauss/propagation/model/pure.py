@@ -1,7 +1,8 @@
 """A module as a pure function of its parameters, its buffers and its inputs."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from widegauss._utils.outputs import main_output
 from widegauss._utils.precision import widened
-from widegauss.propagation.model.arguments import check_model
 from widegauss.propagation.model.copies import copied
 from widegauss.propagation.model.functions import storage_of
 from widegauss.propagation.model.generators import OwnGenerators
@@ -21,6 +21,8 @@ from widegauss.propagation.model.modes import CallMode, traceable
 Outputs = Callable[[Any], Tensor] | None
 Tensors = dict[str, Tensor]
 _LARGE = 2**16  # elements of a parameter that is worth not copying
+_DROPOUT = re.compile(r"aten::\w*dropout")
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class PureFunction:
@@ -33,7 +35,7 @@ class PureFunction:
     def __init__(
         self, module: nn.Module, x: Any, dropout: bool, outputs: Outputs, copies_parameters: bool
     ) -> None:
-        check_model(module, dropout, outputs)
+        _check_model(module, dropout, outputs)
         self.inputs, self.dropout = Inputs(x), dropout
         # With the prefix, no parameter can have the name of an input.
         self.parameters = dict(module.named_parameters("model"))
@@ -71,12 +73,11 @@ class PureFunction:
         tensors: Tensors,
         generators: OwnGenerators | None,
         mode: TorchFunctionMode | None,
-        read_only: Iterable[Tensor],
         in_float64: bool,
     ) -> tuple[Tensor, bool]:
         """The outputs [rows, ...] of a new copy of the module, and whether it applied dropout.
 
-        It runs under `generators` and `mode`. The last two arguments are as in `CallMode`.
+        It runs under `generators` and `mode`, and `in_float64` widens every operation to that.
         """
         replaced = {id(tensor): tensors[name] for name, tensor in self.state.items()}
 
@@ -97,6 +98,7 @@ class PureFunction:
         if self.is_scripted:
             around_each, around_all = around_all, around_each
         like = next(iter(self.tensors.values()))
+        read_only = {storage_of(self.tensors[name]) for name in self.not_copied}
         call_mode = CallMode(replaced, self.dropout, like, around_each, read_only, in_float64)
         recurrent_on_gpu = like.is_cuda and self.is_recurrent
         with traceable(recurrent_on_gpu), around_all, mode or nullcontext(), call_mode:
@@ -111,3 +113,25 @@ class PureFunction:
             f"the outputs are {found}, but must be a floating-point tensor [examples, q]: "
             "pass `outputs`, a function from the model's result to that"
         )
+
+
+def _check_model(model: nn.Module, dropout: bool, outputs: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+    if not isinstance(dropout, bool):
+        raise TypeError(f"dropout is {dropout!r}, but must be a bool: the rates are the model's")
+    if outputs is not None and not callable(outputs):
+        raise TypeError(f"outputs is {outputs!r}, but must be a function of the model's result")
+    for path, module in model.named_modules(prefix="model"):
+        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
+            cure = "call model.eval()" if module.training else "give it running statistics"
+            raise ValueError(
+                f"{path} is a batch norm that uses the batch's statistics, as in training mode, "
+                f"which ties the examples together: {cure}"
+            )
+        scripted = isinstance(module, torch.jit.ScriptModule) and (dropout or module.training)
+        if scripted and _DROPOUT.search(str(getattr(module, "inlined_graph", ""))):
+            raise ValueError(
+                f"{path} applies dropout inside compiled code, where propagate cannot draw it: "
+                "pass the eager module, or call model.eval() and pass dropout=False"
+            )

@@ -66,7 +66,7 @@ class Noise:
 
     def checked(self, label: str, owner: str, mean: Tensor) -> Self:
         """With tensors that suit `mean`. Errors call the noise `label`, and the tensor `owner`."""
-        raise NotImplementedError
+        return self
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -286,9 +286,6 @@ class SparseFactor(Noise):
     columns: Tensor
     places: Tensor
     std: float = 0.0
-
-    def checked(self, label: str, owner: str, mean: Tensor) -> Self:
-        return self
 
     @property
     def common_size(self) -> int:

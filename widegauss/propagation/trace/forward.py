@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
+from widegauss.propagation.model.modes import saving_copies
 from widegauss.propagation.noise.forms import Independent
 from widegauss.propagation.trace.graph import Graph, NoClosedForm
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, means
@@ -35,7 +35,7 @@ class Forward(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.graph, self.records = graph, Records(graph)
-        self.save = partial(_saved, set(map(storage_of, weights)))
+        self.unchanging = set(map(storage_of, weights))
         self.parameters: list[Parameter] = []
         self.may_jump = False
         for parameter in parameters:
@@ -79,7 +79,7 @@ class Forward(TorchFunctionMode):
         if inside_torch_func():
             raise NoClosedForm("the model uses a transform of torch.func")
         # Set for each operation, so that the hooks of torch.utils.checkpoint never take over.
-        with torch.autograd.graph.saved_tensors_hooks(self.save, lambda tensor: tensor):
+        with saving_copies(self.unchanging):
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -225,11 +225,6 @@ def _under_autograd(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     except RuntimeError as error:
         name = functions.name_of(func)
         raise NoClosedForm(f"{name} does not run under autograd ({error})") from error
-
-
-def _saved(weights: set[object], tensor: Tensor) -> Tensor:
-    """What autograd keeps. It is a copy, since a model that is only run may overwrite it."""
-    return tensor.detach() if storage_of(tensor) in weights else tensor.detach().clone()
 
 
 def _new_tensors(result: Any, given: list[Tensor]) -> list[Tensor]:

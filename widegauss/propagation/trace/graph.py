@@ -8,6 +8,7 @@ nothing is held fixed, and a source does nothing.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ from widegauss.propagation.trace.uses import Use
 
 Transpose = Callable[[Tensor, Tensor], Tensor]
 Listener = Callable[[int, Tensor], None]  # takes a source's number and its gradient
-_GRADIENT_COPIES = 3  # that autograd and the sums hold of each gradient at once
+# About how many tensors of a source's size autograd saves, and holds for each of its gradients.
+_SAVED_COPIES, _GRADIENT_COPIES = 3, 3
 _LAST_LAYER_TENSORS = 4  # so few may all be in the last layer, which needs no backward pass
 
 
@@ -42,21 +44,15 @@ class TooLarge(Exception):
     """The batch takes more memory than the budget allows."""
 
 
+@dataclass(eq=False)
 class Graph:
-    """`differentiable` says whether M and Q need gradients, and `is_linear` that the model is
-    linearised. `budget` is in bytes, for a backward pass with `outputs` gradients at once.
-    `has_tangents` says that this pass will itself be differentiated, by its start."""
+    differentiable: bool  # whether M and Q need gradients
+    budget: float  # in bytes
+    outputs: int = 1  # how many gradients go backward at once
+    is_linear: bool = False  # whether the model is linearised
+    has_tangents: bool = False  # whether a backward pass will be differentiated, by its start
 
-    def __init__(
-        self,
-        differentiable: bool,
-        budget: float,
-        outputs: int = 1,
-        is_linear: bool = False,
-        has_tangents: bool = False,
-    ) -> None:
-        self.differentiable, self.budget, self.outputs = differentiable, budget, outputs
-        self.is_linear, self.has_tangents = is_linear, has_tangents
+    def __post_init__(self) -> None:
         self.sources: list[Source] = []
         self.use_counts: Counter[Parameter] = Counter()
         # Every source depends on this, so asking for its gradient runs them all.
@@ -76,7 +72,7 @@ class Graph:
     def hold(self, tensor: Tensor) -> Tensor:
         """`tensor`, as a constant of the Jacobians."""
         if self.differentiable and tensor.requires_grad:
-            return _WithTranspose.apply(self, None, None, tensor, None)
+            return _WithTranspose.apply(self, lambda *_: None, None, tensor, None)
         return tensor.detach()
 
     def with_slope(self, input: Tensor, result: Tensor, slope: Tensor) -> Tensor:
@@ -108,7 +104,7 @@ class Graph:
         input_name: str | None = None,
     ) -> Tensor:
         """`mean`, recorded as a place where noise enters."""
-        self.count(mean.nbytes, copies=3)
+        self.count(mean.nbytes, _SAVED_COPIES)
         marked = _Source.apply(self, len(self.sources), mean, self.anchor)
         edge = get_gradient_edge(marked)
         self.sources.append(Source(new_variance, uses, input_name, mean.shape, mean.nbytes, edge))
@@ -141,12 +137,7 @@ class Graph:
 class _WithTranspose(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        graph: Graph,
-        transpose: Transpose,
-        input: Tensor,
-        result: Tensor,
-        constant: Tensor,
+        ctx: Any, graph: Graph, transpose: Transpose, input: Any, result: Tensor, constant: Any
     ) -> Tensor:
         ctx.graph, ctx.transpose = graph, transpose
         ctx.set_materialize_grads(False)
@@ -157,8 +148,6 @@ class _WithTranspose(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or ctx.graph.listener is None:
             return None, None, None, grad, None
-        if ctx.transpose is None:
-            return None, None, None, None, None
         return None, None, ctx.transpose(grad, ctx.saved_tensors[0]), None, None
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,11 +39,8 @@ class Use:
         return True
 
     def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
-        """[examples, outputs, ...], with the weight's elements in their order."""
+        """[examples, outputs, n], with the weight's elements in their order."""
         raise NotImplementedError
-
-    def flat_jacobian(self, G: Tensor, layout: Layout) -> Tensor:
-        return self.jacobian(G, layout).reshape(*G.shape[:2], -1)
 
     def has_factors(self, shape: Sequence[int]) -> bool:
         """Whether `factors` serves a result of which each example has this shape."""
@@ -97,7 +95,8 @@ class ElementwiseUse(Use):
             return own.view(len(own), *[1] * (G.dim() - own.dim()), *own.shape[1:])
 
         terms = G if self.factor is None else G * aligned(self.factor.to(G))
-        return terms.sum_to_size(*G.shape[:2], *aligned(self.weight.fixed).shape[2:])
+        J = terms.sum_to_size(*G.shape[:2], *aligned(self.weight.fixed).shape[2:])
+        return J.reshape(*G.shape[:2], -1)
 
     def split(self, stack: Tensor, layout: Layout) -> Tensor:
         own = layout.split(stack) if stack.dim() > -layout.dim else stack[None]
@@ -192,18 +191,20 @@ class DenseUse(LayerUse):
 
     def jacobian(self, G: Tensor, layout: Layout) -> Tensor:
         G, inputs = self.factors(G, layout)
-        return as_lines(G) @ inputs
+        return (as_lines(G) @ inputs).view(*G.shape[:2], -1)
+
+
+class Geometry(NamedTuple):
+    stride: list[int]
+    padding: list[int]  # at the start of each axis
+    dilation: list[int]
+    groups: int
 
 
 @dataclass
 class ConvolutionUse(LayerUse):
-    """`padding` is that at the start of each axis."""
-
     convolve: Callable[[Tensor, Tensor], Tensor]
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    channel_groups: int
+    geometry: Geometry
     transposed: bool
 
     def apply(self, input: Tensor, weight: Tensor) -> Tensor:
@@ -211,7 +212,7 @@ class ConvolutionUse(LayerUse):
 
     @property
     def is_matrix(self) -> bool:
-        return self.channel_groups == 1 and not self.transposed
+        return self.geometry.groups == 1 and not self.transposed
 
     def of_variances(self, input: Tensor, weight: Tensor) -> Tensor:
         return super().of_variances(input, weight).clamp(min=0)  # Winograd's method can round below
@@ -219,13 +220,14 @@ class ConvolutionUse(LayerUse):
     def _patches(self, image: Tensor, positions: Sequence[int]) -> Tensor:
         """[..., channels, *kernel, *positions]: a view of what the kernel covers at each place."""
         kernel, axes = self.weight.tensor.shape[2:], len(positions)
-        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, self.dilation, strict=True)]
+        stride, padding, dilation, _ = self.geometry
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
         pads = []
         for axis in range(-1, -axes - 1, -1):
-            length = (positions[axis] - 1) * self.stride[axis] + spans[axis]
-            pads += [self.padding[axis], length - image.shape[axis] - self.padding[axis]]
+            length = (positions[axis] - 1) * stride[axis] + spans[axis]
+            pads += [padding[axis], length - image.shape[axis] - padding[axis]]
         image = functional.pad(image, pads)
-        for span, step, gap in zip(spans, self.stride, self.dilation, strict=True):
+        for span, step, gap in zip(spans, stride, dilation, strict=True):
             image = image.unfold(-axes, span, step)[..., ::gap]
         return image.movedim(tuple(range(-axes, 0)), tuple(range(-2 * axes, -axes)))
 
@@ -235,16 +237,16 @@ class ConvolutionUse(LayerUse):
         # An example may have several images, as a video has.
         input = input.reshape(rows, -1, *input.shape[channel_dim:])
         G = G.reshape(rows, q, -1, *G.shape[channel_dim:])
-        images, groups = input.shape[1], self.channel_groups
+        images, groups = input.shape[1], self.geometry.groups
         positions = input.shape[3:] if self.transposed else G.shape[4:]
         places = math.prod(positions)
         if self.transposed:
             patches = self._patches(G, positions).reshape(rows, q, images, groups, -1, places)
             input = input.reshape(rows, images, groups, -1, places)
-            return torch.einsum("bngip,bqngkp->bqgik", input, patches)
+            return torch.einsum("bngip,bqngkp->bqgik", input, patches).flatten(2)
         patches = self._patches(input, positions).reshape(rows, images, groups, -1, places)
         G = G.reshape(rows, q, images, groups, -1, places)
-        return torch.einsum("bqngop,bngkp->bqgok", G, patches)
+        return torch.einsum("bqngop,bngkp->bqgok", G, patches).flatten(2)
 
     def has_factors(self, shape: Sequence[int]) -> bool:
         return self.is_matrix and math.prod(shape[: -self.feature_dims]) == 1  # one image

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from widegauss.activations import Activation, from_call
+from widegauss.activations.quadrature import on_even_steps, with_derivative
 from widegauss.activations.table import TABLE
 from widegauss.ops.moments.layer import layer_moments
 from widegauss.propagation.model.functions import Function, named, total
@@ -15,10 +16,6 @@ from widegauss.propagation.trace.operands import Noisy, Operand, Weight, has_noi
 from widegauss.propagation.trace.rules.registry import decompose, register
 from widegauss.propagation.trace.uses import ElementwiseUse
 
-# In deviations. Even steps suit a kink better than Gauss-Hermite's nodes do. The ops' own
-# quadrature is finer, but holds 138 values for each element, which is too many for an image.
-_NODES = [0.4 * step for step in range(-12, 13)]
-_DENSITIES = [math.exp(-node * node / 2) for node in _NODES]
 _RELU = Activation("relu")
 _WITH_KERNELS = [function for entry in TABLE.values() for function in entry.torch_functions]
 
@@ -34,16 +31,6 @@ def _of_one_argument(func: Function, args: Any, kwargs: Any) -> Callable[[Tensor
     return lambda y: func(y, *args, **kwargs)
 
 
-def _with_derivative(
-    function: Callable[[Tensor], Tensor], at: Tensor, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    """The values of an elementwise `function`, and its derivatives."""
-    at = at if at.requires_grad else at.detach().requires_grad_()
-    value = function(at)
-    (slope,) = torch.autograd.grad(value.sum(), at, create_graph=differentiable)
-    return value if differentiable else value.detach(), slope
-
-
 @register(*named("mish hardswish logsigmoid softsign"))
 @register(*named("clamp_min clamp_max softshrink tanhshrink exp cos"))
 def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
@@ -51,19 +38,9 @@ def by_quadrature(func: Function, input: Operand, *args: Any, **kwargs: Any) -> 
     if not isinstance(input, Operand) or has_noise((args, kwargs)):
         return NotImplemented
     phi = _of_one_argument(func, args, kwargs)
-    centre = phi(input.fixed)
-    if centre.shape != input.tensor.shape:  # a bound of `clamp` broadcasts it
-        return NotImplemented
-    std = input.variance.clamp(min=torch.finfo(input.variance.dtype).tiny).sqrt()
-    shift = square = slope = torch.zeros_like(centre)
-    for node, density in zip(_NODES, _DENSITIES, strict=True):
-        at = input.fixed.add(std, alpha=node)
-        value, derivative = _with_derivative(phi, at, input.graph.differentiable)
-        share, difference = density / sum(_DENSITIES), value - centre
-        shift = shift.add(difference, alpha=share)
-        square = square.addcmul(difference, difference, value=share)
-        slope = slope.add(derivative, alpha=share)
-    return _smoothed(input, centre + shift, (square - shift.square()).clamp(min=0), slope)
+    moments = on_even_steps(phi, input.fixed, input.variance, input.graph.differentiable)
+    is_broadcast = moments.mean.shape != input.tensor.shape  # as by a bound of `clamp`
+    return NotImplemented if is_broadcast else _smoothed(input, *moments)
 
 
 @decompose(*named("hardsigmoid"))
@@ -106,12 +83,12 @@ def prelu(func: Function, input: Operand, weight: Operand) -> Any:
     slopes = weight.rearranged(
         lambda t: t.reshape(-1, *[1] * (dims - 2)) if dims else t.reshape(())
     )
-    above, spread_above, share = layer_moments(input.fixed, input.variance, _RELU)
+    above, spread_above, positive = layer_moments(input.fixed, input.variance, _RELU)
     below, spread, _ = layer_moments(-input.fixed, input.variance, _RELU)
     a = slopes.mean_in_use
     # relu(y) relu(-y) is 0, so the two have the covariance -above * below.
     variance = spread_above + a.square() * spread + 2 * a * above * below
-    result = _smoothed(input, above - a * below, variance, share + a * (1 - share))
+    result = _smoothed(input, above - a * below, variance, positive + a * (1 - positive))
     if not isinstance(slopes, Weight):
         return result
     new = slopes.variance * spread
@@ -130,5 +107,5 @@ def first_order(func: Function, input: Operand, *args: Any, **kwargs: Any) -> An
         return square(func, input)
     phi = _of_one_argument(func, args, kwargs)
     mean = phi(input.mean)
-    _, slope = _with_derivative(phi, input.fixed.expand_as(mean), input.graph.differentiable)
+    _, slope = with_derivative(phi, input.fixed.expand_as(mean), input.graph.differentiable)
     return Noisy(mean, input.variance * slope.square())

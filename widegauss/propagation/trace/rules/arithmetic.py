@@ -111,8 +111,8 @@ def sum_over(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Noisy
 @register(*named("mean"))
 def mean_over(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Noisy:
     mean = func(input.mean, *args, **kwargs)
-    share = mean.numel() / max(input.tensor.numel(), 1)
-    return Noisy(mean, func(input.variance, *args, **kwargs) * share)
+    fraction = mean.numel() / max(input.tensor.numel(), 1)
+    return Noisy(mean, func(input.variance, *args, **kwargs) * fraction)
 
 
 @register(torch.einsum)

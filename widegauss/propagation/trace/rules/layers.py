@@ -1,6 +1,5 @@
 """Dense layers, convolutions and embeddings."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +14,12 @@ from widegauss.propagation.trace.graph import NoClosedForm
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight
 from widegauss.propagation.trace.rules.arithmetic import bilinear, plus_bias, product_variances
 from widegauss.propagation.trace.rules.registry import decompose, register
-from widegauss.propagation.trace.uses import ConvolutionUse, DenseUse, LayerUse
+from widegauss.propagation.trace.uses import ConvolutionUse, DenseUse, Geometry, LayerUse
 
-Sizes = int | Sequence[int]
 CONVOLUTIONS = named("conv1d conv2d conv3d")
+# In torch's order, with their defaults.
+_OPTIONS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TRANSPOSED_OPTIONS = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
 def _with_noisy_weights(use: LayerUse, input: Operand) -> Noisy:
@@ -66,19 +67,14 @@ def add_matrix_product(
 
 
 def _with_quick_tangents(
-    input: Operand,
-    weight: Operand,
-    mean: Tensor,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
+    input: Operand, weight: Operand, mean: Tensor, geometry: Geometry
 ) -> Tensor:
     """A convolution's `mean`, whose backward pass is a transposed convolution.
 
     Torch's own takes three times as long to differentiate, since that always finds a gradient by
     the kernel as well.
     """
+    stride, padding, dilation, _ = geometry
     kernel, axes = weight.tensor.shape[2:], len(stride)
     each_axis = input.tensor.shape[-axes:], mean.shape[-axes:], kernel, stride, padding, dilation
     spare = [
@@ -87,14 +83,18 @@ def _with_quick_tangents(
     ]
     if min(spare) < 0:  # "same" has padded one side more
         return mean
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    back = partial(getattr(functional, f"conv_transpose{axes}d"), output_padding=spare, **options)
+    transpose = getattr(functional, f"conv_transpose{axes}d")
+    back = partial(transpose, output_padding=spare, **geometry._asdict())
     return input.graph.with_transpose(input.mean, mean, back, weight.fixed)
 
 
-def _convolved(
-    func: Function, input: Operand, weight: Operand, bias: Operand | None, **options: Any
+@register(*CONVOLUTIONS, *named("conv_transpose1d conv_transpose2d conv_transpose3d"))
+def convolution(
+    func: Function, input: Operand, weight: Operand, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Noisy:
+    transposed = func not in CONVOLUTIONS
+    defaults = _TRANSPOSED_OPTIONS if transposed else _OPTIONS
+    options = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     axes = weight.tensor.dim() - 2
 
     def product(image: Tensor, kernel: Tensor) -> Tensor:
@@ -114,50 +114,17 @@ def _convolved(
         padding = [(size - 1) * gap // 2 for size, gap in zip(kernel, dilation, strict=True)]
     else:
         padding = [0] * axes if options["padding"] == "valid" else per_axis("padding")
-    groups, transposed = options["groups"], "output_padding" in options
+    geometry = Geometry(stride, padding, dilation, options["groups"])
     if isinstance(weight, Weight):
-        geometry = stride, padding, dilation, groups, transposed
-        use = ConvolutionUse(weight, input.fixed.clone(), product, *geometry)
+        use = ConvolutionUse(weight, input.fixed.clone(), product, geometry, transposed)
         result = _with_noisy_weights(use, input)
     else:
         inherited, own, new = product_variances(of_variances, input, weight)
         result = Noisy(product(input.mean, weight.mean), total(inherited, own, new), new)
     has_fixed_kernel = isinstance(weight, Weight) or not weight.is_noisy
     if input.graph.has_tangents and input.is_noisy and has_fixed_kernel and not transposed:
-        mean = _with_quick_tangents(input, weight, result.mean, stride, padding, dilation, groups)
-        result = replace(result, mean=mean)
+        result = replace(result, mean=_with_quick_tangents(input, weight, result.mean, geometry))
     return plus_bias(result, bias)
-
-
-@register(*CONVOLUTIONS)
-def convolution(
-    func: Function,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Noisy:
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return _convolved(func, input, weight, bias, **options)
-
-
-@register(*named("conv_transpose1d conv_transpose2d conv_transpose3d"))
-def transposed_convolution(
-    func: Function,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Noisy:
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return _convolved(func, input, weight, bias, output_padding=output_padding, **options)
 
 
 @register(functional.embedding)
