@@ -121,7 +121,10 @@ class Estimate(Form):
         return M, even.where(valid, 0) * math.sqrt(n / (n - 1)), odd.where(valid, 0)
 
     def _further(self, count: int, fraction_squared: float) -> range:
-        """The numbers of the draws to add to `count`, if they find this fraction of a variance."""
+        """The numbers of the draws to add to `count`, if they find this fraction of a variance.
+
+        The mean square of n normals has the relative variance 2 / n.
+        """
         return range(count, max(count, math.ceil(2 * fraction_squared / self.error**2)))
 
     def _check_room(self) -> None:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 _DEVIATIONS = 3.3  # an exact claim fails one test in about 2,000
-_FOR_MANY_GROUPS = 6  # adds to its square, since the worst of many groups has a longer tail
+_FOR_MANY_GROUPS = 6  # a margin on its square, where any one of many groups may fail the test
 
 
 def _is_off(gaps: Tensor, noise: Tensor, allowed: float, above: bool) -> Tensor:

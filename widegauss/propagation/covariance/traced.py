@@ -46,9 +46,8 @@ class Traced(Covariance[ClosedForm]):
         q = self.model.plain.shape[1]
 
         def again(model: Model) -> Chunks:
-            return (
-                (rows, moments) for rows, (*moments, _) in Batches(compute, model, q, **options)
-            )
+            # Unlike a loop, this keeps no part's graph while the next is made.
+            return map(_without_responses, Batches(compute, model, q, **options))
 
         batches = Batches(compute, self.model, q, directions=self.directions, **options)
         *moments, responses = batches.joined()
@@ -102,6 +101,11 @@ class Traced(Covariance[ClosedForm]):
             compute = partial(tangents.samples, model.seed, numbers[places])
             for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
                 yield rows, places, samples
+
+
+def _without_responses(part: tuple[slice, list[Tensor]]) -> tuple[slice, list[Tensor]]:
+    rows, (*moments, _) = part
+    return rows, moments
 
 
 def _mean_and_variance(layer: LastLayer, trace: Trace) -> list[Tensor]:

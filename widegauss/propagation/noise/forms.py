@@ -17,7 +17,7 @@ from widegauss.ops.arguments import ArgumentChecker, broadcasts
 from widegauss.propagation.noise.terms import AnyTerm, Kind, LayerTerm, Loadings, Term
 
 COMMON = "z"  # among the names of a draw's tensors, that of the normals common to every Factor
-_COLUMNS_AT_ONCE = 16
+_COLUMNS_AT_ONCE = 16  # of a Factor, each of which takes a copy of a layer's result
 
 
 class Jacobian(Protocol):
