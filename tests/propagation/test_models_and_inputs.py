@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import widegauss as wg
-from widegauss.propagation import backward, run, terms
+from widegauss.propagation.covariance import batching, sums
+from widegauss.propagation.noise import terms
 
 
 def mlp():
@@ -79,7 +80,7 @@ def test_a_batch_is_not_cut_between_rows_that_interact(device, monkeypatch):
 
     model = Model(forward, a=nn.Linear(2, 2)).to(device, torch.float64)
     x = torch.randn(4, 2, dtype=torch.float64, device=device)
-    monkeypatch.setattr(run, "_budget", lambda device: 1)
+    monkeypatch.setattr(batching, "_budget", lambda device: 1)
     assert_linearises(model, (x, torch.tensor([0, 1, 1, 2], device=device)), noisy_input=False)
 
 
@@ -169,5 +170,5 @@ def test_a_guess_at_the_batch_dimension_is_checked(batch_first, monkeypatch):
     model = Model(lambda m, x: m.a(x).sum(1) if batch_first else m.a(x.transpose(0, 1)).sum(0))
     model.a, x = mlp(), torch.randn(2, 2, 3)
     expected = closed_form(model, x, 0.1)
-    monkeypatch.setattr(backward, "_reads_are_slow", lambda M: True)
+    monkeypatch.setattr(sums, "_reads_are_slow", lambda M: True)
     torch.testing.assert_close(closed_form(model, x, 0.1), expected)
