@@ -59,7 +59,8 @@ def build_and_test(folder, **variables):
     assert info["backend"] == "native" and info["second"] == pytest.approx(2)
     assert "warning:" not in Path(info["library"]).with_name("build.log").read_text()
     names = ["activation_moments", "output_moments", "error_probability", "gaussian_kl", "draws"]
-    files = [f"tests/ops/test_{name}.py" for name in [*names, "products"]]
+    names += ["products", "independent_softmax", "correlated_softmax", "windows"]
+    files = [f"tests/ops/test_{name}.py" for name in names]
     options = ["-q", "-x", "-s", "-p", "no:cacheprovider", "-k", KERNEL_TESTS]
     tests = run([sys.executable, "-m", "pytest", *options, *files], **variables)
     assert b"compiling" not in tests.stderr  # so they ran on that library

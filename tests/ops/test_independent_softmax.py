@@ -123,7 +123,7 @@ def test_quiet_classes_beside_a_very_noisy_one(link, device):
 
 @every_dtype
 @pytest.mark.parametrize("link", ["softmax", "argmax"])
-def test_more_near_classes_than_one_batch_holds(link, dtype, device):
+def test_the_kernels_match_their_twins_over_several_batches_of_classes(link, dtype, device):
     random = Random(device, dtype)
     inputs, labels = [random.normal(2, 301), 9 * random.positive(2, 301)], random.labels(2, 301)
 
