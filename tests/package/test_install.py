@@ -36,8 +36,9 @@ def install(package, built, site):
 def test_installs_and_runs(kind, built, tmp_path):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
+    clone = ROOT.as_uri().replace("://", "://localhost")  # an older pip wants a host
     package = (
-        f"widegauss[cuda] @ git+{ROOT.as_uri()}"
+        f"widegauss[cuda] @ git+{clone}"
         if kind == "git"
         else next(built.glob("*.whl" if kind == "wheel" else "*.tar.gz"))
     )
