@@ -127,6 +127,12 @@ def test_a_regression_has_the_guards():
         wg.certify(wg.stochastic(first(1), seen=(x[low], y[low])), x, y, loss=NEAR)
 
 
+def test_targets_far_from_unit_scale_get_a_warning():
+    x, y = regression(200)
+    with pytest.warns(wg.TrainingWarning, match="guessing the median"):
+        wg.fit(untrained(), x, 1000 + 100 * y, loss=Outside(50), **QUIET)
+
+
 def test_whole_numbers_are_targets_too():
     x, y = regression()
     counts, loss = y.round().long(), Outside(1)

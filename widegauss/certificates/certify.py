@@ -15,7 +15,7 @@ from widegauss.certificates.certificate import Certificate
 from widegauss.certificates.guards import exact_evaluation
 from widegauss.certificates.kind import Kind, Request
 from widegauss.certificates.kinds import monte_carlo, threshold
-from widegauss.certificates.sample import checked_names
+from widegauss.certificates.sample import checked_names, own_names
 from widegauss.certificates.stochastic import StochasticKind
 from widegauss.data.examples import as_examples
 from widegauss.data.split import group_numbers
@@ -315,7 +315,7 @@ def certify_threshold(
         prior_choices=prior_choices,
         fresh=fresh,
         assume_independent=assume_independent,
-        class_names=class_names,
+        class_names=(own_names(model) or None) if class_names is None else class_names,
         cap=(rate, checks.probability("at_most", at_most), flagged),
     )
     return Single(*issue("threshold", request))

@@ -140,6 +140,7 @@ def checked(x: Tensor, y: Tensor, targets: Targets, *, table: bool = False) -> B
     if y.shape != x.shape[:1]:
         raise ValueError(
             f"y has shape {tuple(y.shape)}, but x has {len(x)} examples, so it must be ({len(x)},)"
+            + "; a regression needs loss=" * y.is_floating_point()
         )
     if y.is_floating_point() or y.is_complex():
         more = ", and none may be missing" if y.isnan().any() else "; a regression needs loss="

@@ -13,7 +13,8 @@ from widegauss._utils import checks
 from widegauss._utils.precision import has_bfloat16
 from widegauss._utils.progress import progress_bar
 from widegauss._utils.writing import StrPath
-from widegauss.losses import ERROR, Loss, as_loss
+from widegauss.data.examples import Examples
+from widegauss.losses import ERROR, Loss, Outside, as_loss
 from widegauss.nn.network import Network, as_network
 from widegauss.ops.kl_inverse import kl_inverse
 from widegauss.training.batches import Augment, Batches
@@ -44,13 +45,21 @@ def warn_of_input_scale(net: Network, prepared: Tensor) -> None:
         )
 
 
-def warn_of_poor_result(risk: float, labels: Tensor) -> None:
-    guessing = 1 - int(labels.bincount().max()) / len(labels)
+def warn_of_poor_result(risk: float, examples: Examples, loss: Loss) -> None:
+    if isinstance(loss, Outside):
+        y = torch.cat([y for _, _, y in examples.batches()])
+        guessing = float(((y - y.median(0).values).abs() >= loss.tolerance).double().mean())
+        guess, scaled = "the median", "inputs and targets"
+    elif loss == ERROR:
+        guessing = 1 - int(examples.labels().bincount().max()) / len(examples)
+        guess, scaled = "the commonest class", "inputs"
+    else:
+        return
     if guessing > 0 and risk > guessing + 0.001:  # a difference that the message can show
         warnings.warn(
             f"training ended at an error of {risk:.1%}, worse than the {guessing:.1%} of always "
-            "guessing the commonest class: try more epochs, another lr, inputs of unit scale, or "
-            "a learned prior",
+            f"guessing {guess}: try more epochs, another lr, {scaled} of unit scale, or a learned "
+            "prior",
             TrainingWarning,
             stacklevel=3,
         )
@@ -267,6 +276,6 @@ def fit(
                 costs = f"  KL {row['kl']:,.0f}  bound about {row['bound']:.4f}"
                 report(epoch + 1, f"risk {row['risk']:.4f}{'' if objective is None else costs}")
         step.optimiser.zero_grad()
-        if history and batches.weights is None and loss == ERROR:
-            warn_of_poor_result(history[-1]["risk"], examples.labels())
+        if history and batches.weights is None:
+            warn_of_poor_result(history[-1]["risk"], examples, loss)
     return history
