@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -256,3 +257,10 @@ def test_betting_gains_on_means_and_keeps_its_level_exactly():
     assert bounds[0] < 0.75 * monte_carlo_upper(10, 100, 0.05)
     for rare in np.geomspace(1e-3, 0.9, 200):
         assert stats.binom.pmf(range(101), 100, rare)[bounds < 0.1 + 0.9 * rare].sum() <= 0.05
+
+
+def test_stored_certificates_of_costs_and_of_a_rule_verify():
+    folder = Path(__file__).parents[1] / "fixtures" / "format5" / "risks"
+    data, rule = (torch.load(folder / n, weights_only=False) for n in ("data.pt", "rule.pickle"))
+    assert wg.verify(wg.Certificate.load(folder / "cost.json"), nn.Identity(), *data)
+    assert wg.verify(rule.certificate, rule, *data)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from widegauss.certificates.inequalities import monte_carlo_upper
 
+# Stored certificates verify by these constants.
 _BINS = 32
 # Multiples of the best bet against losses of 0 or 1, and their weights. The first has most, so that
 # such losses get nearly Hoeffding's bound.
