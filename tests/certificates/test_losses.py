@@ -260,7 +260,7 @@ def test_betting_gains_on_means_and_keeps_its_level_exactly():
 
 
 def test_stored_certificates_of_costs_and_of_a_rule_verify():
-    folder = Path(__file__).parents[1] / "fixtures" / "format5" / "risks"
+    folder = Path(__file__).parents[1] / "fixtures" / "risks"
     data, rule = (torch.load(folder / n, weights_only=False) for n in ("data.pt", "rule.pickle"))
     assert wg.verify(wg.Certificate.load(folder / "cost.json"), nn.Identity(), *data)
     assert wg.verify(rule.certificate, rule, *data)
