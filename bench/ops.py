@@ -189,7 +189,8 @@ def measure(cases: Cases, options: argparse.Namespace) -> Iterator[Record]:
         for case in cases(large):
             functions = {"ours": case.ours, "neighbour": case.neighbour}
             steps = {name: step(function, case.tensors) for name, function in functions.items()}
-            times = interleaved(steps, seconds=0.7, rounds=3, warmups=1, device=options.device)
+            turns = {"seconds": 0.7, "rounds": 3, "warmups": 1 if large else 2}
+            times = interleaved(steps, **turns, device=options.device)
             peaks = {name: peak_bytes(work, options.device) or 0 for name, work in steps.items()}
             yield {
                 "work": case.work,
