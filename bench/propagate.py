@@ -6,7 +6,9 @@ python -m bench.propagate --data MNIST_FOLDER
 import argparse
 import functools
 import math
+import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,10 +18,10 @@ from torch.func import functional_call, jacrev, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import widegauss as wg
-from bench import classifiers
+from bench import classifiers, nonlinear, wide_models
 from bench.depth import mnist
 from bench.parts import Record, run_parts
-from bench.smoke import cases, interleaved, sized
+from bench.smoke import SMOKE, cases, interleaved, sized
 from widegauss.bench.machine import peak_bytes
 from widegauss.bench.timing import seconds_per_call
 from widegauss.diagnostics import MomentError
@@ -180,12 +182,75 @@ def resnet18(options: argparse.Namespace) -> list[Record]:
     return records
 
 
-PARTS = {"comparison": comparison, "resnet18": resnet18}
+def _true_variances(model: nn.Module, x: Tensor, std: float) -> Tensor:
+    """From two million draws."""
+    step, count = sized((50_000, 40), (1000, 1))
+    centre, sums = model(x), 0
+    for _ in range(count):
+        noisy = x + std * torch.randn(step, *x.shape, device=x.device)
+        moved = (model(noisy.flatten(0, 1)).view(step, len(x), -1) - centre).double()
+        sums = sums + torch.stack([moved.mean(0), moved.square().mean(0)]) / count
+    return sums[1] - sums[0].square()
+
+
+def formulas(options: argparse.Namespace) -> Iterator[Record]:
+    """Each example's worst variance, under noise on the input. The last record has the totals."""
+    totals = Counter()
+    for seed, name in enumerate(cases(nonlinear.FORMULAS)):
+        model, x, std = nonlinear.case(name, options.seed + seed, options.device)
+        record, start = {"formula": name}, time.perf_counter()
+        try:
+            _, Q, report = wg.propagate(model, x, input_std=std, seed=options.seed, report=True)
+        except ValueError as error:
+            totals.update(formulas=1, refused=1)
+            yield record | {"refused": str(error)}
+            continue
+        record |= {"seconds": time.perf_counter() - start, "pairs": report.pairs}
+        true = _true_variances(model, x, std)
+        errors = ((Q.diagonal(0, 1, 2) - true) / true).nan_to_num(0).abs().amax(1)
+        counts = {
+            "off_by_30_percent": int((errors > 0.3).sum()),
+            "over_thrice_the_reported": int((errors > 3 * report.variance_error + 0.003).sum()),
+        }  # 0.003 is thrice the error of the true variance of a Gaussian
+        totals.update(counts, formulas=1, examples=len(x))
+        yield record | {"ways": Counter(report.ways), "worst_error": float(errors.max()), **counts}
+    yield dict(totals)
+
+
+def draws(options: argparse.Namespace) -> Iterator[Record]:
+    """The cost of draws in plain passes: of one on a small model, and of a call on a large one."""
+    device, pairs = options.device, sized(256, 8)
+    layers = nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    model, x = nn.Sequential(*layers).to(device), torch.randn(4, 8, device=device)
+    for noise in "input_std", "weight_std":
+        call = functools.partial(wg.propagate, model, x, **{noise: 0.3})
+        rivals = {"plain": functools.partial(model, x), "none": functools.partial(call, draws=0)}
+        rivals["many"] = functools.partial(call, draws=pairs)
+        plain, none, many = (t.median for t in interleaved(rivals, device=device).values())
+        yield {"model": "small", "noise": noise, "passes": (many - none) / (2 * pairs) / plain}
+    if SMOKE:  # the large one is a download
+        return
+    model, image = (each.to(device) for each in wide_models.resnet18())
+    x = nn.functional.interpolate(torch.cat([image, image.flip(3)]), 96, mode="area")
+    stds = {name: 0.02 * weight.abs() for name, weight in model.named_parameters()}
+    call = functools.partial(wg.propagate, model, x, stds, outputs=lambda y: y[:, :10], report=True)
+    rivals = {"plain": functools.partial(model, x)}
+    before = interleaved(rivals, seconds=1, device=device)["plain"].median
+    start = time.perf_counter()
+    report = call(progress=False)[2]
+    seconds = time.perf_counter() - start
+    after = interleaved(rivals, seconds=1, device=device)["plain"].median
+    record = {"model": "resnet18", "pairs": report.pairs, "ways": Counter(report.ways)}
+    yield record | {"seconds": seconds, "passes": 2 * seconds / (before + after)}
+
+
+PARTS = {"comparison": comparison, "resnet18": resnet18, "formulas": formulas, "draws": draws}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a folder of MNIST's IDX files")
+    parser.add_argument("--seed", type=int, default=0, help="of the formulas' inputs and draws")
     with torch.no_grad():
         run_parts(parser, PARTS, "runs/propagate.json")
 

@@ -14,9 +14,17 @@ from widegauss.certificates.kinds.berry_esseen import hidden_tiles, third_moment
 from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
-from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_noises, checked_seed
-from widegauss.propagation.model.model import Model
+from widegauss.ops.low_rank import LowRank
+from widegauss.propagation.model.arguments import (
+    InputStd,
+    WeightStd,
+    checked_noises,
+    checked_seed,
+    with_posterior,
+)
+from widegauss.propagation.model.model import Model, flat
 from widegauss.propagation.model.pure import Outputs, PureFunction
+from widegauss.propagation.model.sampler import Sampler
 from widegauss.propagation.propagate import propagate
 
 
@@ -53,25 +61,51 @@ class MomentError:
     variance_ratio: float  # the trace of Q over that of the draws, averaged over examples
 
     @classmethod
-    def of(cls, M: Tensor, Q: Tensor, draws: Tensor) -> "MomentError":
-        """For M [B, q] and Q [B, q, q] from any method, against `draws` [n, B, q]."""
-        n, (M, Q, draws) = len(draws), (to_float64(t.detach()) for t in (M, Q, draws))
+    def of(cls, M: Tensor, Q: Tensor | LowRank, draws: Tensor) -> "MomentError":
+        """For M [B, q] from any method, against `draws` [n, B, q]. Q is [B, q, q], a `LowRank`, or
+        variances [B, q], which are compared with the draws' variances alone."""
+        n, (M, draws) = len(draws), (to_float64(t.detach()) for t in (M, draws))
+        is_masked = (draws == M).all(0)  # such as -inf, which has no mean to subtract
+        M, draws = M.masked_fill(is_masked, 0), draws.masked_fill(is_masked, 0)
         varies = (draws != draws[0]).any(0).any(1)
         if not varies.all():
             raise ValueError(
                 f"the outputs of example {int(varies.int().argmin())} are the same in every draw, "
                 "so there is nothing to compare with: give a deviation that reaches them"
             )
-        mean, real = _mean_and_covariance(draws.transpose(0, 1))
-        size, trace = real.square().sum((1, 2)), real.diagonal(0, 1, 2).sum(1)
-        fourth = (draws - mean).square().sum(2).square().mean(0)
+        mean = draws.mean(0)
+        centred = (draws - mean).transpose(0, 1)
+        trace = centred.square().sum((1, 2)) / (n - 1)
+        found, error, size, fourth = _beside_draws(Q, centred)
         return cls(
             mean=float(((M - mean).square().sum(1) / trace).mean().sqrt()),
-            covariance=float(((Q - real).square().sum((1, 2)) / size).mean().sqrt()),
+            covariance=float((error / size).mean().sqrt()),
             floor=float(((fourth / size - 1).clamp(min=0).mean() / n).sqrt()),
             mean_floor=n**-0.5,
-            variance_ratio=float((Q.diagonal(0, 1, 2).sum(1) / trace).mean()),
+            variance_ratio=float((found / trace).mean()),
         )
+
+
+def _beside_draws(Q: Tensor | LowRank, centred: Tensor) -> tuple[Tensor, ...]:
+    """For draws [B, n, q]: the trace of Q, and the squared norms of its error, of the draws'
+    covariance, and on average of one draw's part in that."""
+    scale, squares = 1 / (centred.shape[1] - 1), centred.square()
+    variance, fourth = scale * squares.sum(1), squares.sum(2).square().mean(1)
+    if isinstance(Q, LowRank):  # with no matrix of q x q
+        factor, diagonal = to_float64(Q.factor.detach()), to_float64(Q.diagonal.detach())
+        found = diagonal + factor.square().sum(2)
+        gram = centred @ centred.mT if centred.shape[1] < centred.shape[2] else centred.mT @ centred
+        size = (scale * gram).square().sum((1, 2))
+        own = (factor.mT @ factor).square().sum((1, 2)) + (diagonal * (2 * found - diagonal)).sum(1)
+        common = scale * (centred @ factor).square().sum((1, 2)) + (diagonal * variance).sum(1)
+        return found.sum(1), (own - 2 * common + size).clamp(min=0), size, fourth
+    Q = to_float64(Q.detach())
+    if Q.dim() == 2:
+        error, size = (Q - variance).square().sum(1), variance.square().sum(1)
+        return Q.sum(1), error, size, squares.square().sum(2).mean(1)
+    real = scale * centred.mT @ centred
+    error, size = (Q - real).square().sum((1, 2)), real.square().sum((1, 2))
+    return Q.diagonal(0, 1, 2).sum(1), error, size, fourth
 
 
 @torch.no_grad()
@@ -82,14 +116,20 @@ def moment_error(
     input_std: InputStd = None,
     dropout: bool = False,
     outputs: Outputs = None,
+    covariance: str = "full",
     *,
+    method: str | None = None,
+    posterior: Any = None,
+    joint: bool = False,
     draws: int = 1000,
     seed: int | None = None,
 ) -> MomentError:
-    """Compares the default `propagate` with further, independent runs of the real noisy model.
+    """Compares `propagate` with further, independent runs of the real noisy model.
 
     Args:
-        model, x, weight_std, input_std, dropout, outputs: as in `propagate`.
+        model, x, weight_std, input_std, dropout, outputs, covariance, posterior, joint: as in
+            `propagate`.
+        method: as there. The runs are real for "linear" too, so they show what linearising loses.
         draws: how many runs.
         seed: fixes them. None draws from torch's global generator.
 
@@ -99,14 +139,21 @@ def moment_error(
     """
     checks.size("draws", draws, "draws", least=4)
     seed = checked_seed(seed)
-    M, Q = propagate(model, x, weight_std, input_std, dropout, outputs)
+    options: dict[str, Any] = {"method": method, "posterior": posterior, "joint": joint}
+    M, Q = propagate(model, x, weight_std, input_std, dropout, outputs, covariance, **options)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
     with torch.inference_mode(False), torch.enable_grad():  # the model may take gradients
+        model, weight_std, outputs = with_posterior(model, weight_std, outputs, posterior)
         function = PureFunction(model, x, dropout, outputs, copies_parameters=True)
         noisy = Model(function, checked_noises(model, function, weight_std, input_std), seed)
         first = checks.LIMITS["draws"]  # `propagate` makes none of these draws
-        real = torch.stack([noisy.draw(first + number).detach() for number in range(draws)])
-    return MomentError.of(M, Q, real)
+        groups = Sampler.of(noisy).draws(noisy, range(first, first + draws))
+        real = torch.cat([some.detach() for _, some in groups])
+    if joint:
+        return MomentError.of(M.reshape(1, -1), Q[None], real.flatten(1)[:, None])
+    if isinstance(Q, LowRank):
+        Q = LowRank(Q.factor.reshape(len(M), -1, Q.factor.shape[-1]), flat(Q.diagonal))
+    return MomentError.of(flat(M), flat(Q) if covariance == "diagonal" else Q, real)
 
 
 def _with_independent_units(net: Network) -> None:

@@ -5,29 +5,36 @@ from typing import Self
 
 from torch import Tensor
 
-from widegauss.propagation.check.verdict import CLOSED, DRAWN, WAY_NAMES, Verdict
+from widegauss.propagation.check.verdict import CLOSED, WAY_NAMES, Verdict
 from widegauss.propagation.covariance.drawn import Drawn
 from widegauss.propagation.covariance.traced import Traced
 from widegauss.propagation.forms import Answer
+from widegauss.propagation.model.model import flat
 from widegauss.propagation.plan import Plan
 from widegauss.propagation.trace.graph import NoClosedForm
 
 
 def answer(plan: Plan) -> tuple[Answer, Verdict]:
     form, check, model = plan.form, plan.check, plan.form.model
-    directions = model.directions(check.predicted_draws)
-    traced, drawn = Traced(model, directions), Drawn(model, directions)
+    directions = model.noise(range(check.predicted_draws)) if check.predicted_draws else {}
+    traced, drawn, obstacle = Traced(model, directions), Drawn(model, directions), None
     try:
         closed = form.closed_form(traced)
         verdict = check.judge(closed, drawn)
-        if (verdict.ways == CLOSED).all():
-            return form.from_closed_form(closed, traced, verdict), verdict
-        if (verdict.ways == DRAWN).all():
-            return form.from_draws(drawn), verdict
-        return form.corrected(closed, traced, drawn, verdict), verdict
+        if verdict.needs_closed_form:
+            if (verdict.ways == CLOSED).all():
+                found = form.from_closed_form(closed, traced, verdict)
+            else:
+                found = form.corrected(closed, traced, drawn, verdict)
+            if form.is_sketch:
+                variance = found.Q if isinstance(found.Q, Tensor) else found.Q.variance
+                verdict = check.confirm(found.M.detach(), flat(variance.detach()), verdict, drawn)
+            if verdict.needs_closed_form:
+                return found, verdict
     except NoClosedForm as error:  # an estimate asks more of autograd, so may meet this late
         obstacle = str(error)
-    verdict = check.without_closed_form(obstacle, drawn)
+    if obstacle is not None:  # by now the error has let go of the trace
+        verdict = check.without_closed_form(obstacle, drawn)
     return form.from_draws(drawn), verdict
 
 
@@ -38,8 +45,8 @@ class Report:
     Attributes:
         ways: for each example, "closed form", "corrected" or "draws".
         pairs: how many pairs of draws were made.
-        mean_error: [B], the estimated error of M, in deviations of the outputs.
-        variance_error: [B], the estimated relative error of the trace of Q.
+        mean_error: [B], the estimated error of M in each example's worst output, in its deviations.
+        variance_error: [B], the estimated relative error of each example's worst variance.
         obstacle: why the model has no closed form, or None if it has one.
         samples: how many draws estimated the variances of many outputs, or else 0.
 

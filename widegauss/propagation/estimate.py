@@ -12,8 +12,8 @@ from torch import Tensor
 
 from widegauss._utils import checks
 from widegauss.ops.low_rank import LowRank
+from widegauss.propagation.check import rounding
 from widegauss.propagation.check.base import MIXTURES, mixtures
-from widegauss.propagation.check.comparison import Claims
 from widegauss.propagation.check.verdict import Verdict
 from widegauss.propagation.covariance.base import Covariance
 from widegauss.propagation.covariance.drawn import Drawn
@@ -26,6 +26,8 @@ _COPIES = 16  # of the factor, that a call holds at once
 # A sample of the closed form takes a normal for each unit of a dense layer, and a real draw one for
 # each weight. So real draws serve only up to these many bytes of noise, or times a backward pass's.
 _CHEAP_DRAW_BYTES, _CHEAP_DRAW_PASSES = 2**21, 20
+_MOST_ROUNDING = 0.22  # of a deviation, which adds 5% to a variance
+_WORST_ERRORS = 2  # any one variance may have this multiple of the error that they have on average
 
 
 def _moments(samples: Tensor, basis: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ class Estimate(Form):
         self.least_samples, self.error = least_samples, error
         plain, self.valid = model.plain, model.plain.isfinite()
         self.weights = mixtures(plain, MIXTURES) / math.sqrt(plain.shape[1])
-        self.centre = plain.abs().where(self.valid, torch.nan).nanmedian(1, keepdim=True).values
+        self.centre = rounding.typical(plain)
 
     def project(self, outputs: Tensor) -> Tensor:
         """About `centre`, the mixtures are rounded as the outputs are."""
@@ -71,7 +73,7 @@ class Estimate(Form):
             verdict.pairs > 0
             and not self.model.is_linear
             and noise_bytes < max(_CHEAP_DRAW_BYTES, _CHEAP_DRAW_PASSES * closed.gradient_bytes)
-            and Claims(self, closed).stand_out_from_rounding()
+            and self._draws_show_the_noise(closed)
         )
         sampled: Covariance = Drawn(rest.model) if draws_are_real else rest
         samples = sampled.sample(range(self.least_samples), M)
@@ -81,6 +83,13 @@ class Estimate(Form):
             return self._answer(M, with_variances(nystrom.factor, known), 0)
         variance, count = self._variances(sampled, M, nystrom, samples, mixing, known)
         return self._answer(M, with_variances(nystrom.factor, variance), count)
+
+    def _draws_show_the_noise(self, closed: Sketch) -> bool:
+        """They do not if it is near rounding, or for a ReLU that is off, and seldom comes on."""
+        deviations = (closed.linear + closed.remainder).detach().sqrt()
+        rounded = rounding.of_outputs(self.model, self.centre, deviations)
+        is_faint = rounded.norm(dim=1) > _MOST_ROUNDING * deviations.norm(dim=1)
+        return not (is_faint.any() or ((self.model.plain == 0) & (closed.mean != 0)).any())
 
     def corrected(self, closed: Sketch, traced: Traced, drawn: Drawn, verdict: Verdict) -> Answer:
         """The closed form gives the linear part, and the even parts give the remainder."""
@@ -156,7 +165,7 @@ class Estimate(Form):
         fraction = ((squares / count + in_both) / (explained + total / count)).detach()
         fraction = fraction.nan_to_num(0, 0, 0).clamp(0, 1)
         worst = (fraction.square().sum(1) / fraction.count_nonzero(1).clamp(min=1)).amax()
-        further = self._further(count, float(worst))
+        further = self._further(count, float(worst.maximum((fraction.amax() / _WORST_ERRORS) ** 2)))
         if further:
             more = sampled.sum_over_samples(unexplained_squares, further, total, M, factor, dual)
             total = total + more - len(further) * in_both

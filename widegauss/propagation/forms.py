@@ -63,8 +63,13 @@ class Entries(Form):
         M = torch.where(verdict.ways[:, None] == CLOSED, closed.mean, real.mean)
         ways = verdict.ways.view(-1, *[1] * (real.linear.dim() - 1))
         linear = torch.where(ways == DRAWN, real.linear, closed.linear)
-        remainder = torch.where(ways == CLOSED, closed.remainder, real.remainder)
-        return Answer(M, self.shaped(linear + remainder))
+        Q = linear + torch.where(ways == CLOSED, closed.remainder, real.remainder)
+        if (kept := verdict.kept) is not None:  # as a block of their own, which keeps Q positive
+            M, either, both = closed.mean.where(kept, M), kept, kept
+            if Q.dim() == 3:
+                either, both = kept[:, None] | kept[..., None], kept[:, None] & kept[..., None]
+            Q = (closed.linear + closed.remainder).where(both, Q.masked_fill(either, 0))
+        return Answer(M, self.shaped(Q))
 
     def from_draws(self, drawn: Drawn) -> Answer:
         real = self.entries(drawn)

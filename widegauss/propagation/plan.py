@@ -7,7 +7,7 @@ from typing import Self
 from widegauss._utils import checks
 from widegauss.propagation.check.base import Check, NoCheck
 from widegauss.propagation.check.by_differences import DifferenceCheck
-from widegauss.propagation.check.by_draws import STAGES, DrawCheck
+from widegauss.propagation.check.by_draws import DrawCheck
 from widegauss.propagation.estimate import Estimate
 from widegauss.propagation.forms import Blocks, Diagonal, Factored, Form, Joint
 from widegauss.propagation.model.model import Model
@@ -56,11 +56,11 @@ def _form(model: Model, covariance: str, joint: bool, rank: int, draws: int | st
 
 
 def _check(form: Form, draws: int | str) -> Check:
-    if form.model.is_linear:
+    if form.model.is_linear and form.model.can_vary:
         return DifferenceCheck(form, is_asked_for=draws != 0, may_be_skipped=draws == "auto")
     if draws == 0:
         return NoCheck(form)
-    return DrawCheck(form, STAGES if draws == "auto" else (int(draws),))
+    return DrawCheck(form, None if draws == "auto" else int(draws))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,6 @@ class Plan:
     @classmethod
     def of(cls, model: Model, covariance: str, joint: bool, rank: int, draws: int | str) -> Self:
         """For options that `check_options` has passed."""
-        can_vary = (model.noises or model.is_random) and model.plain.numel()
-        draws = draws if can_vary else 0
+        draws = draws if model.can_vary else 0
         form = _form(model, covariance, joint, int(rank), draws)
         return cls(form, _check(form, draws))

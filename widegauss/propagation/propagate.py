@@ -8,11 +8,16 @@ from torch import nn
 
 from widegauss._utils.precision import no_autocast
 from widegauss.propagation.answer import Report, answer
-from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_noises, checked_seed
+from widegauss.propagation.model.arguments import (
+    InputStd,
+    WeightStd,
+    checked_noises,
+    checked_seed,
+    with_posterior,
+)
 from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.modes import WritesToParameter
 from widegauss.propagation.model.pure import Outputs, PureFunction
-from widegauss.propagation.noise.posteriors import noise_of
 from widegauss.propagation.plan import Plan, check_options
 
 
@@ -64,8 +69,9 @@ def propagate(
             laplace-torch, over all weights, the last layer or a subnetwork.
         joint: whether Q is that of all the examples together, under one draw of the weights.
         rank: the columns of a low-rank Q.
-        draws: "auto" takes 4 to 256 pairs, as the check needs. A number takes that many, and 0
-            gives the closed form, unchecked.
+        draws: "auto" takes pairs until each example's errors are small, and refuses if a variance
+            stays uncertain by a third. A number takes that many, whatever errors they leave, and
+            0 gives the closed form, unchecked.
         seed: fixes the draws. None takes fresh ones, by a seed from torch's global generator.
         report: whether to return a `propagation.Report` as well.
         progress: whether a step that takes over five seconds shows its progress, on standard error.
@@ -78,8 +84,6 @@ def propagate(
     if method is None:
         method = "moments" if posterior is None else "linear"
     check_options(covariance, method, joint, rank, draws)
-    if posterior is not None and weight_std is not None:
-        raise ValueError("weight_std and posterior both give the noise on the weights: pass one")
     seed, wants_gradients = checked_seed(seed), torch.is_grad_enabled()
 
     def run(copies_parameters: bool) -> tuple[Any, ...]:
@@ -92,8 +96,7 @@ def propagate(
         return (M, Q, Report.of(verdict, len(M), samples)) if report else (M, Q)
 
     with torch.inference_mode(False), torch.enable_grad():
-        if posterior is not None and isinstance(model, nn.Module):
-            weight_std = noise_of(posterior, model)
+        model, weight_std, outputs = with_posterior(model, weight_std, outputs, posterior)
         if draws == 0:  # with so few passes, copying the weights takes up to a quarter of the time
             with suppress(WritesToParameter):
                 return run(copies_parameters=False)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from widegauss.propagation.check.verdict import Verdict
+from widegauss.propagation.check.verdict import DRAWN, Verdict
 from widegauss.propagation.covariance.base import ClosedForm
 from widegauss.propagation.covariance.drawn import Drawn
 from widegauss.propagation.covariance.traced import Traced
 from widegauss.propagation.model.model import Model
 
-FIRST_PAIRS = 4  # for so many draws the closed form predicts the outputs, so their noise is kept
+FIRST_PAIRS = 4  # the fewest draws whose outputs the closed form predicts, for a check
 MIXTURES = 8  # sums of outputs that stand for what a check cannot compare one by one
 
 
@@ -27,6 +27,7 @@ class View(ABC):
 
     remainder_is_guessed = False  # then it stands only if it is too small to matter
     is_sketch = False  # then one way serves all the examples, and other draws give the answer
+    error = 0.0  # the relative one that those leave in the variances
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -60,12 +61,18 @@ class Check(ABC):
     def without_closed_form(self, obstacle: str, drawn: Drawn) -> Verdict:
         """Leaves the answer to the draws, or refuses."""
 
+    def confirm(self, M: Tensor, variance: Tensor, verdict: Verdict, drawn: Drawn) -> Verdict:
+        """The verdict once a sketch has given each output's moments, [B, q]."""
+        return verdict
+
 
 class NoCheck(Check):
     def judge(self, closed: ClosedForm, drawn: Drawn) -> Verdict:
-        return Verdict.unchecked(closed)
+        return Verdict.unchecked(closed.mean)
 
     def without_closed_form(self, obstacle: str, drawn: Drawn) -> Verdict:
+        if not self.model.can_vary:  # then any draw is exact
+            return Verdict.unchecked(self.model.plain, DRAWN)._replace(obstacle=obstacle)
         raise ValueError(
             f'draws is 0, but there is no closed form, since {obstacle}: pass draws="auto"'
         )

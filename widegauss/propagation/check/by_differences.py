@@ -5,20 +5,19 @@ so they are tried again in float64, where a step can be small enough to tell.
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from widegauss._utils.precision import full_precision
 from widegauss.propagation.check import rounding
 from widegauss.propagation.check.base import FIRST_PAIRS, Check, View, mixtures
-from widegauss.propagation.check.verdict import CLOSED, Verdict
+from widegauss.propagation.check.verdict import Verdict
 from widegauss.propagation.covariance.base import ClosedForm, variances
 from widegauss.propagation.covariance.drawn import Drawn
 from widegauss.propagation.covariance.traced import Traced
 from widegauss.propagation.model.model import Model, Tensors
 from widegauss.propagation.model.modes import GaussianDropout
+from widegauss.propagation.model.sampler import one_draw
 
 # Of an output's deviation: the miss that is let stand, and the most that rounding may add to that.
 _ALLOWED, _MOST_ROUNDING = 0.01, 0.02
@@ -36,16 +35,15 @@ def _root_mean_square(values: Tensor) -> Tensor:
 def _outputs(model: Model, directions: Tensors, number: int, scale: Tensor | float) -> Tensor:
     is_wide = model.in_float64  # only there are the masks a part of the check
     mode = GaussianDropout(scale if is_wide else 0.0) if is_wide or model.is_random else None
-    return model.perturbed(number, model.noise(number, directions), scale, mode)
+    return model.perturbed(number, one_draw(directions, number), scale, mode)
 
 
 def _slopes(model: Model, directions: Tensors, place: float, step: float) -> Tensor:
     """[draws, B, q]"""
-    with full_precision():
-        ends = [
-            [_outputs(model, directions, number, place + sign * step).detach() for sign in (1, -1)]
-            for number in range(FIRST_PAIRS)
-        ]
+    ends = [
+        [_outputs(model, directions, number, place + sign * step).detach() for sign in (1, -1)]
+        for number in range(FIRST_PAIRS)
+    ]
     return torch.stack([plus - minus for plus, minus in ends]) / (2 * step)
 
 
@@ -56,7 +54,7 @@ def _agrees_in_float64(model: Model, doubted: Tensor, size: float) -> bool:
         model, doubted = model.part(rows), doubted[rows]
     wide = [t.double() if t.is_floating_point() else t for t in model.tensors]
     model = model.with_tensors(wide, in_float64=True)
-    directions = model.directions(FIRST_PAIRS)
+    directions = model.noise(range(FIRST_PAIRS))
     signs = mixtures(doubted.double().view(1, -1), 1).sign().view(doubted.shape)
 
     def agrees(place: float, step: float) -> bool:
@@ -89,11 +87,11 @@ class DifferenceCheck(Check):
     def judge(self, closed: ClosedForm, drawn: Drawn) -> Verdict:
         if self.is_asked_for:
             if self.may_be_skipped and closed.is_direct and not closed.may_jump:
-                return Verdict.unchecked(closed)
+                return Verdict.unchecked(closed.mean)
             return self._compared(closed, drawn.directions)
         if not closed.may_jump:
-            return Verdict.unchecked(closed)
-        directions = self.model.directions(FIRST_PAIRS)  # autograd may be wrong, so check unasked
+            return Verdict.unchecked(closed.mean)
+        directions = self.model.noise(range(FIRST_PAIRS))  # autograd may be wrong: check unasked
         return self._compared(self.view.closed_form(Traced(self.model, directions)), directions)
 
     def without_closed_form(self, obstacle: str, drawn: Drawn) -> Verdict:
@@ -106,7 +104,7 @@ class DifferenceCheck(Check):
         model, project, claim = self.model, self.view.project, self.view.claim(closed)
         plain, seen, predicted = model.plain, project(model.plain), claim.responses.movedim(2, 0)
         size = float(rounding.size_over_noise(model)) or 1.0
-        error = rounding.error_of_a_pass(model, at_full_precision=True)
+        error = rounding.error_of_a_pass(model)
 
         def misses(multiple: float) -> tuple[Tensor, Tensor]:
             """Which outputs a step contradicts, and its slopes."""
@@ -118,7 +116,7 @@ class DifferenceCheck(Check):
             return seen.isfinite() & ~fits, slopes
 
         missed, slopes = misses(1)
-        is_mixed = seen.numel() != plain.numel()
+        is_mixed = self.view.is_sketch
         doubted = missed.any(1, keepdim=True) if is_mixed else missed.view_as(plain)
         may_hide_a_fault = claim.may_jump and (is_mixed or model.function.dropout)
         doubted = (doubted | may_hide_a_fault) & plain.isfinite()
@@ -135,7 +133,8 @@ class DifferenceCheck(Check):
                 "gradients, as they do where it rounds, detaches or has a backward pass of its "
                 'own: pass method="moments" for the moments of the real noisy model'
             )
-        slopes = predicted.where(missed, slopes)
-        pairs = claim.mean + torch.stack([slopes, -slopes], 1)
-        ways = torch.full((len(seen),), CLOSED, device=seen.device)
-        return Verdict.of(ways, pairs, replace(claim, remainder=torch.zeros_like(claim.remainder)))
+        gaps = (slopes.square() - predicted.square()).mean(0).where(seen.isfinite() & ~missed, 0)
+        errors = (gaps / variances(claim.linear)).abs().nan_to_num(0, 0).amax(1)
+        return Verdict.unchecked(seen)._replace(
+            pairs=FIRST_PAIRS, mean_error=torch.zeros_like(errors), variance_error=errors
+        )

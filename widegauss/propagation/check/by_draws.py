@@ -1,58 +1,76 @@
-"""Pairs of real draws judge the closed form, and go on until they can correct or replace it."""
+"""Pairs of real draws judge the closed form, and go on until each example's errors are small.
+
+How small depends on what a pair costs. The goal is the error that ordinary outputs reach with a
+little work. Heavy tails then get much more work, and what is still uncertain after that is refused.
+"""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from widegauss.propagation.check.base import FIRST_PAIRS, Check, View
-from widegauss.propagation.check.comparison import Claims, Comparison
+from widegauss.propagation.check.comparison import Comparison
 from widegauss.propagation.check.rounding import error_of_a_pass, size_over_noise
 from widegauss.propagation.check.verdict import CLOSED, CORRECTED, DRAWN, Verdict
 from widegauss.propagation.covariance.base import ClosedForm
 from widegauss.propagation.covariance.drawn import Drawn
+from widegauss.propagation.covariance.traced import Traced
 
-STAGES = (FIRST_PAIRS, 32, 128, 256)  # the pairs at which draws="auto" looks
-_ENOUGH_FOR = {32: 0.25, 128: 0.5}  # the largest remainder, of a variance, that so many find well
-_ENOUGH_TO_CONFIRM = 128  # a closed form that so many pairs do not contradict stands
+_USUAL_WORK, _MOST_WORK = 2**24, 2**28  # as `Sampler` counts it: about 0.05 s and 1 s on one core
+_OUTPUT_WORK = 16  # of comparing one output of a pair
+_USUAL_PAIRS = 32, 2**14  # the fewest and the most for the usual work
+_JUMP_PAIRS = 128  # they miss an event two deviations away once in 400 times
+_DRAWN_PAIRS, _DRAWN_WORK = 256, 4  # the fewest that give a whole Q, and in usual works
+_COSTLY_PAIRS, _MOST_OUTPUTS = 1024, 2**24  # any model may have so many, if they hold no more
+_PREDICTED_ELEMENTS = 2**22  # of noise, that may be kept for the closed form to predict its draws
+# Relative errors of a variance. With a standard error of a quarter, it may be a third too small.
+_LEAST_GOAL, _MOST_ERROR, _MOST_GAP = 0.03, 1 / 4, 1 / 3
+_NEARLY_LINEAR = 0.06  # the most curvature in an example that the first pairs can settle
+_CURVED = 0.3  # an output with more is checked on its own, even in a sketch
 _MOST_ROUNDING = 4  # of a pass, over the noise. Beyond that, draws show only rounding.
 
 
-class DrawCheck(Check):
-    """It looks after each of the `stages`, which are rising numbers of pairs."""
+class Budget:
+    """The numbers of pairs that a model's cost allows, and the `goal` for a standard error."""
 
-    def __init__(self, view: View, stages: tuple[int, ...]) -> None:
+    def __init__(self, drawn: Drawn) -> None:
+        outputs = drawn.model.plain.numel()
+        work = 2 * drawn.sampler.work + _OUTPUT_WORK * outputs
+        self.usual = min(max(_USUAL_WORK // work, _USUAL_PAIRS[0]), _USUAL_PAIRS[1])
+        self.drawn = min(max(_DRAWN_WORK * self.usual, _DRAWN_PAIRS), _USUAL_PAIRS[1])
+        self.most = max(
+            _MOST_WORK // work, min(_COSTLY_PAIRS, _MOST_OUTPUTS // outputs), self.drawn
+        )
+        self.goal = min(max(2 / math.sqrt(self.usual), _LEAST_GOAL), _MOST_ERROR)
+
+
+class DrawCheck(Check):
+    """It takes so many `pairs`, or if that is None as many as are needed."""
+
+    def __init__(self, view: View, pairs: int | None) -> None:
         super().__init__(view)
-        self.stages, self.predicted_draws = stages, min(stages[0], FIRST_PAIRS)
-        # These can refute the closed form. A first look at a few pairs can only accept it.
-        self.full_stages = (*(n for n in stages[:-1] if n > FIRST_PAIRS), stages[-1])
+        self.pairs, self.may_jump, model = pairs, True, view.model
+        elements = sum(model.means[name].numel() for name in model.noises)
+        are_few = _USUAL_PAIRS[0] * elements <= _PREDICTED_ELEMENTS
+        self.predicted_draws = min(_USUAL_PAIRS[0] if are_few else FIRST_PAIRS, pairs or 2**31)
 
     def judge(self, closed: ClosedForm, drawn: Drawn) -> Verdict:
-        claims, is_sketch = Claims(self.view, closed), self.view.is_sketch
-        for n in self.full_stages if closed.may_jump else self.stages:  # a jump may be rare
-            pairs = self._pairs(drawn, n)
-            comparison = Comparison(claims, pairs)
-            if comparison.is_nearly_linear():
-                ways = torch.full((len(claims.centre),), CLOSED, device=pairs.device)
-                break
-            if n not in self.full_stages:
-                continue
-            ways = comparison.ways()
-            if self.view.remainder_is_guessed:
-                ways = ways.clamp(min=CORRECTED)
-            worst = int(ways.amax())
-            if is_sketch:
-                ways = torch.full_like(ways, worst)
-            if self._is_settled(worst, n, comparison):
-                break
-        return Verdict.of(ways, pairs, claims.closed)
-
-    def _is_settled(self, worst: int, n: int, comparison: Comparison) -> bool:
-        if worst == DRAWN:
-            return self.view.is_sketch  # or else these pairs are the answer, and more are better
-        if worst == CLOSED and n >= _ENOUGH_TO_CONFIRM:
-            return True
-        return bool(comparison.remainder_fraction() <= _ENOUGH_FOR.get(n, math.inf))
+        view, claim, budget = self.view, self.view.claim(closed), Budget(drawn)
+        self.may_jump = closed.may_jump or closed.linearises
+        if not closed.may_jump and closed.linearises and self.pairs is None:
+            self.may_jump = Traced(self.model).is_far_from_linear()
+        if not self.may_jump or self.pairs:
+            first = self._compared(view.project, claim, drawn, self.pairs or FIRST_PAIRS)
+            verdict = first.judge(budget.goal / 2, CLOSED, view.is_sketch)
+            is_linear = first.curvature.mean(1).amax() < _NEARLY_LINEAR
+            if is_linear and (verdict.ways == CLOSED).all() and _excess(first, budget.goal) <= 1:
+                return verdict
+        verdict = self._settled(view.project, claim, drawn, budget.goal / 2)
+        if view.is_sketch and not verdict.needs_closed_form:
+            return self._settled(torch.clone, None, drawn)
+        return verdict
 
     def without_closed_form(self, obstacle: str, drawn: Drawn) -> Verdict:
         if error_of_a_pass(self.model) * size_over_noise(self.model) > _MOST_ROUNDING:
@@ -60,15 +78,70 @@ class DrawCheck(Check):
                 "this model has no closed form, and its noise is too small for draws to show "
                 "beside rounding: use float64, or larger deviations"
             )
-        pairs = self._pairs(drawn, self.full_stages[0 if self.view.is_sketch else -1])
-        ways = torch.full((pairs.shape[2],), DRAWN, device=pairs.device)
-        return Verdict.of(ways, pairs, None)._replace(obstacle=obstacle)
+        self.may_jump = True
+        return self._settled(torch.clone, None, drawn)._replace(obstacle=obstacle)
 
-    def _pairs(self, drawn: Drawn, count: int) -> Tensor:
-        pairs, plain = self.view.project(drawn.pairs(count)), self.view.project(self.model.plain)
+    def confirm(self, M: Tensor, variance: Tensor, verdict: Verdict, drawn: Drawn) -> Verdict:
+        """A fault in a few outputs does not show in their mixtures with all the others."""
+        plain, pairs = self.model.plain, drawn.pairs(0)
+        # An output that mostly stays where it is, as a ReLU does, has its variance from rare events.
+        remainder = variance * (2 * (pairs == plain).sum((0, 1)) > 2 * len(pairs))
+        claim = ClosedForm(M, variance - remainder, remainder, M[..., None][..., :0], self.may_jump)
+        each = self._compared(torch.clone, claim, drawn, 0)
+        if not self.may_jump and each.curvature.amax() < _CURVED:
+            return verdict
+        allowed = each.z * min(self.view.error, _MOST_ERROR)
+        second = self._settled(torch.clone, claim, drawn, allowed)
+        if not second.needs_closed_form or second.ways[0] == CORRECTED:
+            return self._settled(torch.clone, None, drawn)
+        return second._replace(ways=verdict.ways)
+
+    def _settled(
+        self,
+        project: Callable[[Tensor], Tensor],
+        claim: ClosedForm | None,
+        drawn: Drawn,
+        allowed: float = 0.0,
+    ) -> Verdict:
+        budget, is_sketch = Budget(drawn), self.view.is_sketch
+        least_way = CORRECTED if self.view.remainder_is_guessed else CLOSED
+        n = self.pairs or max(budget.usual, _JUMP_PAIRS * self.may_jump)
+        while True:
+            comparison = self._compared(project, claim, drawn, n)
+            verdict, n = comparison.judge(allowed, least_way, is_sketch), comparison.n
+            drawn.may_jump = (verdict.ways != CLOSED) & self.may_jump
+            is_drawn = bool((verdict.ways == DRAWN).any())
+            if self.pairs or (is_sketch and is_drawn and claim is not None):
+                return verdict
+            excess = _excess(comparison, budget.goal, allowed)
+            needs_many = (is_drawn and not is_sketch) or comparison.kept.any()
+            if n >= budget.most or (excess <= 1 and (n >= budget.drawn or not needs_many)):
+                break
+            enough = n * min(max(excess**2, 1.5), 8) if excess > 1 else 0
+            n = min(max(math.ceil(enough), budget.drawn if needs_many else 0), budget.most)
+        if not _excess(comparison, _MOST_ERROR) <= 1:
+            raise ValueError(
+                f"after {n:,} pairs of draws, a variance is still uncertain by a third or more, "
+                "since rare events give most of it: lower the noise, or pass a number such as "
+                f"draws={10 * n} with report=True, for that many pairs and the errors they leave"
+            )
+        return verdict
+
+    def _compared(
+        self, project: Callable[[Tensor], Tensor], claim: ClosedForm | None, drawn: Drawn, n: int
+    ) -> Comparison:
+        pairs, plain = drawn.pairs(n), self.model.plain
         if not (pairs.isfinite() | ~plain.isfinite()).all():
             raise ValueError(
                 "the outputs are finite without noise, but NaN or infinite in some draws, so they "
                 "have no moments: lower the noise, or pass draws=0 for the closed form alone"
             )
-        return pairs
+        return Comparison(self.model, project(plain), claim, project(pairs))
+
+
+def _excess(comparison: Comparison, goal: float, allowed: float = 0.0) -> float:
+    """The worst output's standard error over the `goal`, or its gap over what that explains."""
+    gap, error = comparison.answer
+    most_gap = max(min(3 * goal, _MOST_GAP), allowed)
+    excess = (error / goal).maximum(gap / most_gap).masked_fill(comparison.kept, 0)
+    return float(excess.nan_to_num(math.inf).amax())

@@ -1,127 +1,161 @@
-"""The closed form beside some pairs of draws, and the tests of the one against the other."""
+"""The closed form beside some pairs of draws: each example's way, and that way's errors.
+
+Each output is in units of its own deviation. Tensors are [B, outputs], or have the draws first.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from widegauss.propagation.check.base import MIXTURES, View, mixtures
-from widegauss.propagation.check.rounding import error_of_a_pass, output_sizes, size_over_noise
-from widegauss.propagation.check.significance import contradicted
-from widegauss.propagation.check.verdict import CLOSED, CORRECTED, DRAWN
+from widegauss.propagation.check import rounding
+from widegauss.propagation.check.base import MIXTURES, mixtures
+from widegauss.propagation.check.verdict import CLOSED, CORRECTED, DRAWN, Verdict
 from widegauss.propagation.covariance.base import ClosedForm, variances
 from widegauss.propagation.covariance.drawn import even_and_odd
+from widegauss.propagation.model.model import Model
 
-# Errors that the draws let stand: of M in deviations, and of a variance as a fraction of it.
-_MEAN_ERROR, _VARIANCE_ERROR = 0.05, 0.05
-_NEARLY_LINEAR = 0.03  # a remainder under this fraction of the variance cannot matter
-_SHIFT = 0.1  # unless it moves M by this many deviations
-# The multiples of those two that pass in a mean over fewer entries, which is noisier.
-_IN_ONE_ROW_OR_COLUMN, _IN_ONE_ENTRY = 4, 16
-# An odd part may miss J eps by a multiple of the curvature, and a fraction of the variance. Single
-# draws have long tails, so it takes two of them, and they may miss by more than the mean may.
-_DRAW_CURVATURES, _DRAW_MISS = 30, 0.02
-_MEAN_CURVATURES, _MEAN_MISS = 6, 0.01
-_ODD_REMAINDER = 0.1  # a correction leaves out what the odd parts hold beyond J eps, up to this
-_FEWEST_EVENTS = 5  # a variance that comes from rare events is not refuted by draws that met fewer
+_LEAST_UNIT = 20  # roundings, so that a difference which rounding explains passes every test
+_FALSE_ALARMS = 0.01  # a bound on the chance that draws refute an exact closed form
+_MEAN_GAP = 0.02  # in deviations: an error of M that is let stand
+# The kurtosis that a variance may have: if it is linear, and for each unit of (remainder / linear)².
+_LINEAR_KURTOSIS, _REMAINDER_KURTOSIS = 8, 1000
 _IMPOSSIBLE_RATIO = 1e4  # by Markov's inequality, luck exceeds a variance so far once in as many
+# A variance comes from rare events if fewer pairs than both this number and this fraction give it.
+_FEW_EVENTS, _FEW_OF_THE_PAIRS = 100, 0.1
+_RARE_MEAN_GAP = 1 / 3  # relative; draws find the mean of rare events sooner than their variance
+# An odd part may miss J eps by this multiple of the remainder, and this fraction of the variance.
+_MISS_REMAINDERS, _MISS = 30, 0.1
 
 
-class Claims:
-    """What the closed form says of each output, and of some mixtures of them, as [B, outputs]."""
+class Gap(NamedTuple):
+    """What the draws find beyond a claim, and its standard error."""
 
-    def __init__(self, view: View, closed: ClosedForm) -> None:
-        self.closed = closed = view.claim(closed)
-        self.centre = plain = view.project(view.model.plain)
-        self.valid = plain.isfinite()
-        is_finite = (
-            closed.mean + variances(closed.linear) + variances(closed.remainder)
-        ).isfinite()
-        self.is_broken = (self.valid & ~is_finite).any(1)
-        self.valid &= ~self.is_broken[:, None]
-        has_covariances = closed.linear.dim() == 3 and plain.shape[1] > 1
-        self.mixtures = mixtures(plain, MIXTURES if has_covariances else 0)
-        self.shift = self._extended(closed.mean - plain)
-        self.responses = self._extended(closed.responses.movedim(2, 0))
-        self.linear, self.remainder = map(self._variances, (closed.linear, closed.remainder))
-        self.variance = self.linear + self.remainder
-        sizes = output_sizes(plain).where(self.valid, 0)
-        scale = torch.cat([sizes, sizes @ self.mixtures.abs()], 1)
-        scale = scale + self.linear.sqrt() * size_over_noise(view.model)
-        self.rounding = (error_of_a_pass(view.model) * scale).square()
+    size: Tensor
+    error: Tensor
 
-    def _extended(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.where(self.valid, 0)
-        return torch.cat([outputs, outputs @ self.mixtures], -1)
+    def where(self, condition: Tensor, other: "Gap") -> "Gap":
+        return Gap(self.size.where(condition, other.size), self.error.where(condition, other.error))
 
-    def _variances(self, Q: Tensor) -> Tensor:
-        if Q.dim() == 2:
-            return Q.where(self.valid, 0)
-        Q = Q.where(self.valid[:, None] & self.valid[..., None], 0)
-        mixed = (Q @ self.mixtures * self.mixtures).sum(1).clamp(min=0)
-        return torch.cat([variances(Q), mixed], 1)
 
-    def observed(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        """The even parts less M, and the odd parts."""
-        even, odd = even_and_odd(pairs - self.centre)
-        return self._extended(even) - self.shift, self._extended(odd)
-
-    def stand_out_from_rounding(self) -> bool:
-        """Whether real draws can show the noise."""
-        return not (self.rounding.sum(1) > _VARIANCE_ERROR * self.variance.sum(1)).any()
+def _relative_error(squares: Tensor) -> Tensor:
+    """That of their mean, which is at least a Gaussian's. If all are zero, it is 1."""
+    n, ratios = len(squares), squares / squares.mean(0)
+    return (((ratios.square_().mean(0) - 1).clamp(min=2)) / n).sqrt().nan_to_num(1)
 
 
 class Comparison:
-    """The claims beside the draws, with each output in units of its deviation."""
+    """`pairs` [n, 2, B, q] about the plain outputs `centre`. With no `claim`, the draws answer."""
 
-    def __init__(self, claims: Claims, pairs: Tensor) -> None:
-        n, (even, odd) = len(pairs), claims.observed(pairs)
-        spread = (even - even.mean(0)).square() * n / (n - 1)
-        drawn = odd.square().mean(0) + spread.mean(0)
-        # With this floor, a difference that rounding explains passes every test.
-        unit = claims.variance.maximum(drawn).maximum(claims.rounding / _MEAN_ERROR**2)
-        unit = unit.clamp(min=torch.finfo(unit.dtype).tiny)
-        self.even, self.spread, self.odd = even / unit.sqrt(), spread / unit, odd.square() / unit
-        self.linear, self.remainder = claims.linear / unit, claims.remainder / unit
-        misses = (odd[: len(claims.responses)] - claims.responses).square() / unit
-        self.miss = misses.mean(0)
-        self.needs_draws = claims.is_broken | self._has_wrong_jacobian(misses)
-        # For each output. Under 1, the closed form cannot be far off.
-        curved = (self.even.square().mean(0) + self.miss).maximum(self.remainder)
-        self.nonlinearity = (curved / _NEARLY_LINEAR).maximum((self.even.mean(0) / _SHIFT).square())
+    def __init__(
+        self, model: Model, centre: Tensor, claim: ClosedForm | None, pairs: Tensor
+    ) -> None:
+        self.n, self.q, zero = len(pairs), centre.shape[1], torch.zeros_like(centre)
+        self.has_no_claim = zero[:, 0] == (0 if claim is None else 1)
+        claim = claim or ClosedForm(centre, zero, zero, zero[..., None][..., :0], may_jump=True)
+        sizes = claim.mean + variances(claim.linear) + variances(claim.remainder)
+        self.has_no_claim |= (centre.isfinite() & ~sizes.isfinite()).any(1)
+        valid = centre.isfinite() & ~self.has_no_claim[:, None]
+        Qs = claim.linear, claim.remainder
+        linear, remainder = (variances(Q).where(valid, 0) for Q in Qs)
+        claimed = torch.cat([(claim.mean - centre)[None], claim.responses.movedim(2, 0)])
+        values = [*even_and_odd(pairs, centre), claimed.where(valid, 0)]
+        least = _LEAST_UNIT * rounding.of_outputs(model, centre, linear.sqrt())
+        if claim.linear.dim() == 3 and self.q > 1:  # some sums of outputs test the correlations
+            units = (linear + remainder).sqrt().maximum(least)
+            units = units.reciprocal().nan_to_num(0, 0) * (remainder <= _FEW_EVENTS * linear)
+            weights = units[..., None] * mixtures(centre, MIXTURES)
+            values = [torch.cat([t, torch.einsum("nbq,bqm->nbm", t, weights)], 2) for t in values]
+            mixed = [(Q.nan_to_num(0, 0, 0) @ weights * weights).sum(1).clamp(min=0) for Q in Qs]
+            linear, remainder = (
+                torch.cat([linear, mixed[0]], 1),
+                torch.cat([remainder, mixed[1]], 1),
+            )
+            least = torch.cat([least, (least[..., None] * weights).norm(dim=1)], 1)
+        self._measure(*values, linear, remainder, least)
 
-    def _has_wrong_jacobian(self, misses: Tensor) -> Tensor:
-        """[B]: whether odd parts miss J eps by far more than the model's curvature explains."""
-        curvature = self.remainder.maximum(self.spread.mean(0))
-        twice = misses.topk(2, 0).values[1] > _DRAW_CURVATURES * curvature + _DRAW_MISS
-        overall = self.miss.mean() > _MEAN_CURVATURES * curvature.mean() + _MEAN_MISS
-        return twice.any(1) | overall
+    def _measure(
+        self, even: Tensor, odd: Tensor, claimed: Tensor, L: Tensor, R: Tensor, least: Tensor
+    ) -> None:
+        """`claimed` has M less the plain outputs, and then J eps for the first draws. L and R are
+        the claim's linear part and remainder, and `least` is the least unit."""
+        n, shift = self.n, even.mean(0)
+        spreads, odds = (even - shift).square_().mul_(n / (n - 1)), odd.square()
+        totals = spreads + odds
+        least = least.clamp(min=torch.finfo(least.dtype).tiny ** 0.5)
+        unit = totals.mean(0).maximum(L + R).sqrt().maximum(least)
+        S, odd_part, L, R = (t / unit / unit for t in (spreads.mean(0), odds.mean(0), L, R))
+        self.drawn, self.least = S + odd_part, (least / unit).square().clamp(min=1e-30)
+        self.spread, self.linear, self.remainder = S, L, R
+        self.drawn_error, self.spread_error = _relative_error(totals), _relative_error(spreads)
+        self.mean = Gap((shift - claimed[0]) / unit, (S.maximum(R) / n).sqrt())
+        self.shift = shift / unit
+        # An outlier does not widen its own tolerance: the claim bounds how long the tails can be.
+        kurtosis = _LINEAR_KURTOSIS + _REMAINDER_KURTOSIS * (R / L).nan_to_num(0).square()
+        self.most_error = (L + R) * (kurtosis / n).sqrt().clamp(max=_IMPOSSIBLE_RATIO)
+        self.odd = Gap(odd_part - L, _relative_error(odds) * odd_part.maximum(L))
+        self.total = Gap(self.drawn - L - R, self.drawn_error * self.drawn.maximum(L + R))
+        self.miss, k = torch.zeros_like(S), min(n, len(claimed) - 1)
+        if k:  # J eps is a control variate, unless later draws show what these have missed
+            known, found = claimed[1 : k + 1] / unit, odd[:k] / unit
+            self.miss = (found - known).square().mean(0)
+            miss = self.miss + (S / 2 if n > k else 0)
+            gap = (found.square() - known.square()).mean(0)
+            error = ((4 * miss * odd_part.maximum(L) + 2 * miss.square()) / k).sqrt()
+            agrees = (gap - self.odd.size).abs() <= self.z * L * math.sqrt(2 / n)
+            is_better = (error < self.odd.error) & (agrees | (n == k))
+            self.odd = Gap(gap, error).where(is_better, self.odd)
+            whole = Gap(gap + S - R, error.hypot(self.spread_error * S.maximum(R)))
+            self.total = whole.where(is_better, self.total)
 
-    def is_nearly_linear(self) -> Tensor:
-        """Whether the remainder is small by both accounts, and J and M are right."""
-        off = self.nonlinearity
-        worst = off.mean(0).amax().maximum(off.mean(1).amax())
-        is_small = (off.mean() < 1) & (worst < _IN_ONE_ROW_OR_COLUMN) & (off.amax() < _IN_ONE_ENTRY)
-        return is_small & ~self.needs_draws.any()
+    @property
+    def z(self) -> float:
+        """The standard errors that no exact claim reaches, widened as Student's t for few pairs."""
+        square = 2 * math.log(self.drawn.numel() / _FALSE_ALARMS)
+        return math.sqrt(square) * (1 + square / (4 * self.n))
 
-    def remainder_fraction(self) -> Tensor:
-        return (self.spread.mean(0) + self.miss).mean()
+    @property
+    def curvature(self) -> Tensor:
+        """The fraction of each variance that is not linear, by the draws or by the claim."""
+        return (self.spread + self.mean.size.square() + self.miss).maximum(self.remainder)
 
-    def ways(self) -> Tensor:
-        total, variance = self.odd + self.spread, self.linear + self.remainder
-        events = total.sum(0).square() / total.square().sum(0)
-        seen = (events > _FEWEST_EVENTS) | (self.linear >= self.remainder)
-        seen |= total.mean(0) > variance
+    def judge(self, allowed: float, least_way: int, one_way: bool) -> Verdict:
+        """Variances within the fraction `allowed` are let stand. It also sets `answer`, the gaps
+        that are left in those of the answer, and `kept`, the outputs that draws cannot improve."""
+        z, mean, R = self.z, self.mean, self.remainder
 
-        def differs(samples: Tensor, claim: Tensor, above: bool = False) -> Tensor:
-            gaps, noise = (samples - claim) * seen, 2 * claim.square() * seen
-            return contradicted(gaps, noise, _VARIANCE_ERROR, above)
+        def refuted(gap: Gap) -> Tensor:
+            return gap.size.abs() > (z * gap.error.minimum(self.most_error)).clamp(min=allowed)
 
-        wrong = (
-            contradicted(self.even * seen, self.remainder * seen, _MEAN_ERROR)
-            | differs(total, variance)
-            | differs(self.spread, self.remainder, above=True)
-            | (total.mean(0) > _IMPOSSIBLE_RATIO * variance + _VARIANCE_ERROR).any(1)
-        )
-        wrong &= self.nonlinearity.amax(1) >= 1
-        is_odd_wrong = differs(self.odd, self.linear) | (self.miss.mean() > _ODD_REMAINDER)
-        drawn = self.needs_draws | (wrong & is_odd_wrong)
-        return torch.where(drawn, DRAWN, torch.where(wrong, CORRECTED, CLOSED))
+        wrong = refuted(self.total) | (mean.size.abs() > (z * mean.error).clamp(min=_MEAN_GAP))
+        has_wrong_slope = self.miss > _MISS_REMAINDERS * R.maximum(self.spread) + _MISS
+        events = self.drawn_error**-2
+        is_rare = (R > self.linear) & (events < min(_FEW_EVENTS, _FEW_OF_THE_PAIRS * self.n))
+        ratio = self.shift / (self.shift - mean.size)
+        leeway = _RARE_MEAN_GAP + z * (self.spread / self.n).sqrt() / self.shift.abs()
+        self.kept = is_rare & ~wrong & ~((ratio - 1).abs() > leeway)
+        is_wrong = (wrong | has_wrong_slope).any(1)
+        # Once it has failed somewhere, the closed form's mean stands only where it looks as good.
+        squares, noise = mean.size.square().mean(1), mean.error.square().mean(1)
+        is_wrong |= is_wrong.any() & (squares > 2 * noise + _MEAN_GAP**2)
+        ways = is_wrong.long().clamp(min=least_way)
+        is_odd_wrong = ((refuted(self.odd) | has_wrong_slope) & ~self.kept).any(1)
+        ways = ways.masked_fill(self.has_no_claim | (is_odd_wrong & (ways == CORRECTED)), DRAWN)
+        ways = ways.amax().expand_as(ways) if one_way else ways
+        return self._verdict(ways)
+
+    def _verdict(self, ways: Tensor) -> Verdict:
+        is_closed, is_drawn = (ways[:, None] == CLOSED) | self.kept, ways[:, None] == DRAWN
+        S, L, zero = self.spread, self.linear, torch.zeros_like(self.spread)
+        corrected = Gap(self.odd.size, self.odd.error.hypot(self.spread_error * S))
+        drawn = Gap(zero, self.drawn_error * self.drawn)
+        gap = self.total.where(is_closed, drawn.where(is_drawn, corrected))
+        # Relative to the larger of the answer and the draws, unless the answer is the draws'.
+        unit = torch.where(is_closed, 1.0, self.drawn.where(is_drawn, self.drawn.maximum(L + S)))
+        unit = unit.maximum(self.least)
+        self.answer = Gap((gap.size / unit).abs(), gap.error / unit)
+        means = self.mean.size.hypot(self.mean.error).where(is_closed, (S / unit / self.n).sqrt())
+        errors = (t[:, : self.q].amax(1) for t in (means, torch.hypot(*self.answer)))
+        kept = self.kept[:, : self.q] & (ways[:, None] != CLOSED)
+        return Verdict(ways, self.n, next(errors), next(errors), None, kept if kept.any() else None)

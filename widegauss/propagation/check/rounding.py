@@ -3,17 +3,14 @@
 import torch
 from torch import Tensor
 
-from widegauss.propagation.model.model import Model
+from widegauss.propagation.model.model import Model, unmasked
 
 ROUNDINGS = 16  # the error of a pass, in units of its format's eps
-_TF32_ERROR = 1e-3  # it keeps ten bits, and a GPU may use it for float32
 
 
-def error_of_a_pass(model: Model, at_full_precision: bool = False) -> float:
+def error_of_a_pass(model: Model) -> float:
     """The relative one."""
     dtypes = {t.dtype for t in (model.plain, *model.tensors) if t.is_floating_point() and t.dim()}
-    if torch.float32 in dtypes and not (model.plain.is_cpu or at_full_precision):
-        return _TF32_ERROR
     return ROUNDINGS * max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
@@ -26,10 +23,19 @@ def size_over_noise(model: Model) -> Tensor:
     return (size / noise).nan_to_num(0, 0)
 
 
-def output_sizes(plain: Tensor) -> Tensor:
-    """What each output's rounding is relative to.
+def typical(values: Tensor) -> Tensor:
+    """[B, 1]: each row's median size. Torch's own `median` is not deterministic on a GPU."""
+    middle = values.shape[1] // 2
+    return unmasked(values).abs().sort(1).values[:, middle : middle + 1]
 
-    An output near zero is a sum of terms as large as the others. Some may be masked to -1e9.
-    """
-    sizes = plain.where(plain.isfinite(), 0).abs()
-    return sizes.maximum(sizes.kthvalue(plain.shape[1] // 2 + 1, 1, keepdim=True).values)
+
+def output_sizes(plain: Tensor) -> Tensor:
+    """What each output's rounding is relative to. One near zero may be a sum of larger terms."""
+    return plain.abs().nan_to_num(0, 0).maximum(typical(plain))
+
+
+def of_outputs(model: Model, plain: Tensor, deviations: Tensor) -> Tensor:
+    """The rounding in each output. A sum of larger terms also has their deviation, which tells it
+    from an output that is small throughout."""
+    ratio = typical(unmasked(plain) / deviations) + size_over_noise(model)
+    return error_of_a_pass(model) * (plain.abs().nan_to_num(0, 0) + ratio * deviations)

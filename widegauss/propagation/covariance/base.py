@@ -25,10 +25,13 @@ class Moments:
 class ClosedForm(Moments):
     responses: Tensor  # [B, q, draws]: J times each of the `directions`
     may_jump: bool  # whether a noisy value was rounded, compared or detached
-    is_direct: bool  # whether the outputs are the one noisy layer's own result
+    is_direct: bool = False  # whether the outputs are the one noisy layer's own result
+    linearises: bool = False  # whether some operation was taken at its input's mean
 
 
 Found = TypeVar("Found", bound=Moments)
+# From some numbers and the mean, it yields some rows, some places among the numbers, and samples.
+Drawing = Callable[[Model, range, Tensor], Iterator[tuple[slice, slice, Tensor]]]
 
 
 def variances(Q: Tensor) -> Tensor:
@@ -38,7 +41,7 @@ def variances(Q: Tensor) -> Tensor:
 
 class Covariance(ABC, Generic[Found]):
     """Its results have gradients, if the model `wants_gradients`. `directions` are the first draws
-    of the noise, from `Model.directions`."""
+    of the noise, from `Model.noise`."""
 
     def __init__(self, model: Model, directions: Tensors | None = None) -> None:
         self.model, self.directions = model, directions or {}
@@ -58,14 +61,14 @@ class Covariance(ABC, Generic[Found]):
     def sample(self, numbers: range, mean: Tensor) -> Tensor:
         """[B, q, len(numbers)]: the outputs less their `mean`, in the draws with these numbers."""
         like = mean.new_empty(*mean.shape, len(numbers))
-        return computed(self.model, partial(self._samples, numbers), like, mean)
+        return computed(self.model, partial(_samples, self._drawing(), numbers), like, mean)
 
     def sum_over_samples(
         self, function: Callable[..., Tensor], numbers: range, like: Tensor, *tensors: Tensor
     ) -> Tensor:
         """`function(self.sample(numbers, mean), *others)` for `tensors` = (mean, *others), without
         holding all the samples. It must be a sum over them, and keep the examples apart."""
-        samples = partial(self._samples, numbers)
+        samples = partial(_samples, self._drawing(), numbers)
 
         def chunks(model: Model, mean: Tensor, *others: Tensor) -> Chunks:
             for (rows, *_), (some,) in samples(model, mean):
@@ -73,15 +76,14 @@ class Covariance(ABC, Generic[Found]):
 
         return computed(self.model, chunks, like, *tensors)
 
-    @classmethod
-    def _samples(cls, numbers: range, model: Model, mean: Tensor) -> Chunks:
-        valid = model.plain.isfinite()[..., None]
-        with model.progress("propagate: draws", len(numbers) * len(mean)) as advance:
-            for rows, places, samples in cls._draw(model, numbers, mean):
-                yield (rows, slice(None), places), [samples.where(valid[rows], 0)]
-                advance(len(samples) * samples.shape[2])
-
-    @staticmethod
     @abstractmethod
-    def _draw(model: Model, numbers: range, mean: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Yields some rows, some places among the `numbers`, and those samples."""
+    def _drawing(self) -> Drawing:
+        """A graph keeps it, so it holds nothing large."""
+
+
+def _samples(draw: Drawing, numbers: range, model: Model, mean: Tensor) -> Chunks:
+    valid = model.plain.isfinite()[..., None]
+    with model.progress("propagate: draws", len(numbers) * len(mean)) as advance:
+        for rows, places, samples in draw(model, numbers, mean):
+            yield (rows, slice(None), places), [samples.where(valid[rows], 0)]
+            advance(len(samples) * samples.shape[2])

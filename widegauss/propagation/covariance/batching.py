@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,13 +44,16 @@ class Batches:
     directions: Tensors = field(default_factory=dict)
     may_split: bool = True
     has_tangents: bool = False  # as in `Graph`
+    probes: bool = False  # whether to try each linearised operation far from its input's mean
 
     def __post_init__(self) -> None:
         model = self.model
         if model.is_random and not model.function.dropout:
             raise NoClosedForm("the model draws random numbers")
         self.budget = _budget(model.tensors[0].device)
-        self.may_jump, self.is_direct = False, True  # as in `ClosedForm`, for the parts so far
+        # The fields of `ClosedForm`, for the parts so far.
+        self.findings: dict[str, Any] = {"may_jump": False, "is_direct": True, "linearises": False}
+        self.gradient_bytes: dict[int, int] = {}  # of one backward pass, by each part's first row
         self.parameters = [
             Parameter(name, model.own(name).contiguous(), model.noises[name])
             for name in model.noisy_parameters
@@ -102,10 +106,12 @@ class Batches:
         model, budget = self.model, math.inf if must_finish else self.budget
         gradients = 1 + (self.outputs if self.at_once is None else self.at_once)  # with the probe
         graph = Graph(model.differentiable, budget, gradients, model.is_linear, self.has_tangents)
+        graph.probed_outputs = model.plain[rows].numel() if self.probes else 0
         try:
             trace = Trace(model, rows, graph, self.parameters, self.directions, self.advance)
-            self.may_jump |= trace.may_jump
-            self.is_direct &= trace.is_direct
+            self.findings["may_jump"] |= trace.may_jump
+            self.findings["is_direct"] &= trace.is_direct
+            self.findings["linearises"] |= trace.linearises
             try:
                 results = self.compute(trace)
             except ExamplesMixed:
@@ -115,4 +121,5 @@ class Batches:
                 results = [*map(torch.cat, zip(*each, strict=True))]
         finally:
             graph.sources.clear()  # they refer to the graph, and it to them
+        self.gradient_bytes[rows.start or 0] = sum(graph.sizes)
         return results if model.differentiable else [t.detach() for t in results], trace.peak

@@ -12,9 +12,18 @@ from torch import Tensor
 
 from widegauss._utils.precision import no_autocast
 from widegauss.propagation.model.model import Model
+from widegauss.propagation.model.sampler import Sampler
 
 # Each is an index into the results, and what is to be added to each of them there.
 Chunks = Iterable[tuple[Any, Sequence[Tensor]]]
+_ONCE = (
+    "the results of propagate are differentiable once, so they have no second derivatives, and no "
+    "jvp by two backward passes: take finite differences of the first"
+)
+_SLOPE_DRAWS = 64, 4096  # the fewest and the most that check the slopes of draws
+# The slopes may miss this fraction of the variance, and so many standard errors besides.
+_SLOPE_MISS, _SLOPE_ERRORS = 0.05, 3.5
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly
 
 
 def _summed(chunks: Chunks, likes: Sequence[Tensor]) -> list[Tensor]:
@@ -23,6 +32,26 @@ def _summed(chunks: Chunks, likes: Sequence[Tensor]) -> list[Tensor]:
         for total, result in zip(totals, results, strict=True):
             total[where] += result
     return totals
+
+
+class _Final(torch.autograd.Function):
+    """A gradient, which depends on the `others` but cannot be differentiated.
+
+    Torch's `once_differentiable` does not say what it depends on, so autograd takes it for zero.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *others: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError(_ONCE)
+
+
+def _refuse_a_graph(grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(_ONCE)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -35,7 +64,6 @@ class _Recomputed(torch.autograd.Function):
         return tuple(result.detach() for result in results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.model.tensors)
         tensors = [
@@ -52,11 +80,17 @@ class _Recomputed(torch.autograd.Function):
                 )
             model = ctx.model.with_tensors(tensors[:count], differentiable=True)
             for where, results in ctx.again(model, *tensors[count:]):
-                loss = sum((r * grad[where]).sum() for r, grad in zip(results, grads, strict=True))
-                if isinstance(loss, Tensor) and loss.requires_grad:
-                    loss.backward(retain_graph=True)  # the chunks share some nodes
-                del results, loss
-        return None, None, None, *(tensor.grad for tensor in tensors)
+                reached = [i for i, result in enumerate(results) if result.requires_grad]
+                torch.autograd.backward(
+                    [results[i] for i in reached],
+                    [grads[i] if where == slice(None) else grads[i][where] for i in reached],
+                    retain_graph=True,  # the chunks share some nodes
+                )
+                del results
+        gradients = [tensor.grad for tensor in tensors]
+        if torch.is_grad_enabled():
+            gradients = [g if g is None else _Final.apply(g, *saved, *grads) for g in gradients]
+        return None, None, None, *gradients
 
 
 def with_gradients(
@@ -71,7 +105,10 @@ def with_gradients(
     model = model.attached()
     if model.holds_a_gradient:  # only a graph that stays can reach that tensor
         model = model.with_tensors(model.tensors, differentiable=True)
-        return _summed(again(model, *further), results)
+        totals = _summed(again(model, *further), results)
+        for total in (total for total in totals if total.requires_grad):
+            total.register_hook(_refuse_a_graph)
+        return totals
     return _Recomputed.apply(model, again, results, *model.tensors, *further)
 
 
@@ -79,3 +116,34 @@ def computed(model: Model, chunks: Callable[..., Chunks], like: Tensor, *further
     """The sum of `chunks(model, *further)`, `with_gradients`."""
     (total,) = _summed(chunks(model, *(tensor.detach() for tensor in further)), [like])
     return with_gradients(model, chunks, [total.detach()], *further)[0]
+
+
+@torch.enable_grad()
+def check_slopes(model: Model, sampler: Sampler, pairs: int, variance: Tensor) -> None:
+    """Refuses the gradients of draws if they miss a part of `variance` [B, q], as at a jump.
+
+    As a draw's noise grows from nothing, a continuous output's squared move is the integral of its
+    slope. So on average it equals the slope at a random point of the way.
+    """
+    model = model.with_tensors([t.detach() for t in model.tensors], differentiable=True)
+    count, moves, slopes = min(max(pairs, _SLOPE_DRAWS[0]), _SLOPE_DRAWS[1]), [], []
+    units = variance.rsqrt().nan_to_num(0, 0)
+    for group in sampler.groups(range(count)):
+        noise, steps = model.noise(group), variance.new_tensor(group) + 1
+        places = (_GOLDEN * steps).frac().requires_grad_()
+        partly = {n: (each.movedim(0, -1) * places).movedim(-1, 0) for n, each in noise.items()}
+        start = sampler.outputs(model, group, noise, 0).detach()
+        ends = torch.stack([sampler.outputs(model, group, each) for each in (noise, partly)])
+        whole, part = ((ends - start).where(units > 0, 0) * units).square().sum((2, 3))
+        if part.requires_grad:  # a reentrant checkpoint takes no `inputs`
+            part.sum().backward(inputs=[places] if model.holds_a_gradient else None)
+        moves.append(whole.detach())
+        slopes.append(torch.zeros_like(steps) if places.grad is None else places.grad)
+    gaps = torch.cat(moves) - torch.cat(slopes)
+    allowed = _SLOPE_MISS * torch.cat(moves).mean() + _SLOPE_ERRORS * gaps.std() / count**0.5
+    if gaps.mean().abs() > allowed:
+        raise RuntimeError(
+            "the moments came from draws, whose gradients miss a part of the model's response to "
+            "its noise, as they do where it rounds, compares or detaches: use a continuous form "
+            "of that step, or take finite differences of propagate with a fixed seed"
+        )

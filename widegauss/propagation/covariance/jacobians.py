@@ -93,7 +93,7 @@ class ParameterJacobian:
         if index.shape[1] < size:  # a few rows of an embedding, say
             reached = index.unique() if self.together else index.sort().values
             index, reached = torch.searchsorted(reached, index), reached.view(-1, reached.size(-1))
-            variance = variance.take(reached)
+            variance = variance[0][reached]
             directions = directions[0][:, reached].transpose(0, 1)
         J = _summed(J, index, variance.shape[1])
         return Term(self._kind(is_shared=True), part, J, variance, directions)

@@ -79,7 +79,7 @@ class LastSource:
         )
 
     def _at_outputs(self, values: Tensor) -> Tensor:
-        return values.expand(self.source.shape).take(self.index)
+        return values.expand(self.source.shape).reshape(-1)[self.index]
 
     def _differ(self, numbers: Tensor) -> bool:
         """Whether no row holds a number twice, among the outputs that have a slope."""

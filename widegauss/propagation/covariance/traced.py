@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from widegauss.propagation.covariance import gram, joint, tangents
-from widegauss.propagation.covariance.base import ClosedForm, Covariance
+from widegauss.propagation.covariance.base import ClosedForm, Covariance, Drawing
 from widegauss.propagation.covariance.batching import Batches, slices
 from widegauss.propagation.covariance.gradients import Chunks, computed, with_gradients
 from widegauss.propagation.covariance.last_layer import LastLayer, last_layer
 from widegauss.propagation.model.model import Model
+from widegauss.propagation.trace.linearity import FarFromLinear
 from widegauss.propagation.trace.trace import Trace
 
 # Columns for one trace. With a graph, autograd keeps the gradients of them all.
 _COLUMNS, _COLUMNS_WITH_A_GRAPH = 64, 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sketch(ClosedForm):
     """The outputs' mean, and the variances of a few mixtures of them."""
 
@@ -52,18 +53,17 @@ class Traced(Covariance[ClosedForm]):
         batches = Batches(compute, self.model, q, directions=self.directions, **options)
         *moments, responses = batches.joined()
         mean, linear, remainder = with_gradients(self.model, again, moments)
-        return ClosedForm(mean, linear, remainder, responses, batches.may_jump, batches.is_direct)
+        return ClosedForm(mean, linear, remainder, responses, **batches.findings)
 
     def sketch(self, weights: Tensor, needs_factor: bool) -> Sketch:
         """For the mixtures `outputs @ weights`. Only a check reads their variances, so with no
         `directions` those are left at zero."""
         valid, count = self.model.plain.isfinite(), weights.shape[1]
-        layers, sizes = set(), []
+        layers = set()
 
         def compute(trace: Trace) -> list[Tensor]:
             layer, variance = last_layer(trace)
             layers.add(layer)
-            sizes.extend(trace.graph.sizes)
             if not self.directions:
                 return [trace.mean, variance, *gram.zeros(trace, count, diagonal=True)]
             trace.reserve(count)
@@ -78,8 +78,17 @@ class Traced(Covariance[ClosedForm]):
             layer, variance = LastLayer(), torch.zeros_like(variance)
         again = partial(Batches, partial(_mean_and_variance, layer), outputs=1, at_once=0)
         mean, variance = with_gradients(self.model, again, [mean, variance])
-        closed = mean, linear, remainder, responses, batches.may_jump, batches.is_direct
-        return Sketch(*closed, layer, variance, sum(sizes))
+        last = {"last_layer": layer, "last_variance": variance, **batches.findings}
+        size = sum(batches.gradient_bytes.values())
+        return Sketch(mean, linear, remainder, responses, gradient_bytes=size, **last)
+
+    def is_far_from_linear(self) -> bool:
+        """Whether an operation that is linearised bends within the noise of its input."""
+        try:
+            Batches(lambda trace: [trace.mean], self.model, 1, at_once=0, probes=True).joined()
+        except FarFromLinear:
+            return True
+        return False
 
     def matmul(self, V: Tensor, with_remainder: bool = True) -> Tensor:
         """Q, or its linear part, times `V` [B, q, columns]."""
@@ -93,14 +102,16 @@ class Traced(Covariance[ClosedForm]):
 
         return computed(self.model, chunks, V, V)
 
-    @staticmethod
-    def _draw(model: Model, numbers: range, mean: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-        quiet = model.replace(shows_progress=False)
-        step = _COLUMNS_WITH_A_GRAPH if model.differentiable else _COLUMNS
-        for places in slices(len(numbers), step):
-            compute = partial(tangents.samples, model.seed, numbers[places])
-            for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
-                yield rows, places, samples
+    def _drawing(self) -> Drawing:
+        return _samples
+
+
+def _samples(model: Model, numbers: range, mean: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    quiet = model.replace(shows_progress=False)
+    for places in slices(len(numbers), _COLUMNS_WITH_A_GRAPH if model.differentiable else _COLUMNS):
+        compute = partial(tangents.samples, model.seed, numbers[places])
+        for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
+            yield rows, places, samples
 
 
 def _without_responses(part: tuple[slice, list[Tensor]]) -> tuple[slice, list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Checks of the noise and the seed that `propagate` is given."""
+"""Checks of the noise, the posterior and the seed that `propagate` is given."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.propagation.model.pure import PureFunction
+from widegauss.propagation.model.copies import copied
+from widegauss.propagation.model.pure import Outputs, PureFunction
 from widegauss.propagation.noise.forms import Independent, Noise
+from widegauss.propagation.noise.posteriors import noise_of
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std | Noise] | None
@@ -21,6 +23,31 @@ def checked_seed(seed: int | None) -> int:
     if seed is None:
         return int(torch.randint(2**62, (), device="cpu"))
     return checks.integer("seed", seed, 0, 2**64 - 1)
+
+
+def with_posterior(
+    model: nn.Module, weight_std: WeightStd, outputs: Outputs, posterior: Any
+) -> tuple[nn.Module, WeightStd, Outputs]:
+    """The first three arguments, with a `posterior` as the noise on the weights.
+
+    One over the last layer holds the features fixed. So if an embedding shares that layer's weight,
+    the layer gets its own, in a copy of the model.
+    """
+    if posterior is None or not isinstance(model, nn.Module):
+        return model, weight_std, outputs
+    if weight_std is not None:
+        raise ValueError("weight_std and posterior both give the noise on the weights: pass one")
+    noises, is_last_layer = noise_of(posterior, model)
+    noisy = {id(model.get_parameter(name)) for name in noises}
+    uses = [p for module in model.modules() for p in module._parameters.values() if id(p) in noisy]
+    if is_last_layer and len(uses) > len(noisy):
+        model, outputs = copied(model, outputs, lambda tensor: tensor)
+        for path, _, key in (name.rpartition(".") for name in noises):
+            held: dict[str, Any] = model.get_submodule(path)._parameters
+            held[key] = held[key].clone()
+    every = dict(model.named_parameters(remove_duplicate=False))
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return model, {first_names[id(every[name])]: noise for name, noise in noises.items()}, outputs
 
 
 def checked_noises(

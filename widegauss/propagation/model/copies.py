@@ -145,9 +145,7 @@ class _Copier:
         return new
 
 
-def copied(
-    model: nn.Module, outputs: Callable[[Any], Any], replace: Callable[[Tensor], Tensor]
-) -> tuple[nn.Module, Callable[[Any], Any]]:
+def copied(model: nn.Module, outputs: Any, replace: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
     """A model with its own modules, attributes and containers, and `replace` of each tensor.
 
     Its hooks and `outputs` refer to the copy wherever they referred to the original.

@@ -1,7 +1,8 @@
 """Random numbers that a seed fixes, and that leave torch's own generator alone."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-GAUSSIAN, OF_THE_MODEL, OF_THE_CLOSED_FORM = range(3)  # the streams of one draw
+from widegauss._utils.precision import float64_device
+from widegauss.ops.sampling import Draws
+
+OF_THE_MODEL, OF_THE_CLOSED_FORM = range(2)  # the streams of one draw
 Generators = Callable[[torch.device], torch.Generator]
 
 
@@ -19,7 +23,16 @@ def seeded(*key: int) -> Generators:
         entropy = np.random.SeedSequence([*key, device.type == "cpu", device.index or 0])
         return torch.Generator(device).manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
 
-    return on
+    return lambda device: on(torch.empty(0, device=device).device)  # "cuda" is "cuda:0"
+
+
+def normals(seed: int, stream: int, numbers: range, shape: Sequence[int], like: Tensor) -> Tensor:
+    """[len(numbers), *shape]. A draw does not depend on which others are made with it."""
+    size, device = math.prod(shape), float64_device(like.device)
+    key = torch.full((), seed - 2**63, dtype=torch.int64, device=device)
+    four_at_a_time = Draws(key, count=4, example=numbers.start)  # as Philox makes them
+    drawn = four_at_a_time.normals(stream, len(numbers), -(-size // 4), like.dtype)
+    return drawn.flatten(1)[:, :size].reshape(len(numbers), *shape).to(like.device)
 
 
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:

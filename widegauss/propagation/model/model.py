@@ -1,4 +1,4 @@
-"""A model with its input and its noise: its plain outputs, and draws that a seed fixes."""
+"""A model with its input and its noise: its plain outputs, and those of one draw."""
 
 import copy
 import math
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from widegauss._utils.precision import no_autocast
+from widegauss._utils.precision import full_precision, no_autocast
 from widegauss._utils.progress import late_progress
-from widegauss.propagation.model.generators import GAUSSIAN, OF_THE_MODEL, OwnGenerators, seeded
-from widegauss.propagation.model.modes import SavingCopies
+from widegauss.propagation.model.generators import OF_THE_MODEL, OwnGenerators, normals, seeded
+from widegauss.propagation.model.modes import CallMode, SavingCopies
 from widegauss.propagation.model.pure import PureFunction, Tensors
 from widegauss.propagation.noise.forms import COMMON, Independent, Noise
 
 _TF32_TOLERANCE = 1e-2  # it keeps ten bits, and a GPU may use it for float32
+_MASKED = -5e8  # an output below this, such as -1e9, says nothing of the others' size
 
 
 def flat(outputs: Tensor) -> Tensor:
@@ -33,6 +34,20 @@ def tolerance(like: Tensor) -> float:
     return math.sqrt(torch.finfo(like.dtype).eps)
 
 
+def unmasked(outputs: Tensor) -> Tensor:
+    """With zeros for those that are masked, or not finite."""
+    return outputs.where(outputs.isfinite() & (outputs > _MASKED), 0)
+
+
+def are_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether each example's outputs are the same but for rounding."""
+    if found.shape != expected.shape:
+        return False
+    sizes = unmasked(expected).norm(dim=1)
+    gaps = (unmasked(found) - unmasked(expected)).norm(dim=1)
+    return bool((gaps <= tolerance(found) * (sizes + sizes.mean())).all())
+
+
 @dataclass(eq=False)
 class Model:
     """Making one runs the model once, without noise.
@@ -41,6 +56,7 @@ class Model:
         means: the tensors of `function`, detached.
         plain: [B, q], the outputs without noise, which have `shape` before they are flattened.
         is_random: whether the model draws random numbers itself.
+        operations, elements: the size of a pass, as `CallMode` counts it.
         holds_a_gradient: whether some other tensor wants one, such as one that `outputs` holds.
     """
 
@@ -58,8 +74,13 @@ class Model:
         self.exact_parameters = self.function.parameters.keys() - self.noises
         detached = self.with_tensors([tensor.detach() for tensor in self.tensors])
         self.means, self.noises = detached.means, detached.noises
+        generators = OwnGenerators(seeded(0))
         with no_autocast(self.tensors[0]):
-            plain, self.is_random = self._without_noise()
+            plain, seen = self({}, generators)
+        if self.function.dropout and not seen.met_dropout:
+            raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
+        self.is_random = generators.count > 0
+        self.operations, self.elements = seen.operations, seen.elements
         self.plain, self.shape = flat(plain.detach()), plain.shape
         self.holds_a_gradient = plain.requires_grad
 
@@ -68,7 +89,7 @@ class Model:
         given: Tensors,
         generators: OwnGenerators | None,
         mode: TorchFunctionMode | None = None,
-    ) -> tuple[Tensor, bool]:
+    ) -> tuple[Tensor, CallMode]:
         """As the `PureFunction`, with their means for the tensors that are not `given`."""
         tensors = given | {
             name: mean if name in self.exact_parameters else self.own(name)
@@ -90,6 +111,10 @@ class Model:
     @property
     def noisy_parameters(self) -> list[str]:
         return [name for name in self.noises if name in self.function.parameters]
+
+    @property
+    def can_vary(self) -> bool:
+        return bool((self.noises or self.is_random) and self.plain.numel())
 
     def own(self, name: str) -> Tensor:
         """A tensor with this mean, for a model that may write to it."""
@@ -148,45 +173,21 @@ class Model:
             return False
 
     def gives_plain(self) -> bool:
-        """Whether another run gives each example its `plain` outputs, but for rounding."""
-        found = flat(self._without_noise()[0]).detach()
-        if found.shape != self.plain.shape:
-            return False
-        found, plain = found.nan_to_num(0, 0, 0), self.plain.nan_to_num(0, 0, 0)
-        sizes = plain.norm(dim=1)
-        allowed = tolerance(found) * (sizes + sizes.mean())
-        return bool(((found - plain).norm(dim=1) <= allowed).all())
-
-    def _without_noise(self) -> tuple[Tensor, bool]:
-        """The outputs, and whether the model drew random numbers."""
-        generators = OwnGenerators(seeded(0))
-        outputs, met_dropout = self({}, generators)
-        if self.function.dropout and not met_dropout:
-            raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
-        return outputs, generators.count > 0
+        """Whether another run gives each example its `plain` outputs."""
+        return are_close(flat(self({}, OwnGenerators(seeded(0)))[0]).detach(), self.plain)
 
     # Draws, each of which has a number.
 
-    def noise(self, number: int, directions: Tensors | None = None) -> Tensors:
-        """This draw of each noise, in its own coordinates, and of the common normals. It is read
-        from `directions` if they have it."""
-        if directions and number < len(directions[COMMON]):
-            return {name: stacked[number] for name, stacked in directions.items()}
-        generators, drawn = seeded(self.seed, number, GAUSSIAN), {}
-        common = torch.empty(0, device="cpu")
-        for name, noise in self.noises.items():
+    def noise(self, numbers: range) -> Tensors:
+        """These draws of each noise, in its own coordinates, and of the common normals, stacked."""
+        drawn, like, size = {}, self.plain, 0
+        for stream, (name, noise) in enumerate(self.noises.items(), 1):
             mean = self.means[name]
-            normals = mean.new_empty(noise.coordinates(mean))
-            drawn[name] = normals.normal_(generator=generators(mean.device)).mul_(noise.std)
-            if noise.common_size and not len(common):
-                common = mean.new_empty(noise.common_size)
-        return drawn | {COMMON: common.normal_(generator=generators(common.device))}
-
-    def directions(self, count: int) -> Tensors:
-        """The `noise` of the first draws, stacked. For no draws it is empty."""
-        each = [self.noise(number) for number in range(count)]
-        names = list(each[0]) if each else []
-        return {name: torch.stack([one.pop(name) for one in each]) for name in names}
+            own = normals(self.seed, stream, numbers, noise.coordinates(mean), mean)
+            drawn[name] = own.mul_(noise.std)
+            if noise.common_size:
+                like, size = mean, noise.common_size
+        return drawn | {COMMON: normals(self.seed, 0, numbers, (size,), like)}
 
     def perturbed(
         self,
@@ -195,18 +196,18 @@ class Model:
         scale: Tensor | float = 1,
         mode: TorchFunctionMode | None = None,
     ) -> Tensor:
-        """[B, q], with `scale` times this draw's `noise`. Each scale has the same dropout masks."""
-        noisy = {}
-        for name, each in self.noises.items():
-            mean = self.means[name]
-            delta = each.delta(noise[name], noise[COMMON], mean)
-            if isinstance(scale, Tensor):
-                noisy[name] = mean + scale * delta
-            else:
-                noisy[name] = mean.add(delta, alpha=scale)
-        generators = OwnGenerators(seeded(self.seed, number, OF_THE_MODEL))
-        mode = SavingCopies() if self.differentiable else mode
-        return flat(self(noisy, generators if self.is_random else None, mode)[0])
+        """[B, q], with `scale` times one draw's `noise`. Its `number` fixes the dropout masks.
 
-    def draw(self, number: int) -> Tensor:
-        return self.perturbed(number, self.noise(number))
+        It runs at full precision, since the rounding of TF32 would hide weak noise.
+        """
+        generators = OwnGenerators(seeded(self.seed, number, OF_THE_MODEL))
+        mode, noisy = SavingCopies() if self.differentiable else mode, {}
+        with full_precision():
+            for name, each in self.noises.items():
+                mean = self.means[name]
+                delta = each.delta(noise[name], noise[COMMON], mean)
+                if isinstance(scale, Tensor):
+                    noisy[name] = mean + scale * delta
+                else:
+                    noisy[name] = mean.add(delta, alpha=scale)
+            return flat(self(noisy, generators if self.is_random else None, mode)[0])

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from widegauss._utils.precision import HALVES, no_autocast
-from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
@@ -31,7 +30,7 @@ class CallMode(TorchFunctionMode):
     `replaced` maps the ids of the user's tensors to those of this call, for code that reaches the
     original model by some way of its own. Any mode also keeps torch's transformer layers off their
     fast path, which computes another function at padded positions. Each operation runs under
-    `generators`.
+    `generators`. It counts the `operations`, and the `elements` of their results.
     """
 
     def __init__(
@@ -46,6 +45,7 @@ class CallMode(TorchFunctionMode):
         super().__init__()
         self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
         self.generators, self.read_only, self.met_dropout = generators, read_only, False
+        self.operations = self.elements = 0
         self.dtype = torch.float64 if in_float64 else torch.float32
         self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
 
@@ -83,6 +83,9 @@ class CallMode(TorchFunctionMode):
             self.met_dropout |= rate > 0
         with no_autocast(self.like), self.generators:
             result = func(*args, **kwargs)
+        for each in result if isinstance(result, tuple) else [result]:
+            if isinstance(each, Tensor):
+                self.operations, self.elements = self.operations + 1, self.elements + each.numel()
         # A new tensor has torch's default dtype, and the model may go on to write to it.
         may_be_narrow = self.dtype == torch.float64 and isinstance(result, Tensor)
         return self._argument(result) if may_be_narrow else result
@@ -98,11 +101,21 @@ def saving_copies(unchanging: Container[object] = ()) -> saved_tensors_hooks:
     return saved_tensors_hooks(saved, lambda tensor: tensor)
 
 
+def _with_its_strides(tensor: Tensor) -> Tensor:
+    """A copy that fused attention can take. Its backward kernel needs a mask's padded rows."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    storage = tensor.detach().as_strided((size,), (1,), 0).clone()
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 class SavingCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with nullcontext() if inside_torch_func() else saving_copies():  # it allows no such hooks
+        strided = saved_tensors_hooks(_with_its_strides, lambda tensor: tensor)
+        with ExitStack() as hooks:
+            with suppress(RuntimeError):  # torch.func.grad allows none
+                hooks.enter_context(strided if func in ATTENTION else saving_copies())
             return func(*args, **(kwargs or {}))
 
 

@@ -74,8 +74,8 @@ class PureFunction:
         generators: OwnGenerators | None,
         mode: TorchFunctionMode | None,
         in_float64: bool,
-    ) -> tuple[Tensor, bool]:
-        """The outputs [rows, ...] of a new copy of the module, and whether it applied dropout.
+    ) -> tuple[Tensor, CallMode]:
+        """The outputs [rows, ...] of a new copy of the module, and the mode that watched it.
 
         It runs under `generators` and `mode`, and `in_float64` widens every operation to that.
         """
@@ -108,7 +108,7 @@ class PureFunction:
         elif result.dim() == 0 or not result.is_floating_point():
             found = f"a tensor of shape {tuple(result.shape)} and dtype {result.dtype}"
         else:
-            return result.to(widened(result.dtype)), call_mode.met_dropout
+            return result.to(widened(result.dtype)), call_mode
         raise ValueError(
             f"the outputs are {found}, but must be a floating-point tensor [examples, q]: "
             "pass `outputs`, a function from the model's result to that"

@@ -18,59 +18,55 @@ _IMPROPER = "the posterior's precision is not positive definite: raise its prior
 _FACTORED: WeakKeyDictionary[Any, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
-def _covered(posterior: Any, laplace: Any) -> tuple[nn.Module, list[Tensor]]:
-    """The posterior's own model, and the parameters of it that the posterior is over."""
+def _covered(posterior: Any, laplace: Any) -> tuple[nn.Module, list[str]]:
+    """The posterior's own model, and the names of the parameters that the posterior is over."""
     if isinstance(posterior, laplace.LLLaplace):
-        return posterior.model.model, list(posterior.model.last_layer.parameters())
-    return posterior.model, list(posterior.params)
+        model, layer = posterior.model.model, posterior.model.last_layer
+        path = next(name for name, module in model.named_modules() if module is layer)
+        return model, [name for name, _ in layer.named_parameters(path)]
+    covered = set(map(id, posterior.params))
+    return posterior.model, [n for n, p in posterior.model.named_parameters() if id(p) in covered]
 
 
-def _names(model: nn.Module, own_model: nn.Module, covered: list[Tensor]) -> list[str]:
-    """The names in `model` of the `covered` parameters, or of their copies."""
-    given = dict(model.named_parameters(remove_duplicate=False))
-    name_of = {id(parameter): name for name, parameter in model.named_parameters()}
-    own_names = {id(parameter): name for name, parameter in own_model.named_parameters()}
-    names = []
-    for parameter in covered:
-        own_name = own_names.get(id(parameter), "a parameter")
-        if id(parameter) in name_of:
-            found = [parameter]
-        else:  # a last-layer posterior holds a copy, and `model` may wrap the original
-            found = [p for name, p in given.items() if name == own_name] or [
-                p for name, p in given.items() if name.endswith(f".{own_name}")
-            ]
-        if len(found) != 1 or found[0].shape != parameter.shape:
+def _prefix(given: dict[str, Any], own: dict[str, Any], names: list[str]) -> str:
+    """Where the posterior's `own` state, or a copy of it, is in the `given` state of a model, which
+    may be a wrapper."""
+    first = names[0]
+    found = [name for name in given if name == first or name.endswith(f".{first}")]
+    found = [name for name in found if given[name] is own[first] or name == first] or found
+    prefix = found[0].removesuffix(first) if found else ""
+    for name in names:
+        ours = given.get(prefix + name)
+        if ours is None or ours.shape != own[name].shape or len({id(given[n]) for n in found}) > 1:
             raise ValueError(
-                f"the posterior is over {own_name} of shape {tuple(parameter.shape)}, which the "
+                f"the posterior is over {name} of shape {tuple(own[name].shape)}, which the "
                 "model does not have: pass the model that it was fitted to"
             )
-        names.append(name_of[id(found[0])])
-    return names
+    return prefix
 
 
-def _check_weights(
-    posterior: Any, covered: list[Tensor], pairs: list[tuple[Tensor, Tensor]]
-) -> None:
-    """That the `covered` parameters are at the posterior's mean, and that the `pairs` are equal."""
-    now = torch.cat([parameter.detach().flatten() for parameter in covered])
-    for ours, theirs in [(now, posterior.mean), *pairs]:
-        is_same = ours is theirs or (
-            ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), atol=0)
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if ours is theirs or not isinstance(ours, Tensor):
+        return True
+    theirs = theirs.to(ours)
+    return ours.shape == theirs.shape and (
+        torch.equal(ours, theirs) or torch.allclose(ours, theirs, atol=0, equal_nan=True)
+    )
+
+
+def _checked_names(posterior: Any, laplace: Any, model: nn.Module) -> list[str]:
+    """The names in `model` of what the posterior is over. Its state must be that of the fit."""
+    own_model, names = _covered(posterior, laplace)
+    given, own = model.state_dict(keep_vars=True), own_model.state_dict(keep_vars=True)
+    prefix = _prefix(given, own, names)
+    now = torch.cat([given[prefix + name].detach().flatten() for name in names])
+    copies = ((given.get(prefix + name), theirs) for name, theirs in own.items())
+    if not all(_is_same(*pair) for pair in [(now, posterior.mean), *copies]):
+        raise ValueError(
+            "the model's weights or buffers are not those at which the posterior was fitted: pass "
+            "that model, or fit the posterior again"
         )
-        if not is_same:
-            raise ValueError(
-                "the model's weights are not those at which the posterior was fitted: pass that "
-                "model, or fit the posterior again"
-            )
-
-
-def _copies(
-    model: nn.Module, own_model: nn.Module, name: str, covered: Tensor
-) -> list[tuple[Tensor, Tensor]]:
-    """The parameters of `model` beside the posterior's own, of which `covered` has that `name`."""
-    given, own = dict(model.named_parameters()), dict(own_model.named_parameters())
-    prefix = name.removesuffix(next(key for key, each in own.items() if each is covered))
-    return [(given[prefix + key], each) for key, each in own.items() if prefix + key in given]
+    return [prefix + name for name in names]
 
 
 def _kronecker(precision: Any) -> Iterator[Kronecker]:
@@ -130,8 +126,9 @@ def _noises(posterior: Any, laplace: Any, parameters: list[Tensor]) -> Iterator[
     return (form(part.reshape((*part.shape[:-1], *shape))) for part, shape in parts)
 
 
-def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
-    """A `weight_std`, with the prior, the noise and the temperature that `posterior` has now."""
+def noise_of(posterior: Any, model: nn.Module) -> tuple[dict[str, Noise], bool]:
+    """The noise on each parameter, with the prior and the temperature that `posterior` has now; and
+    whether it is over the last layer alone."""
     laplace, kind = sys.modules.get("laplace"), type(posterior).__name__
     if not isinstance(posterior, getattr(laplace, "BaseLaplace", ())):
         raise TypeError(f"posterior is a {kind}, but must be laplace-torch's {_FORMS}")
@@ -140,10 +137,8 @@ def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
         raise TypeError(f"posterior is a {kind}, but propagate takes only a {_FORMS}")
     if not posterior.n_data:
         raise ValueError("the posterior has not been fitted: call its fit() first")
-    own_model, covered = _covered(posterior, laplace)
-    names = _names(model, own_model, covered)
+    names = _checked_names(posterior, laplace, model)
     parameters: list[Tensor] = [model.get_parameter(name) for name in names]
-    _check_weights(posterior, parameters, _copies(model, own_model, names[0], covered[0]))
     noises = zip(names, parameters, _noises(posterior, laplace, parameters), strict=True)
     found = {
         name: noise.with_tensors(
@@ -155,4 +150,4 @@ def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
     stds = [noise.std.sum() for noise in found.values() if isinstance(noise.std, Tensor)]
     if stds and not torch.stack(stds).isfinite().all():
         raise ValueError(_IMPROPER)
-    return found
+    return found, isinstance(posterior, laplace.LLLaplace)

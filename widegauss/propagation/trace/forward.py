@@ -14,12 +14,13 @@ from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
 from widegauss.propagation.model.modes import saving_copies
 from widegauss.propagation.noise.forms import Independent
+from widegauss.propagation.trace import linearity
 from widegauss.propagation.trace.graph import Graph, NoClosedForm
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.records import Record, Records
 from widegauss.propagation.trace.rules import layers, registry
-from widegauss.propagation.trace.rules.registry import DECOMPOSITIONS, RULES, bind
+from widegauss.propagation.trace.rules.registry import DECOMPOSITIONS, LINEARISED, RULES, bind
 
 
 class Forward(TorchFunctionMode):
@@ -37,7 +38,7 @@ class Forward(TorchFunctionMode):
         self.graph, self.records = graph, Records(graph)
         self.unchanging = set(map(storage_of, weights))
         self.parameters: list[Parameter] = []
-        self.may_jump = False
+        self.may_jump = self.linearises = False
         for parameter in parameters:
             self._add(parameter)
 
@@ -140,7 +141,18 @@ class Forward(TorchFunctionMode):
                 f"the rule for {functions.name_of(func)} returned a {type(result).__name__}, but "
                 "must return a Noisy, or NotImplemented"
             )
+        if RULES[func] in LINEARISED:
+            self._linearised(func, *call)
         return self._tensor_of(result)
+
+    def _linearised(self, func: Function, args: Any, kwargs: Any, result: Any = ()) -> None:
+        """A probe also gives the variances of a `result` that has none, for the probes after it."""
+        self.linearises = True
+        if self.graph.probed_outputs:
+            call = self._operands((args, kwargs))
+            variances = linearity.probe(func, call, self.graph.probed_outputs)
+            for tensor, variance in zip(linearity.floats_in(result), variances, strict=False):
+                self.records.put_variance(tensor, variance)
 
     def _apply(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if (by_rule := self._by_rule(func, args, kwargs)) is not None:
@@ -152,6 +164,8 @@ class Forward(TorchFunctionMode):
             result = func(*args, **kwargs)
         self.may_jump |= any(tensor.grad_fn is None for tensor in tensors_in(result))
         self._mark(result, given)
+        if _new_tensors(result, given):
+            self._linearised(func, args, kwargs, result)
         return result
 
     def _mark(self, result: Any, given: list[Tensor]) -> None:
@@ -193,6 +207,7 @@ class Forward(TorchFunctionMode):
             (first, *rest), kwargs = means(self._operands((args, kwargs)))
             result = first.clone()
             _under_autograd(func, (result, *rest), kwargs)
+            self._linearised(func, (first, *rest), kwargs, result)
         operand = self.records.operand(result)
         mean, variance = operand.mean, operand.variance
         try:

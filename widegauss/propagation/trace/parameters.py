@@ -45,8 +45,6 @@ class Elements:
         stack = values.shape[:first]
         if values.numel() and not any(values.stride()):  # one number, which need not be copied
             return values[(0,) * values.dim()].expand((*stack, *self.selection.shape))
-        if not stack:
-            return values.take(self.selection)
         return values.reshape(*stack, self.parameter.mean.numel())[..., self.selection]
 
     @property

@@ -88,7 +88,7 @@ class Trace:
         generators = OwnGenerators(_no_generator) if model.function.dropout else None
         M = forward.records.operand(model(given, generators, forward)[0]).mean
         self.mean, self.parameters = flat(M), forward.parameters  # with the dropout masks
-        self.may_jump = forward.may_jump
+        self.may_jump, self.linearises = forward.may_jump, forward.linearises
         self.is_direct = [source.edge.node for source in graph.sources] == [M.grad_fn]
         self.has_noise = M.requires_grad and M.numel() > 0
         self.can_vmap = not _is_wrong_under_vmap(M)

@@ -13,7 +13,7 @@ from widegauss.activations.table import TABLE
 from widegauss.ops.moments.layer import layer_moments
 from widegauss.propagation.model.functions import Function, named, total
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, has_noise, means
-from widegauss.propagation.trace.rules.registry import decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, linearised, register
 from widegauss.propagation.trace.uses import ElementwiseUse
 
 _RELU = Activation("relu")
@@ -99,6 +99,7 @@ def prelu(func: Function, input: Operand, weight: Operand) -> Any:
 
 @register(*named("log log1p log2 log10 sqrt rsqrt reciprocal expm1 tan atan asinh erfc neg"))
 @register(*named("negative pow __pow__ __rpow__"))
+@linearised
 def first_order(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Any:
     """A function that may be undefined a few deviations away, so is taken at the mean."""
     if not isinstance(input, Operand) or has_noise((args, kwargs)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from widegauss.propagation.model.functions import Function, named, total
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, as_operands, means
 from widegauss.propagation.trace.rules.activations import square
-from widegauss.propagation.trace.rules.registry import decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, linearised, register
 from widegauss.propagation.trace.uses import ElementwiseUse
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -82,6 +82,7 @@ def multiply(func: Function, input: Any, other: Any) -> Noisy:
 
 
 @register(*named("div divide true_divide __truediv__"))
+@linearised
 def divide(func: Function, input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     """First order in the divisor."""
     if rounding_mode is not None:
@@ -92,6 +93,7 @@ def divide(func: Function, input: Any, other: Any, *, rounding_mode: str | None 
 
 
 @register(*named("__rtruediv__"))
+@linearised
 def divide_into(func: Function, input: Any, other: Any) -> Noisy:
     return divide(func, other, input)
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from widegauss.propagation.model.functions import Function, name_of, named
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight
 from widegauss.propagation.trace.rules.arithmetic import multiplied, plus_bias
-from widegauss.propagation.trace.rules.registry import decompose, register
+from widegauss.propagation.trace.rules.registry import decompose, linearised, register
 
 
 def _normalized(x: Operand, groups: Sequence[int], eps: float, centre: bool = True) -> Operand:
@@ -41,6 +41,7 @@ def _by_channel(x: Operand, *vectors: Operand | None) -> list[Any]:
 
 
 @register(functional.layer_norm)
+@linearised
 def layer_norm(
     func: Function,
     input: Operand,
@@ -54,6 +55,7 @@ def layer_norm(
 
 
 @register(functional.rms_norm, torch.rms_norm)
+@linearised
 def rms_norm(
     func: Function,
     input: Operand,
@@ -67,6 +69,7 @@ def rms_norm(
 
 
 @register(functional.group_norm)
+@linearised
 def group_norm(
     func: Function,
     input: Operand,
@@ -120,6 +123,7 @@ def weight_norm(func: Function, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 
 @register(*named("softmax log_softmax"))
+@linearised
 def softmax(func: Function, input: Operand, dim: int | None = None, *args: Any, **kw: Any) -> Any:
     """First order."""
     if dim is None:

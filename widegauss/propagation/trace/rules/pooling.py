@@ -12,7 +12,7 @@ from torch.nn import functional
 from widegauss.ops import pool_moments
 from widegauss.propagation.model.functions import Function, name_of, named
 from widegauss.propagation.trace.operands import Noisy, Operand
-from widegauss.propagation.trace.rules.registry import register
+from widegauss.propagation.trace.rules.registry import linearised, register
 
 
 def _axes(func: Function) -> int:
@@ -64,6 +64,7 @@ def adaptive_average_pool(func: Function, input: Operand, output_size: Any) -> N
 
 
 @register(*(getattr(functional, f"{a}max_pool{n}d") for a in ("", "adaptive_") for n in (1, 2, 3)))
+@linearised
 def max_pool(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Noisy:
     _, leaders = func(input.fixed, *args, **{**kwargs, "return_indices": True})
     axes = _axes(func)
@@ -75,6 +76,7 @@ def max_pool(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Noisy
 
 
 @register(*named("amax amin"))
+@linearised
 def extreme(func: Function, input: Operand, dim: Any = (), keepdim: bool = False) -> Noisy:
     leads = input.fixed == func(input.fixed, dim, True)
     return Noisy(func(input.mean, dim, keepdim), (input.variance * leads).amax(dim, keepdim))

@@ -17,6 +17,7 @@ Rule = TypeVar("Rule", bound=Function)
 
 RULES: dict[Function, Function] = {}
 DECOMPOSITIONS = dict(ATTENTION)
+LINEARISED: set[Function] = set()  # the rules that take their function at its input's mean
 # Torch also takes NumPy's names for its arguments.
 _KEYWORDS = {
     "axis": "dim",
@@ -60,6 +61,11 @@ def decompose(*functions: Function) -> Callable[[Rule], Rule]:
         return decomposition
 
     return decorator
+
+
+def linearised(rule: Rule) -> Rule:
+    LINEARISED.add(rule)
+    return rule
 
 
 def out_of_place(func: Function, name: str) -> Function | None:

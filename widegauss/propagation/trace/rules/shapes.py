@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from widegauss.propagation.model.functions import Function, named
 from widegauss.propagation.trace.operands import Noisy, Operand, as_operands, means
-from widegauss.propagation.trace.rules.registry import register
+from widegauss.propagation.trace.rules.registry import linearised, register
 
 
 def _variances(tree: Any) -> Any:
@@ -77,6 +77,7 @@ def masked_fill(func: Function, input: Operand, mask: Tensor, value: Any) -> Noi
 
 
 @register(*named("maximum minimum"))
+@linearised
 def larger_or_smaller(func: Function, input: Any, other: Any) -> Noisy:
     a, b = as_operands(input, other)
     mean = func(a.mean, b.mean)
