@@ -60,6 +60,16 @@ FORMULAS = {
 }
 
 
+def _relu_variance(mean: Tensor, std: float) -> Tensor:
+    z = mean.double() / std
+    above, density = torch.special.ndtr(z), (-z.square() / 2).exp() / (2 * torch.pi) ** 0.5
+    return std**2 * ((z.square() + 1) * above + z * density - (z * above + density).square())
+
+
+# The true variances, where events are too rare for draws to give them.
+EXACT = {"relu_tail": lambda x: _relu_variance(0.3 * x - 0.8, 0.3)}
+
+
 class _Formula(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -206,7 +206,9 @@ def formulas(options: argparse.Namespace) -> Iterator[Record]:
             yield record | {"refused": str(error)}
             continue
         record |= {"seconds": time.perf_counter() - start, "pairs": report.pairs}
-        true = _true_variances(model, x, std)
+        true = (
+            nonlinear.EXACT[name](x) if name in nonlinear.EXACT else _true_variances(model, x, std)
+        )
         errors = ((Q.diagonal(0, 1, 2) - true) / true).nan_to_num(0).abs().amax(1)
         counts = {
             "off_by_30_percent": int((errors > 0.3).sum()),

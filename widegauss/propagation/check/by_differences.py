@@ -35,7 +35,7 @@ def _root_mean_square(values: Tensor) -> Tensor:
 def _outputs(model: Model, directions: Tensors, number: int, scale: Tensor | float) -> Tensor:
     is_wide = model.in_float64  # only there are the masks a part of the check
     mode = GaussianDropout(scale if is_wide else 0.0) if is_wide or model.is_random else None
-    return model.perturbed(number, one_draw(directions, number), scale, mode)
+    return model.perturbed(model.generators(number), one_draw(directions, number), scale, mode)
 
 
 def _slopes(model: Model, directions: Tensors, place: float, step: float) -> Tensor:

@@ -16,10 +16,10 @@ from widegauss.propagation.check.rounding import error_of_a_pass, size_over_nois
 from widegauss.propagation.check.verdict import CLOSED, CORRECTED, DRAWN, Verdict
 from widegauss.propagation.covariance.base import ClosedForm
 from widegauss.propagation.covariance.drawn import Drawn
-from widegauss.propagation.covariance.traced import Traced
 
 _USUAL_WORK, _MOST_WORK = 2**24, 2**28  # as `Sampler` counts it: about 0.05 s and 1 s on one core
 _OUTPUT_WORK = 16  # of comparing one output of a pair
+_OVERHEAD_SHARE = 1 / 4  # that counts for the goal: a model is still small if vmap cannot run it
 _USUAL_PAIRS = 32, 2**14  # the fewest and the most for the usual work
 _JUMP_PAIRS = 128  # they miss an event two deviations away once in 400 times
 _DRAWN_PAIRS, _DRAWN_WORK = 256, 4  # the fewest that give a whole Q, and in usual works
@@ -27,7 +27,6 @@ _COSTLY_PAIRS, _MOST_OUTPUTS = 1024, 2**24  # any model may have so many, if the
 _PREDICTED_ELEMENTS = 2**22  # of noise, that may be kept for the closed form to predict its draws
 # Relative errors of a variance. With a standard error of a quarter, it may be a third too small.
 _LEAST_GOAL, _MOST_ERROR, _MOST_GAP = 0.03, 1 / 4, 1 / 3
-_NEARLY_LINEAR = 0.06  # the most curvature in an example that the first pairs can settle
 _CURVED = 0.3  # an output with more is checked on its own, even in a sketch
 _MOST_ROUNDING = 4  # of a pass, over the noise. Beyond that, draws show only rounding.
 
@@ -36,14 +35,15 @@ class Budget:
     """The numbers of pairs that a model's cost allows, and the `goal` for a standard error."""
 
     def __init__(self, drawn: Drawn) -> None:
-        outputs = drawn.model.plain.numel()
-        work = 2 * drawn.sampler.work + _OUTPUT_WORK * outputs
-        self.usual = min(max(_USUAL_WORK // work, _USUAL_PAIRS[0]), _USUAL_PAIRS[1])
-        self.drawn = min(max(_DRAWN_WORK * self.usual, _DRAWN_PAIRS), _USUAL_PAIRS[1])
-        self.most = max(
-            _MOST_WORK // work, min(_COSTLY_PAIRS, _MOST_OUTPUTS // outputs), self.drawn
-        )
-        self.goal = min(max(2 / math.sqrt(self.usual), _LEAST_GOAL), _MOST_ERROR)
+        outputs, sampler = drawn.model.plain.numel(), drawn.sampler
+        arithmetic = 2 * sampler.work + _OUTPUT_WORK * outputs
+        work, (fewest, most) = arithmetic + 2 * sampler.overhead, _USUAL_PAIRS
+        self.usual = min(max(_USUAL_WORK // work, fewest), most)
+        self.drawn = min(max(_DRAWN_WORK * self.usual, _DRAWN_PAIRS), most)
+        costly = min(_COSTLY_PAIRS, _MOST_OUTPUTS // outputs)
+        self.most = max(_MOST_WORK // work, costly, self.drawn)
+        goal = 2 * math.sqrt((arithmetic + _OVERHEAD_SHARE * sampler.overhead) / _USUAL_WORK)
+        self.goal = min(max(goal, _LEAST_GOAL), _MOST_ERROR)
 
 
 class DrawCheck(Check):
@@ -58,13 +58,11 @@ class DrawCheck(Check):
 
     def judge(self, closed: ClosedForm, drawn: Drawn) -> Verdict:
         view, claim, budget = self.view, self.view.claim(closed), Budget(drawn)
-        self.may_jump = closed.may_jump or closed.linearises
-        if not closed.may_jump and closed.linearises and self.pairs is None:
-            self.may_jump = Traced(self.model).is_far_from_linear()
+        self.may_jump = closed.may_jump
         if not self.may_jump or self.pairs:
             first = self._compared(view.project, claim, drawn, self.pairs or FIRST_PAIRS)
-            verdict = first.judge(budget.goal / 2, CLOSED, view.is_sketch)
-            is_linear = first.curvature.mean(1).amax() < _NEARLY_LINEAR
+            verdict = first.judge(budget.goal / 2, CLOSED, view.is_sketch, is_enough=False)
+            is_linear = first.is_nearly_linear()
             if is_linear and (verdict.ways == CLOSED).all() and _excess(first, budget.goal) <= 1:
                 return verdict
         verdict = self._settled(view.project, claim, drawn, budget.goal / 2)
@@ -86,7 +84,7 @@ class DrawCheck(Check):
         plain, pairs = self.model.plain, drawn.pairs(0)
         # An output that mostly stays where it is, as a ReLU does, has its variance from rare events.
         remainder = variance * (2 * (pairs == plain).sum((0, 1)) > 2 * len(pairs))
-        claim = ClosedForm(M, variance - remainder, remainder, M[..., None][..., :0], self.may_jump)
+        claim = ClosedForm(M, variance - remainder, remainder, M[..., None][..., :0], True, False)
         each = self._compared(torch.clone, claim, drawn, 0)
         if not self.may_jump and each.curvature.amax() < _CURVED:
             return verdict
@@ -108,7 +106,9 @@ class DrawCheck(Check):
         n = self.pairs or max(budget.usual, _JUMP_PAIRS * self.may_jump)
         while True:
             comparison = self._compared(project, claim, drawn, n)
-            verdict, n = comparison.judge(allowed, least_way, is_sketch), comparison.n
+            n = comparison.n
+            is_enough = n >= budget.drawn and not is_sketch
+            verdict = comparison.judge(allowed, least_way, is_sketch, is_enough)
             drawn.may_jump = (verdict.ways != CLOSED) & self.may_jump
             is_drawn = bool((verdict.ways == DRAWN).any())
             if self.pairs or (is_sketch and is_drawn and claim is not None):

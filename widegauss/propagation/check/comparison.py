@@ -28,6 +28,10 @@ _RARE_MEAN_GAP = 1 / 3  # relative; draws find the mean of rare events sooner th
 # An odd part may miss J eps by this multiple of the remainder, and this fraction of the variance.
 _MISS_REMAINDERS, _MISS = 30, 0.1
 
+# A remainder under this fraction of the variance cannot matter, unless it moves M by so many
+# deviations. A mean over one example is noisier than that over the batch, so may be this multiple.
+_NEARLY_LINEAR, _SHIFT, _IN_ONE_EXAMPLE = 0.03, 0.1, 4
+
 
 class Gap(NamedTuple):
     """What the draws find beyond a claim, and its standard error."""
@@ -53,7 +57,7 @@ class Comparison:
     ) -> None:
         self.n, self.q, zero = len(pairs), centre.shape[1], torch.zeros_like(centre)
         self.has_no_claim = zero[:, 0] == (0 if claim is None else 1)
-        claim = claim or ClosedForm(centre, zero, zero, zero[..., None][..., :0], may_jump=True)
+        claim = claim or ClosedForm(centre, zero, zero, zero[..., None][..., :0], True, False)
         sizes = claim.mean + variances(claim.linear) + variances(claim.remainder)
         self.has_no_claim |= (centre.isfinite() & ~sizes.isfinite()).any(1)
         valid = centre.isfinite() & ~self.has_no_claim[:, None]
@@ -91,6 +95,10 @@ class Comparison:
         self.drawn_error, self.spread_error = _relative_error(totals), _relative_error(spreads)
         self.mean = Gap((shift - claimed[0]) / unit, (S.maximum(R) / n).sqrt())
         self.shift = shift / unit
+        self.even = Gap(S - R, self.spread_error * S)
+        # In standard errors, how far the remainder is above the claim over the whole batch.
+        excess = (spreads / unit / unit).mean((1, 2)) - R.mean()
+        self.on_average = excess.mean() * math.sqrt(n) / excess.std()
         # An outlier does not widen its own tolerance: the claim bounds how long the tails can be.
         kurtosis = _LINEAR_KURTOSIS + _REMAINDER_KURTOSIS * (R / L).nan_to_num(0).square()
         self.most_error = (L + R) * (kurtosis / n).sqrt().clamp(max=_IMPOSSIBLE_RATIO)
@@ -118,10 +126,17 @@ class Comparison:
     @property
     def curvature(self) -> Tensor:
         """The fraction of each variance that is not linear, by the draws or by the claim."""
-        return (self.spread + self.mean.size.square() + self.miss).maximum(self.remainder)
+        about_M = self.spread * (1 - 1 / self.n) + self.mean.size.square()
+        return (about_M + self.miss).maximum(self.remainder)
 
-    def judge(self, allowed: float, least_way: int, one_way: bool) -> Verdict:
-        """Variances within the fraction `allowed` are let stand. It also sets `answer`, the gaps
+    def is_nearly_linear(self) -> bool:
+        """Whether, in each example, neither the remainder nor an error of M can matter."""
+        off = (self.curvature / _NEARLY_LINEAR).maximum((self.mean.size / _SHIFT).square())
+        return bool((off.mean() < 1) & (off.mean(1).amax() < _IN_ONE_EXAMPLE))
+
+    def judge(self, allowed: float, least_way: int, one_way: bool, is_enough: bool) -> Verdict:
+        """Variances within the fraction `allowed` are let stand. If the pairs are `is_enough` for a
+        whole Q, they replace a linear part that looks worse. It also sets `answer`, the gaps
         that are left in those of the answer, and `kept`, the outputs that draws cannot improve."""
         z, mean, R = self.z, self.mean, self.remainder
 
@@ -136,19 +151,27 @@ class Comparison:
         leeway = _RARE_MEAN_GAP + z * (self.spread / self.n).sqrt() / self.shift.abs()
         self.kept = is_rare & ~wrong & ~((ratio - 1).abs() > leeway)
         is_wrong = (wrong | has_wrong_slope).any(1)
-        # Once it has failed somewhere, the closed form's mean stands only where it looks as good.
-        squares, noise = mean.size.square().mean(1), mean.error.square().mean(1)
-        is_wrong |= is_wrong.any() & (squares > 2 * noise + _MEAN_GAP**2)
+        # Once it has failed somewhere, the closed form stands only where it looks as good.
+        has_failed = is_wrong.any() | (self.on_average > z)
+        is_wrong |= has_failed & (
+            self._looks_worse(mean, _MEAN_GAP) | self._looks_worse(self.even, allowed / 2)
+        )
         ways = is_wrong.long().clamp(min=least_way)
         is_odd_wrong = ((refuted(self.odd) | has_wrong_slope) & ~self.kept).any(1)
+        is_odd_wrong |= self._looks_worse(self.odd, 0) & is_enough
         ways = ways.masked_fill(self.has_no_claim | (is_odd_wrong & (ways == CORRECTED)), DRAWN)
         ways = ways.amax().expand_as(ways) if one_way else ways
         return self._verdict(ways)
 
+    def _looks_worse(self, gap: Gap, allowed: float) -> Tensor:
+        """[B]: whether the claim's estimated error is above that of the draws."""
+        size, error = (t.masked_fill(self.kept, 0).square().mean(1) for t in gap)
+        return size > 2 * error + allowed**2
+
     def _verdict(self, ways: Tensor) -> Verdict:
         is_closed, is_drawn = (ways[:, None] == CLOSED) | self.kept, ways[:, None] == DRAWN
         S, L, zero = self.spread, self.linear, torch.zeros_like(self.spread)
-        corrected = Gap(self.odd.size, self.odd.error.hypot(self.spread_error * S))
+        corrected = Gap(self.odd.size, self.odd.error.hypot(self.even.error))
         drawn = Gap(zero, self.drawn_error * self.drawn)
         gap = self.total.where(is_closed, drawn.where(is_drawn, corrected))
         # Relative to the larger of the answer and the draws, unless the answer is the draws'.

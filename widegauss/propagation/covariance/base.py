@@ -24,9 +24,10 @@ class Moments:
 @dataclass(frozen=True)
 class ClosedForm(Moments):
     responses: Tensor  # [B, q, draws]: J times each of the `directions`
-    may_jump: bool  # whether a noisy value was rounded, compared or detached
-    is_direct: bool = False  # whether the outputs are the one noisy layer's own result
-    linearises: bool = False  # whether some operation was taken at its input's mean
+    # Whether a noisy value was rounded, compared or detached, or met an operation that was
+    # linearised and is far from linear.
+    may_jump: bool
+    is_direct: bool  # whether the outputs are the one noisy layer's own result
 
 
 Found = TypeVar("Found", bound=Moments)

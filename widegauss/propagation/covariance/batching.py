@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from widegauss.propagation.model.model import Model, Tensors
 from widegauss.propagation.trace.graph import Graph, NoClosedForm, TooLarge
 from widegauss.propagation.trace.layout import ExamplesMixed
+from widegauss.propagation.trace.linearity import Linearity
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.trace import Trace
 
@@ -44,15 +44,14 @@ class Batches:
     directions: Tensors = field(default_factory=dict)
     may_split: bool = True
     has_tangents: bool = False  # as in `Graph`
-    probes: bool = False  # whether to try each linearised operation far from its input's mean
+    linearity: Linearity | None = None  # as in `Forward`
 
     def __post_init__(self) -> None:
         model = self.model
         if model.is_random and not model.function.dropout:
             raise NoClosedForm("the model draws random numbers")
         self.budget = _budget(model.tensors[0].device)
-        # The fields of `ClosedForm`, for the parts so far.
-        self.findings: dict[str, Any] = {"may_jump": False, "is_direct": True, "linearises": False}
+        self.may_jump, self.is_direct = False, True  # as in `ClosedForm`, for the parts so far
         self.gradient_bytes: dict[int, int] = {}  # of one backward pass, by each part's first row
         self.parameters = [
             Parameter(name, model.own(name).contiguous(), model.noises[name])
@@ -106,12 +105,12 @@ class Batches:
         model, budget = self.model, math.inf if must_finish else self.budget
         gradients = 1 + (self.outputs if self.at_once is None else self.at_once)  # with the probe
         graph = Graph(model.differentiable, budget, gradients, model.is_linear, self.has_tangents)
-        graph.probed_outputs = model.plain[rows].numel() if self.probes else 0
         try:
-            trace = Trace(model, rows, graph, self.parameters, self.directions, self.advance)
-            self.findings["may_jump"] |= trace.may_jump
-            self.findings["is_direct"] &= trace.is_direct
-            self.findings["linearises"] |= trace.linearises
+            trace = Trace(
+                model, rows, graph, self.parameters, self.directions, self.advance, self.linearity
+            )
+            self.may_jump |= trace.may_jump
+            self.is_direct &= trace.is_direct
             try:
                 results = self.compute(trace)
             except ExamplesMixed:

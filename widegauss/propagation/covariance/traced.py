@@ -14,14 +14,14 @@ from widegauss.propagation.covariance.batching import Batches, slices
 from widegauss.propagation.covariance.gradients import Chunks, computed, with_gradients
 from widegauss.propagation.covariance.last_layer import LastLayer, last_layer
 from widegauss.propagation.model.model import Model
-from widegauss.propagation.trace.linearity import FarFromLinear
+from widegauss.propagation.trace.linearity import Linearity
 from widegauss.propagation.trace.trace import Trace
 
 # Columns for one trace. With a graph, autograd keeps the gradients of them all.
 _COLUMNS, _COLUMNS_WITH_A_GRAPH = 64, 8
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sketch(ClosedForm):
     """The outputs' mean, and the variances of a few mixtures of them."""
 
@@ -50,10 +50,10 @@ class Traced(Covariance[ClosedForm]):
             # Unlike a loop, this keeps no part's graph while the next is made.
             return map(_without_responses, Batches(compute, model, q, **options))
 
-        batches = Batches(compute, self.model, q, directions=self.directions, **options)
+        batches = self._checked(compute, q, **options)
         *moments, responses = batches.joined()
         mean, linear, remainder = with_gradients(self.model, again, moments)
-        return ClosedForm(mean, linear, remainder, responses, **batches.findings)
+        return ClosedForm(mean, linear, remainder, responses, *self._findings(batches))
 
     def sketch(self, weights: Tensor, needs_factor: bool) -> Sketch:
         """For the mixtures `outputs @ weights`. Only a check reads their variances, so with no
@@ -70,7 +70,7 @@ class Traced(Covariance[ClosedForm]):
             start = weights.T[:, None] * valid[trace.rows]
             return [trace.mean, variance, *gram.Gram(trace, start, diagonal=True).compute()]
 
-        batches = Batches(compute, self.model, count, directions=self.directions)
+        batches = self._checked(compute, count)
         mean, variance, linear, remainder, responses = batches.joined()
         layer, *others = layers  # the parts of the batch may not agree
         shares_a_factor = needs_factor and not (layer.is_independent or layer.is_all)
@@ -78,17 +78,28 @@ class Traced(Covariance[ClosedForm]):
             layer, variance = LastLayer(), torch.zeros_like(variance)
         again = partial(Batches, partial(_mean_and_variance, layer), outputs=1, at_once=0)
         mean, variance = with_gradients(self.model, again, [mean, variance])
-        last = {"last_layer": layer, "last_variance": variance, **batches.findings}
-        size = sum(batches.gradient_bytes.values())
-        return Sketch(mean, linear, remainder, responses, gradient_bytes=size, **last)
+        closed = mean, linear, remainder, responses, *self._findings(batches)
+        return Sketch(*closed, layer, variance, sum(batches.gradient_bytes.values()))
 
-    def is_far_from_linear(self) -> bool:
-        """Whether an operation that is linearised bends within the noise of its input."""
-        try:
-            Batches(lambda trace: [trace.mean], self.model, 1, at_once=0, probes=True).joined()
-        except FarFromLinear:
-            return True
-        return False
+    def _checked(
+        self, compute: Callable[[Trace], list[Tensor]], outputs: int, **options: Any
+    ) -> Batches:
+        """The batches that also find what a check needs."""
+        model, directions = self.model, self.directions
+        linearity = Linearity(model.plain.shape[1]) if directions and not model.is_linear else None
+        return Batches(
+            compute, model, outputs, directions=directions, linearity=linearity, **options
+        )
+
+    def _findings(self, batches: Batches) -> tuple[bool, bool]:
+        """`may_jump` and `is_direct`."""
+        linearity = batches.linearity
+        if linearity is None or batches.may_jump:
+            return batches.may_jump, batches.is_direct
+        if linearity.is_blind and not linearity.is_far:
+            linearity.fills_variances = True
+            Batches(lambda trace: [trace.mean], self.model, 1, 0, linearity=linearity).joined()
+        return linearity.is_far, batches.is_direct
 
     def matmul(self, V: Tensor, with_remainder: bool = True) -> Tensor:
         """Q, or its linear part, times `V` [B, q, columns]."""

@@ -54,7 +54,8 @@ def _with_generator(op: Any) -> Any:
 
 
 class OwnGenerators(TorchDispatchMode):
-    """The random numbers that this thread draws come from `generators`, and not from torch's."""
+    """The random numbers that this thread draws come from `generators`, and not from torch's.
+    It keeps their `count`."""
 
     def __init__(self, generators: Generators) -> None:
         super().__init__()
@@ -68,7 +69,11 @@ class OwnGenerators(TorchDispatchMode):
         kwargs = kwargs or {}
         if not _draws_numbers(op, args, kwargs):
             return op(*args, **kwargs)
-        self.count += 1
+        result = self._drawn(op, args, kwargs)
+        self.count += max((result[0] if isinstance(result, tuple) else result).numel(), 1)
+        return result
+
+    def _drawn(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         placed = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
         generator = self.generators(torch.device(kwargs.get("device") or placed))
         if op is torch.ops.aten.native_dropout.default:

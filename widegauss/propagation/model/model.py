@@ -189,18 +189,21 @@ class Model:
                 like, size = mean, noise.common_size
         return drawn | {COMMON: normals(self.seed, 0, numbers, (size,), like)}
 
+    def generators(self, number: int) -> OwnGenerators:
+        """For the random numbers that the model itself draws, such as dropout masks."""
+        return OwnGenerators(seeded(self.seed, number, OF_THE_MODEL))
+
     def perturbed(
         self,
-        number: int,
+        generators: OwnGenerators,
         noise: Tensors,
         scale: Tensor | float = 1,
         mode: TorchFunctionMode | None = None,
     ) -> Tensor:
-        """[B, q], with `scale` times one draw's `noise`. Its `number` fixes the dropout masks.
+        """[B, q], with `scale` times one draw's `noise`.
 
         It runs at full precision, since the rounding of TF32 would hide weak noise.
         """
-        generators = OwnGenerators(seeded(self.seed, number, OF_THE_MODEL))
         mode, noisy = SavingCopies() if self.differentiable else mode, {}
         with full_precision():
             for name, each in self.noises.items():

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from widegauss.propagation.model.generators import OwnGenerators
 from widegauss.propagation.model.model import Model, are_close
 from widegauss.propagation.model.pure import Tensors
 
@@ -16,7 +17,7 @@ from widegauss.propagation.model.pure import Tensors
 _CALL_WORK, _OPERATION_WORK = 40_000, 4_000  # what Python adds to a pass, and to each operation
 _PRODUCTS_PER_ELEMENT = 128  # so many multiply-adds of a dense layer count as one element
 _AT_ONCE = 2**21  # elements in one pass under vmap; more would leave the cache
-_FEWEST_AT_ONCE = 4  # with fewer draws, vmap costs more than it saves
+_FEWEST_AT_ONCE = 16  # with fewer draws, vmap costs more than it saves
 
 
 def one_draw(noise: Tensors, place: int) -> Tensors:
@@ -24,24 +25,26 @@ def one_draw(noise: Tensors, place: int) -> Tensors:
 
 
 def _under_vmap(
-    model: Model, number: int, noise: Tensors, scale: float, randomness: str = "different"
+    model: Model, generators: OwnGenerators, noise: Tensors, scale: float, randomness: str
 ) -> Tensor:
-    one = partial(model.perturbed, number, scale=scale)
+    one = partial(model.perturbed, generators, scale=scale)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops
         return torch.func.vmap(one, randomness=randomness)(noise)
 
 
 def _allows_vmap(model: Model) -> bool:
-    """Whether a draw runs under vmap, and gives there what it gives alone."""
-    noise = model.noise(range(2))
+    """Whether a draw gives under vmap what it gives alone, and has random numbers of its own there.
+    A recurrent layer's dropout, for one, may share them."""
+    noise, (of_one, of_both, shared) = model.noise(range(2)), map(model.generators, (0, 0, 0))
     try:
-        together = _under_vmap(model, 0, noise, 1, "same")
+        together = _under_vmap(model, shared, noise, 1, "same")
         if model.is_random:
-            _under_vmap(model, 0, noise, 1)
+            _under_vmap(model, of_both, noise, 1, "different")
     except Exception:  # the model's own, as where it reads a value or writes to a new tensor
         return False
-    return are_close(together[1].detach(), model.perturbed(0, one_draw(noise, 1)).detach())
+    alone = model.perturbed(of_one, one_draw(noise, 1))
+    return are_close(together[1].detach(), alone.detach()) and of_both.count == 2 * of_one.count
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Sampler:
 
     at_once: int
     work: int  # of one draw
+    overhead: int  # what Python adds to that
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -61,16 +65,17 @@ class Sampler:
         if at_once < _FEWEST_AT_ONCE or model.function.is_scripted or not _allows_vmap(model):
             at_once = 1
         python = (_CALL_WORK + _OPERATION_WORK * model.operations) // at_once
-        return cls(at_once, size + weights * model.rows // _PRODUCTS_PER_ELEMENT + python)
+        return cls(at_once, size + weights * model.rows // _PRODUCTS_PER_ELEMENT, python)
 
     def groups(self, numbers: range) -> Iterator[range]:
         return (numbers[i : i + self.at_once] for i in range(0, len(numbers), self.at_once))
 
     def outputs(self, model: Model, group: range, noise: Tensors, scale: float = 1) -> Tensor:
         """[len(group), B, q], with `scale` times the group's `noise`."""
+        generators = model.generators(group.start)
         if len(group) > 1:
-            return _under_vmap(model, group.start, noise, scale)
-        return model.perturbed(group.start, one_draw(noise, 0), scale)[None]
+            return _under_vmap(model, generators, noise, scale, "different")
+        return model.perturbed(generators, one_draw(noise, 0), scale)[None]
 
     def draws(self, model: Model, numbers: range) -> Iterator[tuple[range, Tensor]]:
         for group in self.groups(numbers):

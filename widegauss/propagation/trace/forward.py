@@ -14,8 +14,8 @@ from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
 from widegauss.propagation.model.modes import saving_copies
 from widegauss.propagation.noise.forms import Independent
-from widegauss.propagation.trace import linearity
 from widegauss.propagation.trace.graph import Graph, NoClosedForm
+from widegauss.propagation.trace.linearity import Linearity, floats_in
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.records import Record, Records
@@ -28,17 +28,23 @@ class Forward(TorchFunctionMode):
 
     `weights` are tensors that the model does not overwrite. A value that leaves autograd is held
     as it is, as in any linearisation, and `may_jump` records that one did. In a linear graph all
-    variances are zero, so only an operation on a noisy weight needs its rule.
+    variances are zero, so only an operation on a noisy weight needs its rule. A `linearity` tries
+    each operation that is linearised, on these `rows` of the batch.
     """
 
     def __init__(
-        self, graph: Graph, parameters: Iterable[Parameter], weights: Iterable[Tensor] = ()
+        self,
+        graph: Graph,
+        parameters: Iterable[Parameter],
+        weights: Iterable[Tensor] = (),
+        linearity: Linearity | None = None,
+        rows: int = 1,
     ) -> None:
         super().__init__()
         self.graph, self.records = graph, Records(graph)
         self.unchanging = set(map(storage_of, weights))
         self.parameters: list[Parameter] = []
-        self.may_jump = self.linearises = False
+        self.may_jump, self.linearity, self.rows = False, linearity, rows
         for parameter in parameters:
             self._add(parameter)
 
@@ -146,12 +152,14 @@ class Forward(TorchFunctionMode):
         return self._tensor_of(result)
 
     def _linearised(self, func: Function, args: Any, kwargs: Any, result: Any = ()) -> None:
-        """A probe also gives the variances of a `result` that has none, for the probes after it."""
-        self.linearises = True
-        if self.graph.probed_outputs:
-            call = self._operands((args, kwargs))
-            variances = linearity.probe(func, call, self.graph.probed_outputs)
-            for tensor, variance in zip(linearity.floats_in(result), variances, strict=False):
+        """`result` is given if no rule has found its variances."""
+        if (linearity := self.linearity) is None or linearity.is_far:
+            return
+        tensors = floats_in(result)
+        linearity.is_blind |= bool(tensors)
+        if linearity.fills_variances or not linearity.is_blind:
+            variances = linearity.try_out(func, self._operands((args, kwargs)), self.rows)
+            for tensor, variance in zip(tensors, variances, strict=False):
                 self.records.put_variance(tensor, variance)
 
     def _apply(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

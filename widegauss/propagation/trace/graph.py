@@ -51,7 +51,6 @@ class Graph:
     outputs: int = 1  # how many gradients go backward at once
     is_linear: bool = False  # whether the model is linearised
     has_tangents: bool = False  # whether a backward pass will be differentiated, by its start
-    probed_outputs: int = 0  # how many outputs there are, if linearised operations are to be probed
 
     def __post_init__(self) -> None:
         self.sources: list[Source] = []

@@ -3,6 +3,7 @@
 A jump or a strong rival there is one that a few draws would miss.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,18 +20,45 @@ _MOST_BEND = 0.5
 _ROUNDINGS = 64  # a bend of so many eps of the result may be rounding
 
 
-class FarFromLinear(BaseException):
-    """It ends the probing pass. The model cannot catch it."""
-
-
 def floats_in(tree: Any) -> list[Tensor]:
     return [t for t in tensors_in(tree) if t.is_floating_point() and t.layout == torch.strided]
 
 
-@torch.no_grad()
-def probe(func: Function, call: Any, outputs: int) -> list[Tensor]:
-    """The variances of its results, or it raises `FarFromLinear`. `call` is (args, kwargs), with
-    operands for tensors, and the model has so many `outputs`."""
+@dataclass
+class Linearity:
+    """What the operations so far have shown, in a model whose outputs are [rows, `q`].
+
+    One with no rule leaves no variance, so the trials after it are blind. A trace that
+    `fills_variances` takes them from the trial, and so is not the closed form's.
+    """
+
+    q: int
+    fills_variances: bool = False
+    is_far: bool = False
+    is_blind: bool = False
+
+    @torch.no_grad()
+    def try_out(self, func: Function, call: Any, rows: int) -> list[Tensor]:
+        """The variances of its results. `call` is (args, kwargs), with operands for tensors."""
+        try:
+            changes = _changes(func, call)
+        except RuntimeError:  # it is undefined there, or its result has another shape
+            self.is_far, changes = True, []
+        variances = []
+        for centre, change in changes:
+            up, down = change.chunk(2)
+            squares = ((up - down) / 2).square().mean(0)
+            # In a layer that is wider than the outputs, a bend is one of many moves that they sum.
+            others = max(centre.numel() / rows - self.q, 0) * squares.mean()
+            moved = (up.abs().minimum(down.abs()).amax(0).square() + others).sqrt()
+            rounding = _ROUNDINGS * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
+            self.is_far |= not ((up + down).abs() <= _MOST_BEND * moved + rounding).all()
+            variances.append(squares / _DEVIATIONS**2)
+        return variances
+
+
+def _changes(func: Function, call: Any) -> list[tuple[Tensor, Tensor]]:
+    """Each result at the means, and its changes in each direction and then in their opposites."""
     leaves, layout = tree_flatten(call)
     moves = {
         place: normals(0, place, range(_DIRECTIONS), leaf.tensor.shape, leaf.tensor).sign_()
@@ -48,22 +76,8 @@ def probe(func: Function, call: Any, outputs: int) -> list[Tensor]:
         args, kwargs = layout.unflatten(values)
         return floats_in(func(*args, **kwargs))
 
-    try:
-        ends = [results(direction, sign) for sign in (1, -1) for direction in range(_DIRECTIONS)]
-        changes = [
-            (centre, torch.stack([(end - centre).where(centre.isfinite(), 0) for end in each]))
-            for centre, *each in zip(results(0, 0), *ends, strict=True)
-        ]
-    except RuntimeError as error:  # it is undefined there, or its result has another shape
-        raise FarFromLinear from error
-    return [_variance(centre, *change.chunk(2), outputs) for centre, change in changes]
-
-
-def _variance(centre: Tensor, up: Tensor, down: Tensor, outputs: int) -> Tensor:
-    """In a layer that is wider than the outputs, a bend counts against its neighbours' moves too."""
-    moved = up.abs().minimum(down.abs()).amax(0).square()
-    neighbours = max(centre.numel() / outputs - 1, 0) * moved.mean()
-    rounding = _ROUNDINGS * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
-    if not ((up + down).abs() <= _MOST_BEND * (moved + neighbours).sqrt() + rounding).all():
-        raise FarFromLinear
-    return ((up - down) / (2 * _DEVIATIONS)).square().mean(0)
+    ends = [results(direction, sign) for sign in (1, -1) for direction in range(_DIRECTIONS)]
+    return [
+        (centre, (torch.stack(each) - centre).where(centre.isfinite(), 0))
+        for centre, *each in zip(results(0, 0), *ends, strict=True)
+    ]

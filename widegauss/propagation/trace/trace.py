@@ -19,6 +19,7 @@ from widegauss.propagation.model.model import Model, Tensors, flat
 from widegauss.propagation.noise.forms import COMMON
 from widegauss.propagation.trace.forward import Forward
 from widegauss.propagation.trace.graph import Graph, Listener, NoClosedForm, TooLarge
+from widegauss.propagation.trace.linearity import Linearity
 from widegauss.propagation.trace.parameters import Parameter
 
 FEWER_EXAMPLES = "pass fewer examples, or smaller ones"
@@ -72,6 +73,7 @@ class Trace:
         parameters: Sequence[Parameter],
         directions: Tensors,
         advance: Callable[[float], None],
+        linearity: Linearity | None,
     ) -> None:
         self.rows, self.graph, self.advance = rows, graph, advance
         self.directions = {
@@ -80,7 +82,8 @@ class Trace:
         self.draws = len(directions.get(COMMON, ()))
         model = model.part(rows)
         exact = [model.means[name] for name in model.exact_parameters]
-        forward = Forward(graph, parameters, exact + [each.mean for each in parameters])
+        weights = exact + [each.mean for each in parameters]
+        forward = Forward(graph, parameters, weights, linearity, len(model.plain))
         given = {parameter.name: parameter.stand_in for parameter in parameters}
         for name in filter(model.noises.__contains__, model.function.inputs.tensors):
             mean = model.means[name].clone()
@@ -88,7 +91,7 @@ class Trace:
         generators = OwnGenerators(_no_generator) if model.function.dropout else None
         M = forward.records.operand(model(given, generators, forward)[0]).mean
         self.mean, self.parameters = flat(M), forward.parameters  # with the dropout masks
-        self.may_jump, self.linearises = forward.may_jump, forward.linearises
+        self.may_jump = forward.may_jump
         self.is_direct = [source.edge.node for source in graph.sources] == [M.grad_fn]
         self.has_noise = M.requires_grad and M.numel() > 0
         self.can_vmap = not _is_wrong_under_vmap(M)
