@@ -3,7 +3,12 @@ import torch
 from tasks import blobs, trained
 
 import widegauss as wg
-from widegauss.diagnostics import central_limit_bound, distance_moved, gaussian_distance
+from widegauss.diagnostics import (
+    MomentError,
+    central_limit_bound,
+    distance_moved,
+    gaussian_distance,
+)
 
 
 def test_the_bound_by_hand():
@@ -33,3 +38,13 @@ def test_training_is_lazy():
     fixed, learned = (distance_moved(trained(learn_std=flag)[0]) for flag in (False, True))
     assert fixed.squared_distance == pytest.approx(fixed.twice_kl, rel=1e-6)
     assert 0 < learned.squared_distance < learned.twice_kl
+
+
+@pytest.mark.parametrize("count", [5, 50])
+def test_a_low_rank_q_has_the_errors_of_its_dense_form(count):
+    generator = torch.Generator().manual_seed(0)
+    draws, factor = (torch.randn(s, generator=generator) for s in [(count, 2, 9), (2, 9, 3)])
+    M, Q = draws[0].clone(), wg.LowRank(factor, draws[1].square())
+    M[:, 4] = draws[:, :, 4] = -torch.inf
+    found, expected = (vars(MomentError.of(M, each, draws)) for each in (Q, Q.dense()))
+    assert found == pytest.approx(expected, rel=1e-5)

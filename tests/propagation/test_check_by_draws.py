@@ -15,10 +15,10 @@ def of(function):
     return Model(lambda m, x: function(x))
 
 
-def errors(function, x, std, **options):
-    """Against 20,000 draws of a `function` that treats each row alone."""
+def errors(function, x, std, count=20_000, **options):
+    """Against `count` draws of a `function` that treats each row alone."""
     M, Q, report = wg.propagate(of(function), x, input_std=std, report=True, **options)
-    noisy = x + std * torch.randn(20_000, *x.shape, device=x.device)
+    noisy = x + std * torch.randn(count, *x.shape, device=x.device)
     return MomentError.of(M, Q, function(noisy.flatten(0, 1)).unflatten(0, (-1, len(x)))), report
 
 
@@ -68,6 +68,7 @@ BEYOND_THE_CLOSED_FORM = {
     "out": lambda x: torch.tanh(x, out=torch.empty_like(x)),
     "checkpoint": lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
     "distribution": lambda x: torch.distributions.Normal(x, 1 + x.sigmoid()).log_prob(x.flip(1)),
+    "heavy_tails": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.flip(1)),
     "own_noise": lambda x: torch.distributions.Normal(x, 1.0).rsample() + torch.rand_like(x),
 }
 
@@ -75,7 +76,8 @@ BEYOND_THE_CLOSED_FORM = {
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", BEYOND_THE_CLOSED_FORM)
 def test_the_answer_is_that_of_real_draws(name, device):
-    error, _ = errors(BEYOND_THE_CLOSED_FORM[name], 0.2 * torch.randn(6, 3, device=device), 0.5)
+    x, count = 0.2 * torch.randn(6, 3, device=device), 10**6 if name == "heavy_tails" else 20_000
+    error, _ = errors(BEYOND_THE_CLOSED_FORM[name], x, 0.5, count)
     assert error.mean < 0.15 and 0.85 < error.variance_ratio < 1.15
 
 
@@ -86,12 +88,13 @@ def test_a_fault_in_one_small_output_of_one_example_is_found(device):
     model = of(lambda x: scale * torch.where(faulty, gradient_times(0.5)(x), x))
     _, D, report = wg.propagate(model, x, input_std=1.0, covariance="diagonal", report=True)
     assert report.ways == ("closed form",) * 7 + ("draws",) + ("closed form",) * 12
-    torch.testing.assert_close(D / scale**2, torch.ones_like(D), rtol=0.3, atol=0)
+    torch.testing.assert_close(D / scale**2, torch.ones_like(D), rtol=0.15, atol=0)
 
 
 def test_the_reported_errors_have_the_size_of_the_real_ones(device):
-    error, report = errors(lambda x: (3 * x).round().abs(), torch.zeros(40, 1, device=device), 1.0)
-    assert set(report.ways) == {"corrected"} and report.pairs == 256
+    x = torch.zeros(100, 1, device=device)
+    error, report = errors(lambda x: (3 * x).round().abs(), x, 1.0, draws=256)
+    assert set(report.ways) == {"corrected"}
     assert float(report.mean_error.mean()) == pytest.approx(error.mean, rel=0.35)
     assert float(report.variance_error.mean()) == pytest.approx(error.covariance, rel=0.35)
 

@@ -138,3 +138,16 @@ def test_a_last_layer_needs_no_check_unless_a_hook_changes_its_gradient():
 
     with pytest.raises(ValueError, match="finite differences"):
         linear(model, x, stds, outputs=hooked)
+
+
+def test_a_mismatch_cannot_hide_in_as_many_mixtures_as_outputs():
+    model = Model(lambda m, x: torch.cat([x[:, 1:], 1e-4 * half_detached(x[:, :1])], 1))
+    with pytest.raises(ValueError, match="finite differences"):
+        linear(model, torch.randn(3, 8), input_std=0.1, covariance="low_rank", rank=2)
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min])
+def test_masked_outputs_have_small_reported_errors(fill):
+    model = Model(lambda m, x: x.tanh().masked_fill(torch.arange(3) > 0, fill))
+    report = linear(model, 0.3 * torch.randn(2, 3), input_std=0.1, report=True)[2]
+    assert report.mean_error.max() == 0 and report.variance_error.max() < 0.01

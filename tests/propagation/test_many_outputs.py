@@ -130,12 +130,17 @@ def is_random(outputs):
     return wide(outputs).insert(1, Model(lambda m, h: h + 0.1 * torch.randn_like(h)))
 
 
-def bends(outputs=70):
+def bends(outputs=70, curve=torch.cosh):
     """Its curvature moves the mean, and no rule follows it."""
-    bent = Model(lambda m, h: h + h.cosh())
+    bent = Model(lambda m, h: h + curve(h))
     model = nn.Sequential(nn.Linear(5, 40), bent, nn.Linear(40, outputs))
     model[2].weight.data.abs_()
     return model
+
+
+def is_quadratic():
+    """Unlike a cosh, it leaves the linear part right."""
+    return bends(curve=lambda h: torch.linalg.vecdot(h[..., None], h[..., None]))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +149,8 @@ def bends(outputs=70):
         (wide, 0.05, {}, "closed form"),
         (wide, 0.05, {"draws": 0}, "closed form"),
         (wide, 0.05, {"rank": 4}, "closed form"),
-        (bends, 0.08, {}, "corrected"),
+        (is_quadratic, 0.08, {}, "corrected"),
+        (bends, 0.08, {}, "draws"),
         (detaches, 0.1, {}, "draws"),
     ],
 )
@@ -159,7 +165,7 @@ def test_each_way_is_near_real_draws(make, std, options, way):
     assert ((M - real.mean(0)) / real.std(0)).square().mean().sqrt() < 0.1
     assert (Q.variance / real.var(0) - 1).square().mean().sqrt() < 0.08
     if "rank" not in options:
-        assert relative_error(Q.dense(), covariance) < (0.25 if way == "draws" else 0.15)
+        assert relative_error(Q.dense(), covariance) < 0.15
     torch.distributions.LowRankMultivariateNormal(M, *Q)
 
 

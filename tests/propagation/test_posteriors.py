@@ -117,3 +117,50 @@ def test_what_is_refused():
             wg.propagate(other, x, posterior=given)
     with pytest.raises(ValueError, match="weight_std and posterior both"):
         wg.propagate(model, x, 0.1, posterior=posterior)
+
+
+@pytest.mark.parametrize("form", ["diag", "kron", "full"])
+def test_a_last_layer_holds_a_tied_embedding_fixed(form):
+    layers = {"table": nn.Embedding(6, 4), "head": nn.Linear(4, 6, bias=False)}
+    layers["head"].weight = layers["table"].weight
+    model, x = (
+        Model(lambda m, x: m.head(m.table(x).sum(1).tanh()), **layers),
+        torch.randint(6, (24, 2)),
+    )
+    posterior = laplace.Laplace(model, "classification", "last_layer", form)
+    posterior.fit(DataLoader(TensorDataset(x, x[:, 0]), 12))
+    assert_same_moments(model, posterior, x[:4])
+    (found,) = torch.autograd.grad(
+        wg.propagate(model, x, posterior=posterior)[0].sum(), model.table.weight
+    )
+    torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), model.table.weight)[0])
+    assert model.head.weight is model.table.weight
+
+
+def test_a_buffer_that_changed_since_the_fit_is_refused():
+    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).eval()
+    x, posterior = torch.randn(12, 2), laplace.Laplace(model, "classification")
+    posterior.fit(DataLoader(TensorDataset(x, torch.randint(3, (12,))), 12))
+    assert_same_moments(model, posterior, x)
+    model[1].running_var += 0.1
+    with pytest.raises(ValueError, match="buffers are not those at which the posterior was fitted"):
+        wg.propagate(model, x, posterior=posterior)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"joint": True}, {"covariance": "diagonal"}, {"covariance": "low_rank"}]
+)
+def test_moment_error_takes_a_posterior(options):
+    """The outputs are linear in the last layer, so only the draws' own error is left."""
+    model, posterior, x = fitted("last_layer", "kron")
+    error = wg.diagnostics.moment_error(model, x, posterior=posterior, draws=4000, **options)
+    assert 0.3 * error.floor < error.covariance < 2 * error.floor < 0.15 and error.mean < 0.05
+
+
+def test_moment_error_shows_what_linearising_loses():
+    model, posterior, x = fitted("all", "diag")
+    linear, real = (
+        wg.diagnostics.moment_error(model, x, posterior=posterior, method=method, draws=4000)
+        for method in (None, "moments")
+    )
+    assert linear.variance_ratio < 0.7 and real.variance_ratio == pytest.approx(1, abs=0.15)

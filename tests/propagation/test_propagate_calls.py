@@ -69,7 +69,9 @@ def test_gradients_equal_finite_differences(make, covariance, split, draws, devi
         torch.testing.assert_close(predicted, (values[0] - values[1]) / 2, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("last", [torch.clone, lambda y: y + y.detach()], ids=["closed", "drawn"])
+@pytest.mark.parametrize(
+    "last", [torch.clone, lambda y: y + 0.01 * torch.randn_like(y)], ids=["closed", "drawn"]
+)
 def test_a_tensor_that_outputs_holds_gets_its_gradient(last, device):
     model, x = small(device)
     scale = torch.ones((), dtype=x.dtype, device=device, requires_grad=True)

@@ -21,6 +21,7 @@ _USUAL_WORK, _MOST_WORK = 2**24, 2**28  # as `Sampler` counts it: about 0.05 s a
 _OUTPUT_WORK = 16  # of comparing one output of a pair
 _OVERHEAD_SHARE = 1 / 4  # that counts for the goal: a model is still small if vmap cannot run it
 _USUAL_PAIRS = 32, 2**14  # the fewest and the most for the usual work
+_GROWTH = 2, 8  # the least and the most by which the pairs are multiplied between two looks
 _JUMP_PAIRS = 128  # they miss an event two deviations away once in 400 times
 _DRAWN_PAIRS, _DRAWN_WORK = 256, 4  # the fewest that give a whole Q, and in usual works
 _COSTLY_PAIRS, _MOST_OUTPUTS = 1024, 2**24  # any model may have so many, if they hold no more
@@ -65,7 +66,9 @@ class DrawCheck(Check):
             is_linear = first.is_nearly_linear()
             if is_linear and (verdict.ways == CLOSED).all() and _excess(first, budget.goal) <= 1:
                 return verdict
-        verdict = self._settled(view.project, claim, drawn, budget.goal / 2)
+        verdict = self._settled(
+            view.project, claim, drawn, max(budget.goal / 2, min(view.error, _MOST_ERROR))
+        )
         if view.is_sketch and not verdict.needs_closed_form:
             return self._settled(torch.clone, None, drawn)
         return verdict
@@ -107,7 +110,7 @@ class DrawCheck(Check):
         while True:
             comparison = self._compared(project, claim, drawn, n)
             n = comparison.n
-            is_enough = n >= budget.drawn and not is_sketch
+            is_enough = bool(self.pairs) or (n >= budget.drawn and not is_sketch)
             verdict = comparison.judge(allowed, least_way, is_sketch, is_enough)
             drawn.may_jump = (verdict.ways != CLOSED) & self.may_jump
             is_drawn = bool((verdict.ways == DRAWN).any())
@@ -117,8 +120,11 @@ class DrawCheck(Check):
             needs_many = (is_drawn and not is_sketch) or comparison.kept.any()
             if n >= budget.most or (excess <= 1 and (n >= budget.drawn or not needs_many)):
                 break
-            enough = n * min(max(excess**2, 1.5), 8) if excess > 1 else 0
-            n = min(max(math.ceil(enough), budget.drawn if needs_many else 0), budget.most)
+            needed = math.ceil(n * min(max(excess**2, _GROWTH[0]), _GROWTH[1]))
+            if n < budget.drawn:  # from there on, the draws can replace a doubtful linear part
+                n = budget.drawn if needs_many else min(needed, budget.drawn)
+            else:
+                n = min(needed, budget.most)
         if not _excess(comparison, _MOST_ERROR) <= 1:
             raise ValueError(
                 f"after {n:,} pairs of draws, a variance is still uncertain by a third or more, "

@@ -49,6 +49,12 @@ def _relative_error(squares: Tensor) -> Tensor:
     return (((ratios.square_().mean(0) - 1).clamp(min=2)) / n).sqrt().nan_to_num(1)
 
 
+def _critical_value(tests: int, n: int) -> float:
+    """The standard errors that no exact claim reaches, widened as Student's t for few pairs."""
+    square = 2 * math.log(tests / _FALSE_ALARMS)
+    return math.sqrt(square) * (1 + square / (4 * n))
+
+
 class Comparison:
     """`pairs` [n, 2, B, q] about the plain outputs `centre`. With no `claim`, the draws answer."""
 
@@ -98,7 +104,8 @@ class Comparison:
         self.even = Gap(S - R, self.spread_error * S)
         # In standard errors, how far the remainder is above the claim over the whole batch.
         excess = (spreads / unit / unit).mean((1, 2)) - R.mean()
-        self.on_average = excess.mean() * math.sqrt(n) / excess.std()
+        has_parts = len(claimed) > 1  # a sketch's variances come whole, and with no J eps
+        self.on_average = has_parts * excess.mean() * math.sqrt(n) / excess.std()
         # An outlier does not widen its own tolerance: the claim bounds how long the tails can be.
         kurtosis = _LINEAR_KURTOSIS + _REMAINDER_KURTOSIS * (R / L).nan_to_num(0).square()
         self.most_error = (L + R) * (kurtosis / n).sqrt().clamp(max=_IMPOSSIBLE_RATIO)
@@ -119,9 +126,7 @@ class Comparison:
 
     @property
     def z(self) -> float:
-        """The standard errors that no exact claim reaches, widened as Student's t for few pairs."""
-        square = 2 * math.log(self.drawn.numel() / _FALSE_ALARMS)
-        return math.sqrt(square) * (1 + square / (4 * self.n))
+        return _critical_value(self.drawn.numel(), self.n)
 
     @property
     def curvature(self) -> Tensor:
@@ -152,7 +157,7 @@ class Comparison:
         self.kept = is_rare & ~wrong & ~((ratio - 1).abs() > leeway)
         is_wrong = (wrong | has_wrong_slope).any(1)
         # Once it has failed somewhere, the closed form stands only where it looks as good.
-        has_failed = is_wrong.any() | (self.on_average > z)
+        has_failed = is_wrong.any() | (self.on_average > _critical_value(1, self.n))
         is_wrong |= has_failed & (
             self._looks_worse(mean, _MEAN_GAP) | self._looks_worse(self.even, allowed / 2)
         )
