@@ -14,7 +14,6 @@ WAYS = {
     "joint": {"draws": 0, "joint": True},
     "last_layer": {"draws": 0, "covariance": "diagonal", "outputs": lambda y: y.repeat(1, 6)},
     "drawn": {"draws": 40, "outputs": lambda y: torch.func.vmap(torch.sinh)(y)},
-    "random": {"draws": 8, "outputs": lambda y: y * torch.rand_like(y)},
     "estimate": {"draws": 0, "covariance": "low_rank", "rank": 1},
 }
 

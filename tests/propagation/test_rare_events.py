@@ -112,8 +112,8 @@ def test_a_few_small_outputs_among_many(small, covariance):
     torch.testing.assert_close(found, 1e-6 * true_variances(small, x, 0.3), rtol=0.25, atol=0)
 
 
-def test_many_outputs_that_are_mostly_off_are_not_refused():
-    model, x = nn.Sequential(nn.Linear(30, 200), nn.ReLU()), torch.randn(1, 30)
+def test_many_outputs_that_are_mostly_off_keep_their_closed_form(on_a_short_budget):
+    model, x = nn.ReLU(), 0.6 * torch.randn(1, 200)
     exact = closed_form(model, x, None, 0.3, covariance="diagonal")[1]
     Q = wg.propagate(model, x, None, 0.3, covariance="low_rank")[1]
     torch.testing.assert_close(Q.variance, exact, rtol=0.3, atol=1e-30)

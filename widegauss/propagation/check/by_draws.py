@@ -110,14 +110,16 @@ class DrawCheck(Check):
         while True:
             comparison = self._compared(project, claim, drawn, n)
             n = comparison.n
-            is_enough = bool(self.pairs) or (n >= budget.drawn and not is_sketch)
+            is_enough = not is_sketch and (bool(self.pairs) or n >= budget.drawn)
             verdict = comparison.judge(allowed, least_way, is_sketch, is_enough)
             drawn.may_jump = (verdict.ways != CLOSED) & self.may_jump
             is_drawn = bool((verdict.ways == DRAWN).any())
             if self.pairs or (is_sketch and is_drawn and claim is not None):
                 return verdict
             excess = _excess(comparison, budget.goal, allowed)
-            needs_many = (is_drawn and not is_sketch) or comparison.kept.any()
+            needs_many = comparison.kept.any() or (
+                not is_sketch and (is_drawn or drawn.may_jump.any())
+            )
             if n >= budget.most or (excess <= 1 and (n >= budget.drawn or not needs_many)):
                 break
             needed = math.ceil(n * min(max(excess**2, _GROWTH[0]), _GROWTH[1]))

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from widegauss._utils.precision import no_autocast
+from widegauss._utils.transforms import is_batch_of_gradients
+from widegauss.propagation.model.functions import total
 from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.sampler import Sampler
 
@@ -29,9 +31,38 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly
 def _summed(chunks: Chunks, likes: Sequence[Tensor]) -> list[Tensor]:
     totals = [torch.zeros_like(like) for like in likes]
     for where, results in chunks:
-        for total, result in zip(totals, results, strict=True):
-            total[where] += result
+        for so_far, result in zip(totals, results, strict=True):
+            so_far[where] += result
     return totals
+
+
+def _at(grad: Tensor, where: slice | tuple[slice, ...]) -> Tensor:
+    """`grad[where]`, which a batch of gradients does not allow if that is all of it."""
+    for dim, part in enumerate(where if isinstance(where, tuple) else [where]):
+        start, stop, _ = part.indices(grad.shape[dim])
+        grad = grad.narrow(dim, start, stop - start)
+    return grad
+
+
+def _gradients(
+    results: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor], by_name: bool
+) -> list[Tensor | None]:
+    """A batch of gradients needs the leaves named to autograd, which a reentrant checkpoint
+    refuses."""
+    used = [(r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad]
+    outputs, grads = [result for result, _ in used], [seed for _, seed in used]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    if not used:
+        return [None] * len(leaves)
+    if by_name:
+        found = torch.autograd.grad(outputs, wanted, grads, retain_graph=True, allow_unused=True)
+    else:
+        torch.autograd.backward(outputs, grads, retain_graph=True)  # the chunks share some nodes
+        found = tuple(leaf.grad for leaf in wanted)
+        for leaf in wanted:
+            leaf.grad = None
+    rest = iter(found)
+    return [next(rest) if leaf.requires_grad else None for leaf in leaves]
 
 
 class _Final(torch.autograd.Function):
@@ -79,15 +110,14 @@ class _Recomputed(torch.autograd.Function):
                     "backward() before the change"
                 )
             model = ctx.model.with_tensors(tensors[:count], differentiable=True)
+            gradients: list[Tensor | None] = [None] * len(tensors)
+            is_batched = any(map(is_batch_of_gradients, grads))
             for where, results in ctx.again(model, *tensors[count:]):
-                reached = [i for i, result in enumerate(results) if result.requires_grad]
-                torch.autograd.backward(
-                    [results[i] for i in reached],
-                    [grads[i] if where == slice(None) else grads[i][where] for i in reached],
-                    retain_graph=True,  # the chunks share some nodes
-                )
+                seeds = [_at(grad, where) for grad in grads]
+                gradients = [
+                    *map(total, gradients, _gradients(results, seeds, tensors, is_batched))
+                ]
                 del results
-        gradients = [tensor.grad for tensor in tensors]
         if torch.is_grad_enabled():
             gradients = [g if g is None else _Final.apply(g, *saved, *grads) for g in gradients]
         return None, None, None, *gradients
@@ -106,21 +136,23 @@ def with_gradients(
     if model.holds_a_gradient:  # only a graph that stays can reach that tensor
         model = model.with_tensors(model.tensors, differentiable=True)
         totals = _summed(again(model, *further), results)
-        for total in (total for total in totals if total.requires_grad):
-            total.register_hook(_refuse_a_graph)
+        for result in (each for each in totals if each.requires_grad):
+            result.register_hook(_refuse_a_graph)
         return totals
     return _Recomputed.apply(model, again, results, *model.tensors, *further)
 
 
 def computed(model: Model, chunks: Callable[..., Chunks], like: Tensor, *further: Tensor) -> Tensor:
     """The sum of `chunks(model, *further)`, `with_gradients`."""
-    (total,) = _summed(chunks(model, *(tensor.detach() for tensor in further)), [like])
-    return with_gradients(model, chunks, [total.detach()], *further)[0]
+    (found,) = _summed(chunks(model, *(tensor.detach() for tensor in further)), [like])
+    return with_gradients(model, chunks, [found.detach()], *further)[0]
 
 
 @torch.enable_grad()
-def check_slopes(model: Model, sampler: Sampler, pairs: int, variance: Tensor) -> None:
-    """Refuses the gradients of draws if they miss a part of `variance` [B, q], as at a jump.
+def check_slopes(
+    model: Model, sampler: Sampler, pairs: int, variance: Tensor, grad: Tensor
+) -> None:
+    """A hook, which refuses gradients of draws that miss a part of `variance` [B, q], as at a jump.
 
     As a draw's noise grows from nothing, a continuous output's squared move is the integral of its
     slope. So on average it equals the slope at a random point of the way.
@@ -135,10 +167,10 @@ def check_slopes(model: Model, sampler: Sampler, pairs: int, variance: Tensor) -
         start = sampler.outputs(model, group, noise, 0).detach()
         ends = torch.stack([sampler.outputs(model, group, each) for each in (noise, partly)])
         whole, part = ((ends - start).where(units > 0, 0) * units).square().sum((2, 3))
-        if part.requires_grad:  # a reentrant checkpoint takes no `inputs`
-            part.sum().backward(inputs=[places] if model.holds_a_gradient else None)
+        by_name = model.holds_a_gradient or is_batch_of_gradients(grad)
+        (slope,) = _gradients([part], [torch.ones_like(part)], [places], by_name)
         moves.append(whole.detach())
-        slopes.append(torch.zeros_like(steps) if places.grad is None else places.grad)
+        slopes.append(torch.zeros_like(steps) if slope is None else slope)
     gaps = torch.cat(moves) - torch.cat(slopes)
     allowed = _SLOPE_MISS * torch.cat(moves).mean() + _SLOPE_ERRORS * gaps.std() / count**0.5
     if gaps.mean().abs() > allowed:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from widegauss.propagation.model.generators import spread_out
 from widegauss.propagation.noise.forms import COMMON
 from widegauss.propagation.trace.graph import Source
 from widegauss.propagation.trace.trace import Trace
@@ -28,8 +29,7 @@ def _selection(trace: Trace, source: Source) -> tuple[Tensor, Tensor] | None:
         return None
     if not all(counts[use.weight.parameter] == 1 and use.has_exact_variance for use in source.uses):
         return None
-    generator = torch.Generator(M.device).manual_seed(0)
-    seed = torch.empty_like(M).uniform_(1, 2, generator=generator).requires_grad_()
+    seed = spread_out(M.shape, M).requires_grad_()
     (gradient,) = trace.gradients(seed, [source.edge], create_graph=True)
     if gradient is None or gradient.device != M.device:
         return None
@@ -46,7 +46,7 @@ def _selection(trace: Trace, source: Source) -> tuple[Tensor, Tensor] | None:
         for digit in (places // base, places % base)
     )
     index = (high * base + low).clamp(0, size - 1)
-    values = M.new_empty(size).uniform_(1, 2, generator=generator)
+    values = spread_out((size,), M, stream=1)
     found, limits = tangent(values), torch.finfo(M.dtype)
     with torch.no_grad():
         allowed = _TANGENT_ROUNDINGS * limits.eps * found.abs() + limits.tiny

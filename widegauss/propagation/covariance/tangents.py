@@ -9,7 +9,7 @@ from torch import Tensor
 
 from widegauss.propagation.covariance.batching import slices
 from widegauss.propagation.covariance.sums import Sums
-from widegauss.propagation.model.generators import OF_THE_CLOSED_FORM, seeded
+from widegauss.propagation.model.generators import normals, spread_out
 from widegauss.propagation.model.model import tolerance
 from widegauss.propagation.noise.terms import LayerTerm, Term, as_lines, tile
 from widegauss.propagation.trace.graph import NoClosedForm
@@ -17,6 +17,7 @@ from widegauss.propagation.trace.trace import Trace
 
 FEWEST_COLUMNS, _MOST_COLUMNS = 4, 32  # go backward at once
 _COLUMN_BYTES = 2**26  # of gradients, for all of those
+_SEED_STEP = 0x9E3779B97F4A7C15  # between sources, so that nearby seeds share no normals
 _TOLERANCES = 10  # for two sums of one variance, each of which is rounded in several passes
 
 
@@ -94,19 +95,16 @@ class _Samples(_Tangents):
     """
 
     def __init__(self, trace: Trace, seed: int, numbers: range) -> None:
-        start = trace.mean.new_empty(len(numbers), *trace.mean.shape)
-        start.uniform_(generator=torch.Generator(start.device).manual_seed(0))  # for the probe
+        start = spread_out((len(numbers), *trace.mean.shape), trace.mean)  # for the probe
         super().__init__(trace, start)
         self.seed, self.numbers = seed, numbers
 
     def _drawn(self, variance: Tensor) -> Tensor:
         """[examples or 1, samples, ...], for a `variance` [examples or 1, ...]."""
         std = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
-        normals = std.new_empty(len(self.numbers), *std.shape[1:])
-        for number, row in zip(self.numbers, normals, strict=True):
-            generators = seeded(self.seed, number, OF_THE_CLOSED_FORM, *self.noise_key)
-            row.normal_(generator=generators(row.device))
-        return std[:, None] * normals
+        source, use = self.noise_key  # real draws have the seed itself
+        seed = (self.seed + _SEED_STEP * (source + 1)) % 2**64
+        return std[:, None] * normals(seed, use, self.numbers, std.shape[1:], std)
 
     def add(self, term: Term) -> None:
         self.tangents.append((term.J, self._drawn(term.variance).to(term.J)))

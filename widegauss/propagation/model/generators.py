@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from widegauss._utils.precision import float64_device
 from widegauss.ops.sampling import Draws
 
-OF_THE_MODEL, OF_THE_CLOSED_FORM = range(2)  # the streams of one draw
 Generators = Callable[[torch.device], torch.Generator]
 
 
@@ -33,6 +32,11 @@ def normals(seed: int, stream: int, numbers: range, shape: Sequence[int], like: 
     four_at_a_time = Draws(key, count=4, example=numbers.start)  # as Philox makes them
     drawn = four_at_a_time.normals(stream, len(numbers), -(-size // 4), like.dtype)
     return drawn.flatten(1)[:, :size].reshape(len(numbers), *shape).to(like.device)
+
+
+def spread_out(shape: Sequence[int], like: Tensor, stream: int = 0) -> Tensor:
+    """Fixed numbers between 1 and 2, with no pattern."""
+    return 1 + normals(0, stream, range(1), shape, like)[0].sigmoid()
 
 
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:

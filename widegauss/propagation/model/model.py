@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from widegauss._utils.precision import full_precision, no_autocast
 from widegauss._utils.progress import late_progress
-from widegauss.propagation.model.generators import OF_THE_MODEL, OwnGenerators, normals, seeded
+from widegauss.propagation.model.generators import OwnGenerators, normals, seeded
 from widegauss.propagation.model.modes import CallMode, SavingCopies
 from widegauss.propagation.model.pure import PureFunction, Tensors
 from widegauss.propagation.noise.forms import COMMON, Independent, Noise
@@ -191,7 +191,7 @@ class Model:
 
     def generators(self, number: int) -> OwnGenerators:
         """For the random numbers that the model itself draws, such as dropout masks."""
-        return OwnGenerators(seeded(self.seed, number, OF_THE_MODEL))
+        return OwnGenerators(seeded(self.seed, number))
 
     def perturbed(
         self,

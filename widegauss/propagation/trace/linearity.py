@@ -46,19 +46,20 @@ class Linearity:
             self.is_far, changes = True, []
         variances = []
         for centre, change in changes:
-            up, down = change.chunk(2)
+            up, down, near = change.chunk(3)
+            bend = (up + down).abs().maximum(((up - down) / 2 - _DEVIATIONS * near).abs())
             squares = ((up - down) / 2).square().mean(0)
             # In a layer that is wider than the outputs, a bend is one of many moves that they sum.
             others = max(centre.numel() / rows - self.q, 0) * squares.mean()
             moved = (up.abs().minimum(down.abs()).amax(0).square() + others).sqrt()
             rounding = _ROUNDINGS * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
-            self.is_far |= not ((up + down).abs() <= _MOST_BEND * moved + rounding).all()
+            self.is_far |= not (bend <= _MOST_BEND * moved + rounding).all()
             variances.append(squares / _DEVIATIONS**2)
         return variances
 
 
 def _changes(func: Function, call: Any) -> list[tuple[Tensor, Tensor]]:
-    """Each result at the means, and its changes in each direction and then in their opposites."""
+    """Each result at the means, and its changes far up, far down and one deviation up each direction."""
     leaves, layout = tree_flatten(call)
     moves = {
         place: normals(0, place, range(_DIRECTIONS), leaf.tensor.shape, leaf.tensor).sign_()
@@ -67,16 +68,20 @@ def _changes(func: Function, call: Any) -> list[tuple[Tensor, Tensor]]:
         if isinstance(leaf, Operand) and leaf.is_noisy
     }
 
-    def results(direction: int, sign: int) -> list[Tensor]:
+    def results(direction: int, scale: float) -> list[Tensor]:
         values = [leaf.tensor if isinstance(leaf, Operand) else leaf for leaf in leaves]
         for place, move in moves.items():
-            values[place] = values[place].add(move[direction], alpha=sign)
+            values[place] = values[place].add(move[direction], alpha=scale)
         if 0 not in moves and isinstance(values[0], Tensor):  # it may be written to
             values[0] = values[0].clone()
         args, kwargs = layout.unflatten(values)
         return floats_in(func(*args, **kwargs))
 
-    ends = [results(direction, sign) for sign in (1, -1) for direction in range(_DIRECTIONS)]
+    ends = [
+        results(direction, scale)
+        for scale in (1, -1, 1 / _DEVIATIONS)
+        for direction in range(_DIRECTIONS)
+    ]
     return [
         (centre, (torch.stack(each) - centre).where(centre.isfinite(), 0))
         for centre, *each in zip(results(0, 0), *ends, strict=True)
