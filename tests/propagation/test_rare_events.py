@@ -43,6 +43,11 @@ TWO_DEVIATIONS_AWAY = {
     "cut": (angle, [0.1, -2.0], 0.05),
     "cut_in_place": (lambda x: x[:, :1].clone().atan2_(x[:, 1:]), [0.1, -2.0], 0.05),
     "cut_behind_no_rule": (lambda x: angle(x.sinh()), [0.1, -1.5], 0.05),
+    "cut_of_a_complex_number": (
+        lambda x: torch.complex(x[:, 1:], x[:, :1]).angle(),
+        [0.1, -2.0],
+        0.05,
+    ),
     "rival": (lambda x: torch.maximum(0.02 * x[:, :1], x[:, 1:]), [0.0, -2.0], 1.0),
     "rival_in_a_pool": (lambda x: F.max_pool1d(x * x.new_tensor([0.02, 1]), 2), [0.0, -2.0], 1.0),
     "two_sided": (lambda x: x + 9 * F.hardshrink(x, 2.2), [0.0, 0.0], 1.0),

@@ -134,7 +134,7 @@ class Estimate(Form):
 
         The mean square of n normals has the relative variance 2 / n.
         """
-        return range(count, max(count, math.ceil(2 * fraction_squared / self.error**2)))
+        return range(count, max(count, round(2 * fraction_squared / self.error**2)))
 
     def _check_room(self) -> None:
         plain = self.model.plain

@@ -52,7 +52,8 @@ def _form(model: Model, covariance: str, joint: bool, rank: int, draws: int | st
     if draws in ("auto", 0):
         error = _LOW_RANK_ERROR if is_low_rank else _DIAGONAL_ERROR
         return Estimate(model, rank, is_low_rank, least_samples=rank, error=error)
-    return Estimate(model, rank, is_low_rank, least_samples=max(rank, int(draws)), error=math.inf)
+    samples = max(rank, int(draws))  # the mean square of so many normals has this error
+    return Estimate(model, rank, is_low_rank, least_samples=samples, error=math.sqrt(2 / samples))
 
 
 def _check(form: Form, draws: int | str) -> Check:

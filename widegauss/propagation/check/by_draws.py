@@ -35,7 +35,7 @@ _MOST_ROUNDING = 4  # of a pass, over the noise. Beyond that, draws show only ro
 class Budget:
     """The numbers of pairs that a model's cost allows, and the `goal` for a standard error."""
 
-    def __init__(self, drawn: Drawn) -> None:
+    def __init__(self, drawn: Drawn, pairs: int | None) -> None:
         outputs, sampler = drawn.model.plain.numel(), drawn.sampler
         arithmetic = 2 * sampler.work + _OUTPUT_WORK * outputs
         work, (fewest, most) = arithmetic + 2 * sampler.overhead, _USUAL_PAIRS
@@ -44,7 +44,7 @@ class Budget:
         costly = min(_COSTLY_PAIRS, _MOST_OUTPUTS // outputs)
         self.most = max(_MOST_WORK // work, costly, self.drawn)
         goal = 2 * math.sqrt((arithmetic + _OVERHEAD_SHARE * sampler.overhead) / _USUAL_WORK)
-        self.goal = min(max(goal, _LEAST_GOAL), _MOST_ERROR)
+        self.goal = min(max(min(goal, 2 / math.sqrt(pairs or 1)), _LEAST_GOAL), _MOST_ERROR)
 
 
 class DrawCheck(Check):
@@ -58,17 +58,15 @@ class DrawCheck(Check):
         self.predicted_draws = min(_USUAL_PAIRS[0] if are_few else FIRST_PAIRS, pairs or 2**31)
 
     def judge(self, closed: ClosedForm, drawn: Drawn) -> Verdict:
-        view, claim, budget = self.view, self.view.claim(closed), Budget(drawn)
+        view, claim, budget = self.view, self.view.claim(closed), Budget(drawn, self.pairs)
         self.may_jump = closed.may_jump
-        if not self.may_jump or self.pairs:
+        if not self.may_jump or self.pairs:  # a few pairs can settle a nearly linear model
             first = self._compared(view.project, claim, drawn, self.pairs or FIRST_PAIRS)
             verdict = first.judge(budget.goal / 2, CLOSED, view.is_sketch, is_enough=False)
             is_linear = first.is_nearly_linear()
             if is_linear and (verdict.ways == CLOSED).all() and _excess(first, budget.goal) <= 1:
                 return verdict
-        verdict = self._settled(
-            view.project, claim, drawn, max(budget.goal / 2, min(view.error, _MOST_ERROR))
-        )
+        verdict = self._settled(view.project, claim, drawn, max(budget.goal / 2, view.error))
         if view.is_sketch and not verdict.needs_closed_form:
             return self._settled(torch.clone, None, drawn)
         return verdict
@@ -85,15 +83,15 @@ class DrawCheck(Check):
     def confirm(self, M: Tensor, variance: Tensor, verdict: Verdict, drawn: Drawn) -> Verdict:
         """A fault in a few outputs does not show in their mixtures with all the others."""
         plain, pairs = self.model.plain, drawn.pairs(0)
-        # An output that mostly stays where it is, as a ReLU does, has its variance from rare events.
-        remainder = variance * (2 * (pairs == plain).sum((0, 1)) > 2 * len(pairs))
+        # An output that mostly stays still, as a ReLU may, has its variance from rare events.
+        remainder = variance * ((pairs == plain).sum((0, 1)) > len(pairs))
         claim = ClosedForm(M, variance - remainder, remainder, M[..., None][..., :0], True, False)
         each = self._compared(torch.clone, claim, drawn, 0)
         if not self.may_jump and each.curvature.amax() < _CURVED:
             return verdict
-        allowed = each.z * min(self.view.error, _MOST_ERROR)
+        allowed = each.z * self.view.error
         second = self._settled(torch.clone, claim, drawn, allowed)
-        if not second.needs_closed_form or second.ways[0] == CORRECTED:
+        if (second.ways != CLOSED).any():
             return self._settled(torch.clone, None, drawn)
         return second._replace(ways=verdict.ways)
 
@@ -104,7 +102,7 @@ class DrawCheck(Check):
         drawn: Drawn,
         allowed: float = 0.0,
     ) -> Verdict:
-        budget, is_sketch = Budget(drawn), self.view.is_sketch
+        budget, is_sketch = Budget(drawn, self.pairs), self.view.is_sketch
         least_way = CORRECTED if self.view.remainder_is_guessed else CLOSED
         n = self.pairs or max(budget.usual, _JUMP_PAIRS * self.may_jump)
         while True:
@@ -117,9 +115,8 @@ class DrawCheck(Check):
             if self.pairs or (is_sketch and is_drawn and claim is not None):
                 return verdict
             excess = _excess(comparison, budget.goal, allowed)
-            needs_many = comparison.kept.any() or (
-                not is_sketch and (is_drawn or drawn.may_jump.any())
-            )
+            has_failed = is_drawn or drawn.may_jump.any()  # a sketch then takes its own draws
+            needs_many = comparison.kept.any() or (has_failed and not is_sketch)
             if n >= budget.most or (excess <= 1 and (n >= budget.drawn or not needs_many)):
                 break
             needed = math.ceil(n * min(max(excess**2, _GROWTH[0]), _GROWTH[1]))
@@ -131,7 +128,7 @@ class DrawCheck(Check):
             raise ValueError(
                 f"after {n:,} pairs of draws, a variance is still uncertain by a third or more, "
                 "since rare events give most of it: lower the noise, or pass a number such as "
-                f"draws={10 * n} with report=True, for that many pairs and the errors they leave"
+                f"draws={n} with report=True, for that many pairs and the errors that they leave"
             )
         return verdict
 

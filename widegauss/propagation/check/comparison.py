@@ -19,11 +19,12 @@ from widegauss.propagation.model.model import Model
 _LEAST_UNIT = 20  # roundings, so that a difference which rounding explains passes every test
 _FALSE_ALARMS = 0.01  # a bound on the chance that draws refute an exact closed form
 _MEAN_GAP = 0.02  # in deviations: an error of M that is let stand
-# The kurtosis that a variance may have: if it is linear, and for each unit of (remainder / linear)².
+# The kurtosis that an output may have: if it is linear, and for each (remainder / linear)².
 _LINEAR_KURTOSIS, _REMAINDER_KURTOSIS = 8, 1000
 _IMPOSSIBLE_RATIO = 1e4  # by Markov's inequality, luck exceeds a variance so far once in as many
 # A variance comes from rare events if fewer pairs than both this number and this fraction give it.
 _FEW_EVENTS, _FEW_OF_THE_PAIRS = 100, 0.1
+_TAIL_REMAINDER = 100  # times the linear part: such an output would blur any sum that it is in
 _RARE_MEAN_GAP = 1 / 3  # relative; draws find the mean of rare events sooner than their variance
 # An odd part may miss J eps by this multiple of the remainder, and this fraction of the variance.
 _MISS_REMAINDERS, _MISS = 30, 0.1
@@ -62,7 +63,7 @@ class Comparison:
         self, model: Model, centre: Tensor, claim: ClosedForm | None, pairs: Tensor
     ) -> None:
         self.n, self.q, zero = len(pairs), centre.shape[1], torch.zeros_like(centre)
-        self.has_no_claim = zero[:, 0] == (0 if claim is None else 1)
+        self.has_no_claim = torch.full_like(zero[:, 0], claim is None, dtype=torch.bool)
         claim = claim or ClosedForm(centre, zero, zero, zero[..., None][..., :0], True, False)
         sizes = claim.mean + variances(claim.linear) + variances(claim.remainder)
         self.has_no_claim |= (centre.isfinite() & ~sizes.isfinite()).any(1)
@@ -73,8 +74,10 @@ class Comparison:
         values = [*even_and_odd(pairs, centre), claimed.where(valid, 0)]
         least = _LEAST_UNIT * rounding.of_outputs(model, centre, linear.sqrt())
         if claim.linear.dim() == 3 and self.q > 1:  # some sums of outputs test the correlations
+            is_dropout = (linear == 0) & (values[0][0] != 0)  # or some such, with no linear part
+            is_in_a_tail = (remainder > _TAIL_REMAINDER * linear) & ~is_dropout
             units = (linear + remainder).sqrt().maximum(least)
-            units = units.reciprocal().nan_to_num(0, 0) * (remainder <= _FEW_EVENTS * linear)
+            units = units.reciprocal().nan_to_num(0, 0) * ~is_in_a_tail
             weights = units[..., None] * mixtures(centre, MIXTURES)
             values = [torch.cat([t, torch.einsum("nbq,bqm->nbm", t, weights)], 2) for t in values]
             mixed = [(Q.nan_to_num(0, 0, 0) @ weights * weights).sum(1).clamp(min=0) for Q in Qs]
@@ -83,7 +86,8 @@ class Comparison:
                 torch.cat([remainder, mixed[1]], 1),
             )
             least = torch.cat([least, (least[..., None] * weights).norm(dim=1)], 1)
-        self._measure(*values, linear, remainder, least)
+        even, odd, claimed = values
+        self._measure(even, odd, claimed, linear, remainder, least)
 
     def _measure(
         self, even: Tensor, odd: Tensor, claimed: Tensor, L: Tensor, R: Tensor, least: Tensor
@@ -96,7 +100,10 @@ class Comparison:
         least = least.clamp(min=torch.finfo(least.dtype).tiny ** 0.5)
         unit = totals.mean(0).maximum(L + R).sqrt().maximum(least)
         S, odd_part, L, R = (t / unit / unit for t in (spreads.mean(0), odds.mean(0), L, R))
-        self.drawn, self.least = S + odd_part, (least / unit).square().clamp(min=1e-30)
+        self.drawn, self.least = (
+            S + odd_part,
+            (least / unit).square().clamp(min=torch.finfo(unit.dtype).tiny),
+        )
         self.spread, self.linear, self.remainder = S, L, R
         self.drawn_error, self.spread_error = _relative_error(totals), _relative_error(spreads)
         self.mean = Gap((shift - claimed[0]) / unit, (S.maximum(R) / n).sqrt())
@@ -151,7 +158,7 @@ class Comparison:
         wrong = refuted(self.total) | (mean.size.abs() > (z * mean.error).clamp(min=_MEAN_GAP))
         has_wrong_slope = self.miss > _MISS_REMAINDERS * R.maximum(self.spread) + _MISS
         events = self.drawn_error**-2
-        is_rare = (R > self.linear) & (events < min(_FEW_EVENTS, _FEW_OF_THE_PAIRS * self.n))
+        is_rare = (self.linear < R) & (events < min(_FEW_EVENTS, _FEW_OF_THE_PAIRS * self.n))
         ratio = self.shift / (self.shift - mean.size)
         leeway = _RARE_MEAN_GAP + z * (self.spread / self.n).sqrt() / self.shift.abs()
         self.kept = is_rare & ~wrong & ~((ratio - 1).abs() > leeway)
@@ -165,7 +172,9 @@ class Comparison:
         is_odd_wrong = ((refuted(self.odd) | has_wrong_slope) & ~self.kept).any(1)
         is_odd_wrong |= self._looks_worse(self.odd, 0) & is_enough
         ways = ways.masked_fill(self.has_no_claim | (is_odd_wrong & (ways == CORRECTED)), DRAWN)
-        ways = ways.amax().expand_as(ways) if one_way else ways
+        if one_way:
+            ways = ways.amax().expand_as(ways)
+            self.kept &= ways[:, None] == CLOSED
         return self._verdict(ways)
 
     def _looks_worse(self, gap: Gap, allowed: float) -> Tensor:

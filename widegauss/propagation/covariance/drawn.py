@@ -84,8 +84,8 @@ class Drawn(Covariance[Moments]):
         odd = odd.masked_fill(model.plain.isnan(), torch.nan)
         if pairs.requires_grad and model.noises and self.may_jump.any():
             variance = (even.square() + odd.square()).detach().mean(0) * self.may_jump[:, None]
-            check = partial(check_slopes, model.attached(), self.sampler, len(kept), variance)
-            pairs.register_hook(check)
+            arguments = model.attached(), self.sampler, len(kept), variance
+            pairs.register_hook(partial(check_slopes, *arguments))
         shift = even.mean(0)
         return model.plain + shift, (even - shift).permute(1, 2, 0), odd.permute(1, 2, 0)
 

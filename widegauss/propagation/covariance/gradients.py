@@ -54,6 +54,7 @@ def _gradients(
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if not used:
         return [None] * len(leaves)
+    found: tuple[Tensor | None, ...]
     if by_name:
         found = torch.autograd.grad(outputs, wanted, grads, retain_graph=True, allow_unused=True)
     else:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from widegauss._utils.precision import HALVES, no_autocast
+from widegauss._utils.precision import HALVES, full_precision, no_autocast
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
@@ -138,16 +138,15 @@ class GaussianDropout(SavingCopies):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class _Switch:
+class _Eager:
     """A setting of the process: the first thread in makes it, and the last out undoes it."""
 
-    def __init__(self, make: Callable[[ExitStack], Any]) -> None:
-        self.make, self.lock, self.users, self.undo = make, threading.Lock(), 0, ExitStack()
+    lock, users, undo = threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
             if self.users == 0:
-                self.make(self.undo)
+                self.undo.enter_context(torch.compiler.set_stance("force_eager"))
             self.users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -157,13 +156,7 @@ class _Switch:
                 self.undo.close()
 
 
-def _switch_off_cudnn(undo: ExitStack) -> None:
-    undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-    torch.backends.cudnn.enabled = False
-
-
-_EAGER = _Switch(lambda undo: undo.enter_context(torch.compiler.set_stance("force_eager")))
-_NO_CUDNN = _Switch(_switch_off_cudnn)
+_EAGER = _Eager()
 
 
 @contextmanager
@@ -172,6 +165,6 @@ def traceable(recurrent_on_gpu: bool) -> Iterator[None]:
     with ExitStack() as switches:
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it takes seconds
             switches.enter_context(_EAGER)
-        if recurrent_on_gpu:  # cuDNN's recurrent layers have no backward pass in evaluation mode
-            switches.enter_context(_NO_CUDNN)
+        if recurrent_on_gpu:  # this is without cuDNN, which has no backward pass in evaluation mode
+            switches.enter_context(full_precision())
         yield

@@ -42,7 +42,7 @@ class Linearity:
         """The variances of its results. `call` is (args, kwargs), with operands for tensors."""
         try:
             changes = _changes(func, call)
-        except RuntimeError:  # it is undefined there, or its result has another shape
+        except RuntimeError:  # it may be undefined there, or its result may have another shape
             self.is_far, changes = True, []
         variances = []
         for centre, change in changes:
@@ -59,7 +59,7 @@ class Linearity:
 
 
 def _changes(func: Function, call: Any) -> list[tuple[Tensor, Tensor]]:
-    """Each result at the means, and its changes far up, far down and one deviation up each direction."""
+    """Each result at the means, and its changes far up, far down and one deviation up."""
     leaves, layout = tree_flatten(call)
     moves = {
         place: normals(0, place, range(_DIRECTIONS), leaf.tensor.shape, leaf.tensor).sign_()
@@ -67,6 +67,8 @@ def _changes(func: Function, call: Any) -> list[tuple[Tensor, Tensor]]:
         for place, leaf in enumerate(leaves)
         if isinstance(leaf, Operand) and leaf.is_noisy
     }
+    if not moves:
+        raise RuntimeError("its noisy inputs, such as complex ones, have no variances")
 
     def results(direction: int, scale: float) -> list[Tensor]:
         values = [leaf.tensor if isinstance(leaf, Operand) else leaf for leaf in leaves]
