@@ -91,6 +91,13 @@ def test_a_fault_in_one_small_output_of_one_example_is_found(device):
     torch.testing.assert_close(D / scale**2, torch.ones_like(D), rtol=0.15, atol=0)
 
 
+def test_a_few_pairs_refute_a_closed_form_that_is_far_too_large(device):
+    error, report = errors(
+        lambda x: (9 * x).softmax(1), torch.zeros(4, 2, device=device), 0.5, draws=32
+    )
+    assert set(report.ways) == {"draws"} and 0.8 < error.variance_ratio < 1.2
+
+
 def test_the_reported_errors_have_the_size_of_the_real_ones(device):
     x = torch.zeros(100, 1, device=device)
     error, report = errors(lambda x: (3 * x).round().abs(), x, 1.0, draws=256)
@@ -121,11 +128,12 @@ def test_the_seed_fixes_the_result_and_torch_s_generator_is_left_alone(device):
 )
 def test_gradients_are_those_of_the_result(function, way, device):
     model = Model(lambda m, x: function(m.a(x)), a=nn.Linear(2, 2, False)).to(device, torch.float64)
+    model.a.weight.data.copy_(torch.tensor([[0.6, -0.3], [0.1, 0.5]]))
     x = 0.1 * torch.randn(8, 2, dtype=torch.float64, device=device)
     std = x.new_tensor(0.8)
 
     def loss():
-        M, Q, report = wg.propagate(model, x, std / 9, std, draws=32, report=True)
+        M, Q, report = wg.propagate(model, x, std / 9, std, draws=1000, report=True)
         assert way in report.ways
         return M.square().sum() + Q.square().sum()
 

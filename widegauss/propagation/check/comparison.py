@@ -157,6 +157,9 @@ class Comparison:
 
         wrong = refuted(self.total) | (mean.size.abs() > (z * mean.error).clamp(min=_MEAN_GAP))
         has_wrong_slope = self.miss > _MISS_REMAINDERS * R.maximum(self.spread) + _MISS
+        # A mostly linear claim has short tails, so even a few draws cannot fall far below it.
+        is_far_below = (self.linear / self.drawn).log() > z * self.drawn_error
+        has_wrong_slope |= is_far_below & (self.linear > R.maximum(self.drawn + allowed))
         events = self.drawn_error**-2
         is_rare = (self.linear < R) & (events < min(_FEW_EVENTS, _FEW_OF_THE_PAIRS * self.n))
         ratio = self.shift / (self.shift - mean.size)
