@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from widegauss._utils.precision import HALVES, full_precision, no_autocast
+from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
 from widegauss.propagation.model.functions import Function, storage_of, tensors_in
@@ -78,6 +79,9 @@ class CallMode(TorchFunctionMode):
             if kwargs.get("training", True):  # a fused kernel would hide its dropout
                 with self:
                     return ATTENTION[func](func, *args, **kwargs)
+        if func in ATTENTION and inside_torch_func():  # vmap would loop over a fused kernel
+            with self:
+                return ATTENTION[func](func, *args, **kwargs)
         if func in dropout.ALL_FUNCTIONS:
             args, kwargs, rate = dropout.switched(func, args, kwargs, self.with_dropout)
             self.met_dropout |= rate > 0
