@@ -14,6 +14,7 @@ from widegauss.propagation.check.base import FIRST_PAIRS, Check, View
 from widegauss.propagation.check.comparison import Comparison
 from widegauss.propagation.check.rounding import error_of_a_pass, size_over_noise
 from widegauss.propagation.check.verdict import CLOSED, CORRECTED, DRAWN, Verdict
+from widegauss.propagation.check.ways import Ways
 from widegauss.propagation.covariance.base import ClosedForm
 from widegauss.propagation.covariance.drawn import Drawn
 
@@ -27,7 +28,7 @@ _DRAWN_PAIRS, _DRAWN_WORK = 256, 4  # the fewest that give a whole Q, and in usu
 _COSTLY_PAIRS, _MOST_OUTPUTS = 1024, 2**24  # any model may have so many, if they hold no more
 _PREDICTED_ELEMENTS = 2**22  # of noise, that may be kept for the closed form to predict its draws
 # Relative errors of a variance. With a standard error of a quarter, it may be a third too small.
-_LEAST_GOAL, _MOST_ERROR, _MOST_GAP = 0.03, 1 / 4, 1 / 3
+_LEAST_GOAL, _MOST_ERROR = 0.03, 1 / 4
 _CURVED = 0.3  # an output with more is checked on its own, even in a sketch
 _MOST_ROUNDING = 4  # of a pass, over the noise. Beyond that, draws show only rounding.
 
@@ -62,10 +63,10 @@ class DrawCheck(Check):
         self.may_jump = closed.may_jump
         if not self.may_jump or self.pairs:  # a few pairs can settle a nearly linear model
             first = self._compared(view.project, claim, drawn, self.pairs or FIRST_PAIRS)
-            verdict = first.judge(budget.goal / 2, CLOSED, view.is_sketch, is_enough=False)
-            is_linear = first.is_nearly_linear()
-            if is_linear and (verdict.ways == CLOSED).all() and _excess(first, budget.goal) <= 1:
-                return verdict
+            ways = Ways(first, budget.goal / 2, CLOSED, view.is_sketch, has_many=False)
+            stands = (ways.of_examples == CLOSED).all() and ways.over(budget.goal) <= 1
+            if stands and first.is_nearly_linear():
+                return ways.verdict()
         verdict = self._settled(view.project, claim, drawn, max(budget.goal / 2, view.error))
         if view.is_sketch and not verdict.needs_closed_form:
             return self._settled(torch.clone, None, drawn)
@@ -85,7 +86,7 @@ class DrawCheck(Check):
         plain, pairs = self.model.plain, drawn.pairs(0)
         # An output that mostly stays still, as a ReLU may, has its variance from rare events.
         remainder = variance * ((pairs == plain).sum((0, 1)) > len(pairs))
-        claim = ClosedForm(M, variance - remainder, remainder, M[..., None][..., :0], True, False)
+        claim = ClosedForm.of_variances(M, variance - remainder, remainder)
         each = self._compared(torch.clone, claim, drawn, 0)
         if not self.may_jump and each.curvature.amax() < _CURVED:
             return verdict
@@ -108,15 +109,16 @@ class DrawCheck(Check):
         while True:
             comparison = self._compared(project, claim, drawn, n)
             n = comparison.n
-            is_enough = not is_sketch and (bool(self.pairs) or n >= budget.drawn)
-            verdict = comparison.judge(allowed, least_way, is_sketch, is_enough)
+            has_many = not is_sketch and (bool(self.pairs) or n >= budget.drawn)
+            ways = Ways(comparison, allowed, least_way, is_sketch, has_many)
+            verdict = ways.verdict()
             drawn.may_jump = (verdict.ways != CLOSED) & self.may_jump
             is_drawn = bool((verdict.ways == DRAWN).any())
             if self.pairs or (is_sketch and is_drawn and claim is not None):
                 return verdict
-            excess = _excess(comparison, budget.goal, allowed)
+            excess = ways.over(budget.goal, allowed)
             has_failed = is_drawn or drawn.may_jump.any()  # a sketch then takes its own draws
-            needs_many = comparison.kept.any() or (has_failed and not is_sketch)
+            needs_many = ways.kept.any() or (has_failed and not is_sketch)
             if n >= budget.most or (excess <= 1 and (n >= budget.drawn or not needs_many)):
                 break
             needed = math.ceil(n * min(max(excess**2, _GROWTH[0]), _GROWTH[1]))
@@ -124,7 +126,7 @@ class DrawCheck(Check):
                 n = budget.drawn if needs_many else min(needed, budget.drawn)
             else:
                 n = min(needed, budget.most)
-        if not _excess(comparison, _MOST_ERROR) <= 1:
+        if ways.over(_MOST_ERROR) > 1:
             raise ValueError(
                 f"after {n:,} pairs of draws, a variance is still uncertain by a third or more, "
                 "since rare events give most of it: lower the noise, or pass a number such as "
@@ -142,11 +144,3 @@ class DrawCheck(Check):
                 "have no moments: lower the noise, or pass draws=0 for the closed form alone"
             )
         return Comparison(self.model, project(plain), claim, project(pairs))
-
-
-def _excess(comparison: Comparison, goal: float, allowed: float = 0.0) -> float:
-    """The worst output's standard error over the `goal`, or its gap over what that explains."""
-    gap, error = comparison.answer
-    most_gap = max(min(3 * goal, _MOST_GAP), allowed)
-    excess = (error / goal).maximum(gap / most_gap).masked_fill(comparison.kept, 0)
-    return float(excess.nan_to_num(math.inf).amax())

@@ -29,6 +29,11 @@ class ClosedForm(Moments):
     may_jump: bool
     is_direct: bool  # whether the outputs are the one noisy layer's own result
 
+    @classmethod
+    def of_variances(cls, mean: Tensor, linear: Tensor, remainder: Tensor) -> "ClosedForm":
+        """One that predicts no draws."""
+        return cls(mean, linear, remainder, mean.new_empty(*mean.shape, 0), True, False)
+
 
 Found = TypeVar("Found", bound=Moments)
 # From some numbers and the mean, it yields some rows, some places among the numbers, and samples.
