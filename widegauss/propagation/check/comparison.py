@@ -21,7 +21,7 @@ _TAIL_REMAINDER = 100  # times the linear part: such an output would blur any su
 _ODD_SHARE = 0.5  # of the even parts' variance, that later odd parts may have beyond J eps
 # A remainder under this fraction of the variance cannot matter, unless it moves M by so many
 # deviations. A mean over one example is noisier than that over the batch, so may be this multiple.
-_NEARLY_LINEAR, _SHIFT, _IN_ONE_EXAMPLE = 0.03, 0.1, 4
+_NEARLY_LINEAR, _SHIFT, _IN_ONE_EXAMPLE = 0.03, 0.06, 6
 
 
 class Gap(NamedTuple):
@@ -142,5 +142,6 @@ class Comparison:
 
     def is_nearly_linear(self) -> bool:
         """Whether, in each example, neither the remainder nor an error of M can matter."""
-        off = (self.curvature / _NEARLY_LINEAR).maximum((self.mean.size / _SHIFT).square())
-        return bool((off.mean() < 1) & (off.mean(1).amax() < _IN_ONE_EXAMPLE))
+        moved = (self.mean.size.square() - self.spread / self.n).mean(1)  # less its sampling error
+        off = torch.stack([self.curvature.mean(1) / _NEARLY_LINEAR, moved / _SHIFT**2])
+        return bool((off.mean(1).amax() < 1) & (off.amax() < _IN_ONE_EXAMPLE))
