@@ -11,6 +11,7 @@ from torch import Tensor
 from widegauss.propagation.model.model import Model, Tensors
 from widegauss.propagation.trace.graph import Graph, NoClosedForm, TooLarge
 from widegauss.propagation.trace.layout import ExamplesMixed
+from widegauss.propagation.trace.linearity import Linearity
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.trace import Trace
 
@@ -43,6 +44,7 @@ class Batches:
     directions: Tensors = field(default_factory=dict)
     may_split: bool = True
     has_tangents: bool = False  # as in `Graph`
+    linearity: Linearity | None = None  # as in `Forward`
 
     def __post_init__(self) -> None:
         model = self.model
@@ -50,6 +52,7 @@ class Batches:
             raise NoClosedForm("the model draws random numbers")
         self.budget = _budget(model.tensors[0].device)
         self.may_jump, self.is_direct = False, True  # as in `ClosedForm`, for the parts so far
+        self.gradient_bytes: dict[int, int] = {}  # of one backward pass, by each part's first row
         self.parameters = [
             Parameter(name, model.own(name).contiguous(), model.noises[name])
             for name in model.noisy_parameters
@@ -103,7 +106,9 @@ class Batches:
         gradients = 1 + (self.outputs if self.at_once is None else self.at_once)  # with the probe
         graph = Graph(model.differentiable, budget, gradients, model.is_linear, self.has_tangents)
         try:
-            trace = Trace(model, rows, graph, self.parameters, self.directions, self.advance)
+            trace = Trace(
+                model, rows, graph, self.parameters, self.directions, self.advance, self.linearity
+            )
             self.may_jump |= trace.may_jump
             self.is_direct &= trace.is_direct
             try:
@@ -115,4 +120,5 @@ class Batches:
                 results = [*map(torch.cat, zip(*each, strict=True))]
         finally:
             graph.sources.clear()  # they refer to the graph, and it to them
+        self.gradient_bytes[rows.start or 0] = sum(graph.sizes)
         return results if model.differentiable else [t.detach() for t in results], trace.peak

@@ -1,7 +1,8 @@
 """Random numbers that a seed fixes, and that leave torch's own generator alone."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-GAUSSIAN, OF_THE_MODEL, OF_THE_CLOSED_FORM = range(3)  # the streams of one draw
+from widegauss._utils.precision import float64_device
+from widegauss.ops.sampling import Draws
+
 Generators = Callable[[torch.device], torch.Generator]
 
 
@@ -19,7 +22,21 @@ def seeded(*key: int) -> Generators:
         entropy = np.random.SeedSequence([*key, device.type == "cpu", device.index or 0])
         return torch.Generator(device).manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
 
-    return on
+    return lambda device: on(torch.empty(0, device=device).device)  # "cuda" is "cuda:0"
+
+
+def normals(seed: int, stream: int, numbers: range, shape: Sequence[int], like: Tensor) -> Tensor:
+    """[len(numbers), *shape]. A draw does not depend on which others are made with it."""
+    size, device = math.prod(shape), float64_device(like.device)
+    key = torch.full((), seed - 2**63, dtype=torch.int64, device=device)
+    four_at_a_time = Draws(key, count=4, example=numbers.start)  # as Philox makes them
+    drawn = four_at_a_time.normals(stream, len(numbers), -(-size // 4), like.dtype)
+    return drawn.flatten(1)[:, :size].reshape(len(numbers), *shape).to(like.device)
+
+
+def spread_out(shape: Sequence[int], like: Tensor, stream: int = 0) -> Tensor:
+    """Fixed numbers between 1 and 2, with no pattern."""
+    return 1 + normals(0, stream, range(1), shape, like)[0].sigmoid()
 
 
 def _draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -41,7 +58,8 @@ def _with_generator(op: Any) -> Any:
 
 
 class OwnGenerators(TorchDispatchMode):
-    """The random numbers that this thread draws come from `generators`, and not from torch's."""
+    """The random numbers that this thread draws come from `generators`, and not from torch's.
+    It keeps their `count`."""
 
     def __init__(self, generators: Generators) -> None:
         super().__init__()
@@ -55,7 +73,11 @@ class OwnGenerators(TorchDispatchMode):
         kwargs = kwargs or {}
         if not _draws_numbers(op, args, kwargs):
             return op(*args, **kwargs)
-        self.count += 1
+        result = self._drawn(op, args, kwargs)
+        self.count += max((result[0] if isinstance(result, tuple) else result).numel(), 1)
+        return result
+
+    def _drawn(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         placed = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
         generator = self.generators(torch.device(kwargs.get("device") or placed))
         if op is torch.ops.aten.native_dropout.default:

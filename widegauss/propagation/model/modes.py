@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Container, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from widegauss._utils.precision import HALVES, no_autocast
+from widegauss._utils.precision import HALVES, full_precision, no_autocast
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
@@ -31,7 +31,7 @@ class CallMode(TorchFunctionMode):
     `replaced` maps the ids of the user's tensors to those of this call, for code that reaches the
     original model by some way of its own. Any mode also keeps torch's transformer layers off their
     fast path, which computes another function at padded positions. Each operation runs under
-    `generators`.
+    `generators`. It counts the `operations`, and the `elements` of their results.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class CallMode(TorchFunctionMode):
         super().__init__()
         self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
         self.generators, self.read_only, self.met_dropout = generators, read_only, False
+        self.operations = self.elements = 0
         self.dtype = torch.float64 if in_float64 else torch.float32
         self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
 
@@ -78,11 +79,17 @@ class CallMode(TorchFunctionMode):
             if kwargs.get("training", True):  # a fused kernel would hide its dropout
                 with self:
                     return ATTENTION[func](func, *args, **kwargs)
+        if func in ATTENTION and inside_torch_func():  # vmap would loop over a fused kernel
+            with self:
+                return ATTENTION[func](func, *args, **kwargs)
         if func in dropout.ALL_FUNCTIONS:
             args, kwargs, rate = dropout.switched(func, args, kwargs, self.with_dropout)
             self.met_dropout |= rate > 0
         with no_autocast(self.like), self.generators:
             result = func(*args, **kwargs)
+        for each in result if isinstance(result, tuple) else [result]:
+            if isinstance(each, Tensor):
+                self.operations, self.elements = self.operations + 1, self.elements + each.numel()
         # A new tensor has torch's default dtype, and the model may go on to write to it.
         may_be_narrow = self.dtype == torch.float64 and isinstance(result, Tensor)
         return self._argument(result) if may_be_narrow else result
@@ -98,11 +105,21 @@ def saving_copies(unchanging: Container[object] = ()) -> saved_tensors_hooks:
     return saved_tensors_hooks(saved, lambda tensor: tensor)
 
 
+def _with_its_strides(tensor: Tensor) -> Tensor:
+    """A copy that fused attention can take. Its backward kernel needs a mask's padded rows."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    storage = tensor.detach().as_strided((size,), (1,), 0).clone()
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 class SavingCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with nullcontext() if inside_torch_func() else saving_copies():  # it allows no such hooks
+        strided = saved_tensors_hooks(_with_its_strides, lambda tensor: tensor)
+        with ExitStack() as hooks:
+            with suppress(RuntimeError):  # torch.func.grad allows none
+                hooks.enter_context(strided if func in ATTENTION else saving_copies())
             return func(*args, **(kwargs or {}))
 
 
@@ -125,16 +142,15 @@ class GaussianDropout(SavingCopies):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class _Switch:
+class _Eager:
     """A setting of the process: the first thread in makes it, and the last out undoes it."""
 
-    def __init__(self, make: Callable[[ExitStack], Any]) -> None:
-        self.make, self.lock, self.users, self.undo = make, threading.Lock(), 0, ExitStack()
+    lock, users, undo = threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
             if self.users == 0:
-                self.make(self.undo)
+                self.undo.enter_context(torch.compiler.set_stance("force_eager"))
             self.users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -144,13 +160,7 @@ class _Switch:
                 self.undo.close()
 
 
-def _switch_off_cudnn(undo: ExitStack) -> None:
-    undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-    torch.backends.cudnn.enabled = False
-
-
-_EAGER = _Switch(lambda undo: undo.enter_context(torch.compiler.set_stance("force_eager")))
-_NO_CUDNN = _Switch(_switch_off_cudnn)
+_EAGER = _Eager()
 
 
 @contextmanager
@@ -159,6 +169,6 @@ def traceable(recurrent_on_gpu: bool) -> Iterator[None]:
     with ExitStack() as switches:
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it takes seconds
             switches.enter_context(_EAGER)
-        if recurrent_on_gpu:  # cuDNN's recurrent layers have no backward pass in evaluation mode
-            switches.enter_context(_NO_CUDNN)
+        if recurrent_on_gpu:  # this is without cuDNN, which has no backward pass in evaluation mode
+            switches.enter_context(full_precision())
         yield

@@ -15,11 +15,12 @@ from widegauss.propagation.model.functions import Function, storage_of, tensors_
 from widegauss.propagation.model.modes import saving_copies
 from widegauss.propagation.noise.forms import Independent
 from widegauss.propagation.trace.graph import Graph, NoClosedForm
+from widegauss.propagation.trace.linearity import Linearity, floats_in
 from widegauss.propagation.trace.operands import Noisy, Operand, Weight, means
 from widegauss.propagation.trace.parameters import Parameter
 from widegauss.propagation.trace.records import Record, Records
 from widegauss.propagation.trace.rules import layers, registry
-from widegauss.propagation.trace.rules.registry import DECOMPOSITIONS, RULES, bind
+from widegauss.propagation.trace.rules.registry import DECOMPOSITIONS, LINEARISED, RULES, bind
 
 
 class Forward(TorchFunctionMode):
@@ -27,17 +28,23 @@ class Forward(TorchFunctionMode):
 
     `weights` are tensors that the model does not overwrite. A value that leaves autograd is held
     as it is, as in any linearisation, and `may_jump` records that one did. In a linear graph all
-    variances are zero, so only an operation on a noisy weight needs its rule.
+    variances are zero, so only an operation on a noisy weight needs its rule. A `linearity` tries
+    each operation that is linearised, on these `rows` of the batch.
     """
 
     def __init__(
-        self, graph: Graph, parameters: Iterable[Parameter], weights: Iterable[Tensor] = ()
+        self,
+        graph: Graph,
+        parameters: Iterable[Parameter],
+        weights: Iterable[Tensor] = (),
+        linearity: Linearity | None = None,
+        rows: int = 1,
     ) -> None:
         super().__init__()
         self.graph, self.records = graph, Records(graph)
         self.unchanging = set(map(storage_of, weights))
         self.parameters: list[Parameter] = []
-        self.may_jump = False
+        self.may_jump, self.linearity, self.rows = False, linearity, rows
         for parameter in parameters:
             self._add(parameter)
 
@@ -140,7 +147,20 @@ class Forward(TorchFunctionMode):
                 f"the rule for {functions.name_of(func)} returned a {type(result).__name__}, but "
                 "must return a Noisy, or NotImplemented"
             )
+        if RULES[func] in LINEARISED:
+            self._linearised(func, *call)
         return self._tensor_of(result)
+
+    def _linearised(self, func: Function, args: Any, kwargs: Any, result: Any = ()) -> None:
+        """`result` is given if no rule has found its variances."""
+        if (linearity := self.linearity) is None or linearity.is_far:
+            return
+        tensors = floats_in(result)
+        linearity.is_blind |= bool(tensors)
+        if linearity.fills_variances or not linearity.is_blind:
+            variances = linearity.try_out(func, self._operands((args, kwargs)), self.rows)
+            for tensor, variance in zip(tensors, variances, strict=False):
+                self.records.put_variance(tensor, variance)
 
     def _apply(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if (by_rule := self._by_rule(func, args, kwargs)) is not None:
@@ -152,6 +172,8 @@ class Forward(TorchFunctionMode):
             result = func(*args, **kwargs)
         self.may_jump |= any(tensor.grad_fn is None for tensor in tensors_in(result))
         self._mark(result, given)
+        if _new_tensors(result, given):
+            self._linearised(func, args, kwargs, result)
         return result
 
     def _mark(self, result: Any, given: list[Tensor]) -> None:
@@ -193,6 +215,7 @@ class Forward(TorchFunctionMode):
             (first, *rest), kwargs = means(self._operands((args, kwargs)))
             result = first.clone()
             _under_autograd(func, (result, *rest), kwargs)
+            self._linearised(func, (first, *rest), kwargs, result)
         operand = self.records.operand(result)
         mean, variance = operand.mean, operand.variance
         try:

@@ -19,6 +19,7 @@ from widegauss.propagation.model.model import Model, Tensors, flat
 from widegauss.propagation.noise.forms import COMMON
 from widegauss.propagation.trace.forward import Forward
 from widegauss.propagation.trace.graph import Graph, Listener, NoClosedForm, TooLarge
+from widegauss.propagation.trace.linearity import Linearity
 from widegauss.propagation.trace.parameters import Parameter
 
 FEWER_EXAMPLES = "pass fewer examples, or smaller ones"
@@ -72,6 +73,7 @@ class Trace:
         parameters: Sequence[Parameter],
         directions: Tensors,
         advance: Callable[[float], None],
+        linearity: Linearity | None,
     ) -> None:
         self.rows, self.graph, self.advance = rows, graph, advance
         self.directions = {
@@ -80,7 +82,8 @@ class Trace:
         self.draws = len(directions.get(COMMON, ()))
         model = model.part(rows)
         exact = [model.means[name] for name in model.exact_parameters]
-        forward = Forward(graph, parameters, exact + [each.mean for each in parameters])
+        weights = exact + [each.mean for each in parameters]
+        forward = Forward(graph, parameters, weights, linearity, len(model.plain))
         given = {parameter.name: parameter.stand_in for parameter in parameters}
         for name in filter(model.noises.__contains__, model.function.inputs.tensors):
             mean = model.means[name].clone()
