@@ -28,8 +28,9 @@ def test_its_steps_need_no_pydantic(tmp_path):
 
 @pytest.mark.toolchain
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU they are all selected")
-def test_without_a_gpu_its_tests_are_deselected():
+def test_without_a_gpu_its_tests_are_deselected(monkeypatch):
     """They are then deselected for want of a GPU, so pytest ends by saying that none ran."""
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # a second -q would hide that
     command = [*gpu_check.PYTEST, "-m", "gpu", gpu_check.KERNEL_TESTS]
     step = gpu_check.run(command, time.monotonic() + 300)
     assert re.match(r"[1-9]\d* deselected", step["output"][-1])

@@ -44,7 +44,8 @@ def test_a_device_has_one_generator_under_both_its_names(device):
     assert of(torch.device(device.type)) is of(torch.device(device.type, 0))
 
 
-def test_draws_run_at_full_precision():
+def test_draws_run_at_full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     seen = []
 
     def forward(m, x, note=seen.append):
@@ -52,7 +53,7 @@ def test_draws_run_at_full_precision():
         return x
 
     wg.propagate(Model(forward), torch.ones(1, 1), input_std=0.1)
-    assert "ieee" not in seen[:2] and set(seen[2:]) == {"ieee"}
+    assert seen[:2] == ["tf32"] * 2 and set(seen[2:]) == {"ieee"}
 
 
 def test_a_saved_attention_mask_keeps_its_strides():
