@@ -1,6 +1,7 @@
 """Draws under vmap are those of the model, and suit any device."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -44,12 +45,14 @@ def test_a_device_has_one_generator_under_both_its_names(device):
     assert of(torch.device(device.type)) is of(torch.device(device.type, 0))
 
 
-def test_draws_run_at_full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_draws_run_at_full_precision(request):
+    switch = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "tf32"
     seen = []
 
     def forward(m, x, note=seen.append):
-        note(torch.backends.cuda.matmul.fp32_precision)
+        note(switch.fp32_precision)
         return x
 
     wg.propagate(Model(forward), torch.ones(1, 1), input_std=0.1)
