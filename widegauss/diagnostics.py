@@ -15,15 +15,9 @@ from widegauss.nn.gaussian import gaussians
 from widegauss.nn.network import Network
 from widegauss.ops.arguments import Seed
 from widegauss.ops.low_rank import LowRank
-from widegauss.propagation.model.arguments import (
-    InputStd,
-    WeightStd,
-    checked_noises,
-    checked_seed,
-    with_posterior,
-)
-from widegauss.propagation.model.model import Model, flat
-from widegauss.propagation.model.pure import Outputs, PureFunction
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_model, checked_seed
+from widegauss.propagation.model.model import flat
+from widegauss.propagation.model.pure import Outputs
 from widegauss.propagation.model.sampler import Sampler
 from widegauss.propagation.propagate import propagate
 
@@ -143,9 +137,8 @@ def moment_error(
     M, Q = propagate(model, x, weight_std, input_std, dropout, outputs, covariance, **options)
     checks.fits_in_memory(f"{draws:,} draws of {M.numel():,} outputs", 32 * draws * M.numel())
     with torch.inference_mode(False), torch.enable_grad():  # the model may take gradients
-        model, weight_std, outputs = with_posterior(model, weight_std, outputs, posterior)
-        function = PureFunction(model, x, dropout, outputs, copies_parameters=True)
-        noisy = Model(function, checked_noises(model, function, weight_std, input_std), seed)
+        given = model, x, weight_std, input_std, dropout, outputs, posterior
+        noisy = checked_model(*given, copies_parameters=True, seed=seed)
         first = checks.LIMITS["draws"]  # `propagate` makes none of these draws
         groups = Sampler.of(noisy).draws(noisy, range(first, first + draws))
         real = torch.cat([some.detach() for _, some in groups])

@@ -119,22 +119,101 @@ def test_what_is_refused():
         wg.propagate(model, x, 0.1, posterior=posterior)
 
 
-@pytest.mark.parametrize("form", ["diag", "kron", "full"])
-def test_a_last_layer_holds_a_tied_embedding_fixed(form):
+TIED = {
+    "by a module": lambda m, x: m.head(m.table(x).sum(1).tanh()),
+    "by indexing": lambda m, x: m.head(m.head.weight[x].sum(1).tanh()),
+    "by a product": lambda m, x: m.head((torch.eye(6)[x].sum(1) @ m.head.weight).tanh()),
+}
+
+
+def tied(name, form):
     layers = {"table": nn.Embedding(6, 4), "head": nn.Linear(4, 6, bias=False)}
     layers["head"].weight = layers["table"].weight
-    model, x = (
-        Model(lambda m, x: m.head(m.table(x).sum(1).tanh()), **layers),
-        torch.randint(6, (24, 2)),
-    )
+    model, x = Model(TIED[name], **layers), torch.randint(6, (24, 2))
     posterior = laplace.Laplace(model, "classification", "last_layer", form)
     posterior.fit(DataLoader(TensorDataset(x, x[:, 0]), 12))
+    return model, posterior, x
+
+
+@pytest.mark.parametrize("form", ["diag", "kron", "full"])
+@pytest.mark.parametrize("name", TIED)
+def test_a_last_layer_holds_tied_features_fixed(name, form):
+    model, posterior, x = tied(name, form)
     assert_same_moments(model, posterior, x[:4])
     (found,) = torch.autograd.grad(
         wg.propagate(model, x, posterior=posterior)[0].sum(), model.table.weight
     )
     torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), model.table.weight)[0])
-    assert model.head.weight is model.table.weight
+    assert model.head.weight is model.table.weight and not model.head._forward_pre_hooks
+
+
+def _without_calling_the_last_layer(m, x):
+    return nn.functional.linear(m.net[:-1](x), m.net[-1].weight, m.net[-1].bias)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_last_layer_has_its_noise_in_a_model_that_never_calls_it():
+    model, posterior, x = fitted("last_layer", "kron")
+    others = [torch.jit.script(model), torch.export.export(model, (x,)).module()]
+    for other in [*others, Model(_without_calling_the_last_layer, net=model)]:
+        found = wg.propagate(other, x, posterior=posterior)
+        torch.testing.assert_close(found, posterior._glm_predictive_distribution(x))
+
+
+def test_a_last_layer_may_have_another_name():
+    model, posterior, x = fitted("last_layer", "diag")
+    for other in Model(lambda m, x: m.net(x), last=model[-1], net=model), torch.compile(model):
+        found = wg.propagate(other, x, posterior=posterior)
+        torch.testing.assert_close(found, posterior._glm_predictive_distribution(x))
+
+
+@pytest.mark.parametrize("form", ["diag", "kron", "full"])
+@pytest.mark.parametrize("covariance", ["full", "diagonal", "low_rank"])
+def test_a_last_layer_takes_one_pass_and_agrees_with_the_trace(form, covariance):
+    model, posterior, x = fitted("last_layer", form)
+    passes, x = [], x.clone().requires_grad_()
+    precision = posterior.prior_precision = torch.ones(1, requires_grad=True)
+    model[0].register_forward_hook(lambda *_: passes.append(1))
+
+    def results(**options):
+        passes.clear()
+        M, Q = wg.propagate(model, x, covariance=covariance, posterior=posterior, **options)
+        count, Q = len(passes), Q.dense() if covariance == "low_rank" else Q
+        loss = M.sin().sum() + Q.square().sum()
+        return count, (M, Q, *torch.autograd.grad(loss, [x, precision, model[0].weight]))
+
+    (one, direct), (many, traced) = results(), results(outputs=lambda y: y * 1)
+    assert one == 1 < many
+    torch.testing.assert_close(direct, traced, rtol=1e-4, atol=1e-5)
+    assert len(wg.propagate(model, x[:0], covariance=covariance, posterior=posterior)[0]) == 0
+
+
+CHANGED_OUTPUTS = {
+    "a temperature": lambda m, x: m.net(x) / 2,
+    "in place": lambda m, x: m.net(x).mul_(0.5),
+    "through a view": lambda m, x: (y := m.net(x), y[:, 0].zero_())[0],
+    "two calls": lambda m, x: m.net[-1](nn.functional.pad(m.net(x), (0, 1))),
+}
+
+
+@pytest.mark.parametrize("name", CHANGED_OUTPUTS)
+@pytest.mark.parametrize("input_std", [None, 0.1])
+def test_outputs_that_are_not_the_last_layers_own(name, input_std):
+    net, posterior, x = fitted("last_layer", "diag")
+    model = Model(CHANGED_OUTPUTS[name], net=net)
+    weight, bias = posterior.posterior_precision.rsqrt().split([12, 3])
+    stds = {"net.5.weight": weight.view(3, 4), "net.5.bias": bias}
+    expected = wg.propagate(model, x, stds, input_std, method="linear")
+    torch.testing.assert_close(
+        wg.propagate(model, x, None, input_std, posterior=posterior), expected
+    )
+
+
+def test_a_last_layer_adds_to_noise_on_the_input():
+    model, posterior, x = fitted("last_layer", "kron")
+    both = wg.propagate(model, x, input_std=0.5, posterior=posterior)[1]
+    of_input = wg.propagate(model, x, input_std=0.5, method="linear")[1]
+    torch.testing.assert_close(both, of_input + posterior._glm_predictive_distribution(x)[1])
 
 
 def test_a_buffer_that_changed_since_the_fit_is_refused():

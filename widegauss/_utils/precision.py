@@ -1,13 +1,14 @@
 """Which floating-point type a computation runs in, whatever the caller has switched on."""
 
 import functools
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from widegauss._utils.settings import ProcessSetting
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -77,28 +78,13 @@ def _switch_off_shortcuts() -> ExitStack:
         return undo.pop_all()
 
 
-class _Switches:
-    """They belong to the process: the first thread in sets them, and the last out resets them."""
-
-    lock = threading.Lock()
-    users = 0
-    undo = ExitStack()
+_NO_SHORTCUTS = ProcessSetting(_switch_off_shortcuts)
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No autocast, and no TF32 or bfloat16 products."""
-    with _Switches.lock:
-        if _Switches.users == 0:
-            _Switches.undo = _switch_off_shortcuts()
-        _Switches.users += 1
-    try:
-        with ExitStack() as uncast:
-            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                uncast.enter_context(torch.autocast(kind, enabled=False))
-            yield
-    finally:
-        with _Switches.lock:
-            _Switches.users -= 1
-            if _Switches.users == 0:
-                _Switches.undo.close()
+    with _NO_SHORTCUTS, ExitStack() as uncast:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            uncast.enter_context(torch.autocast(kind, enabled=False))
+        yield

@@ -74,4 +74,5 @@ class Plan:
         """For options that `check_options` has passed."""
         draws = draws if model.can_vary else 0
         form = _form(model, covariance, joint, int(rank), draws)
-        return cls(form, _check(form, draws))
+        is_exact = model.is_linear and bool(model.layer_inputs) and draws == "auto"
+        return cls(form, _check(form, 0 if is_exact else draws))

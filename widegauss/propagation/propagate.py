@@ -8,16 +8,10 @@ from torch import nn
 
 from widegauss._utils.precision import no_autocast
 from widegauss.propagation.answer import Report, answer
-from widegauss.propagation.model.arguments import (
-    InputStd,
-    WeightStd,
-    checked_noises,
-    checked_seed,
-    with_posterior,
-)
-from widegauss.propagation.model.model import Model
+from widegauss.propagation.model.arguments import InputStd, WeightStd, checked_model, checked_seed
 from widegauss.propagation.model.modes import WritesToParameter
-from widegauss.propagation.model.pure import Outputs, PureFunction
+from widegauss.propagation.model.pure import Outputs
+from widegauss.propagation.noise.posteriors import is_over_last_layer
 from widegauss.propagation.plan import Plan, check_options
 
 
@@ -84,20 +78,21 @@ def propagate(
     if method is None:
         method = "moments" if posterior is None else "linear"
     check_options(covariance, method, joint, rank, draws)
-    seed, wants_gradients = checked_seed(seed), torch.is_grad_enabled()
+    given = model, x, weight_std, input_std, dropout, outputs, posterior
+    is_linear = method == "linear"
+    options: dict[str, Any] = {"seed": checked_seed(seed), "is_linear": is_linear}
+    options |= {"wants_gradients": torch.is_grad_enabled(), "shows_progress": progress}
 
     def run(copies_parameters: bool) -> tuple[Any, ...]:
-        function = PureFunction(model, x, dropout, outputs, copies_parameters)
-        noises = checked_noises(model, function, weight_std, input_std)
-        noisy = Model(function, noises, seed, method == "linear", wants_gradients, progress)
+        noisy = checked_model(*given, copies_parameters, **options)
         with no_autocast(noisy.tensors[0]):
             (M, Q, samples), verdict = answer(Plan.of(noisy, covariance, joint, rank, draws))
         M = M.reshape(noisy.shape).clone()  # it may be a view of a parameter
         return (M, Q, Report.of(verdict, len(M), samples)) if report else (M, Q)
 
     with torch.inference_mode(False), torch.enable_grad():
-        model, weight_std, outputs = with_posterior(model, weight_std, outputs, posterior)
-        if draws == 0:  # with so few passes, copying the weights takes up to a quarter of the time
+        # With so few passes, copying the weights takes up to a quarter of the time.
+        if draws == 0 or (is_linear and is_over_last_layer(posterior)):
             with suppress(WritesToParameter):
                 return run(copies_parameters=False)
         return run(copies_parameters=True)

@@ -1,14 +1,14 @@
 """The closed form as a covariance. Each method traces the model anew, in parts of the batch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widegauss.propagation.covariance import gram, joint, tangents
+from widegauss.propagation.covariance import gram, head, joint, tangents
 from widegauss.propagation.covariance.base import ClosedForm, Covariance, Drawing
 from widegauss.propagation.covariance.batching import Batches, slices
 from widegauss.propagation.covariance.gradients import Chunks, computed, with_gradients
@@ -34,24 +34,28 @@ class Traced(Covariance[ClosedForm]):
     """Any method may raise `NoClosedForm`."""
 
     def blocks(self) -> ClosedForm:
-        return self._entries(partial(gram.entries, diagonal=False))
+        return self._of_each_example(diagonal=False)
 
     def diagonal(self) -> ClosedForm:
         at_once = min(self.model.plain.shape[1], gram.DIAGONAL_OUTPUTS)
-        return self._entries(partial(gram.entries, diagonal=True), at_once=at_once)
+        return self._of_each_example(diagonal=True, at_once=at_once)
 
     def joint(self) -> ClosedForm:
         return self._entries(joint.entries, may_split=False)
 
+    def _of_each_example(self, diagonal: bool, **options: Any) -> ClosedForm:
+        model, compute = self.model, partial(gram.entries, diagonal=diagonal)
+        if self.directions or not model.layer_inputs:
+            return self._entries(compute, **options)
+        Q = head.covariance(model, diagonal)
+        again = partial(_moments, compute, options)
+        moments = with_gradients(model, again, [model.plain, Q, torch.zeros_like(Q)])
+        return replace(ClosedForm.of_variances(*moments), may_jump=False)
+
     def _entries(self, compute: Callable[[Trace], list[Tensor]], **options: Any) -> ClosedForm:
-        q = self.model.plain.shape[1]
-
-        def again(model: Model) -> Chunks:
-            # Unlike a loop, this keeps no part's graph while the next is made.
-            return map(_without_responses, Batches(compute, model, q, **options))
-
-        batches = self._checked(compute, q, **options)
+        batches = self._checked(compute, self.model.plain.shape[1], **options)
         *moments, responses = batches.joined()
+        again = partial(_moments, compute, options)
         mean, linear, remainder = with_gradients(self.model, again, moments)
         return ClosedForm(mean, linear, remainder, responses, *self._findings(batches))
 
@@ -123,6 +127,13 @@ def _samples(model: Model, numbers: range, mean: Tensor) -> Iterator[tuple[slice
         compute = partial(tangents.samples, model.seed, numbers[places])
         for rows, (samples,) in _with_tangents(compute, quiet, len(numbers[places])):
             yield rows, places, samples
+
+
+def _moments(
+    compute: Callable[[Trace], list[Tensor]], options: dict[str, Any], model: Model
+) -> Chunks:
+    # Unlike a loop, this keeps no part's graph while the next is made.
+    return map(_without_responses, Batches(compute, model, model.plain.shape[1], **options))
 
 
 def _without_responses(part: tuple[slice, list[Tensor]]) -> tuple[slice, list[Tensor]]:

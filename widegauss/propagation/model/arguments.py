@@ -1,4 +1,4 @@
-"""Checks of the noise, the posterior and the seed that `propagate` is given."""
+"""From the arguments of `propagate` to a `Model`, with checks of its noise and its seed."""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.propagation.model.copies import copied
+from widegauss.propagation.model.head import can_be_hooked, with_fixed_features
+from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.pure import Outputs, PureFunction
 from widegauss.propagation.noise.forms import Independent, Noise
-from widegauss.propagation.noise.posteriors import noise_of
+from widegauss.propagation.noise.posteriors import is_over_last_layer, noise_of
 
 Std = Tensor | float
 WeightStd = Std | Mapping[str, Std | Noise] | None
@@ -25,32 +26,37 @@ def checked_seed(seed: int | None) -> int:
     return checks.integer("seed", seed, 0, 2**64 - 1)
 
 
-def with_posterior(
-    model: nn.Module, weight_std: WeightStd, outputs: Outputs, posterior: Any
-) -> tuple[nn.Module, WeightStd, Outputs]:
-    """The first three arguments, with a `posterior` as the noise on the weights.
+def checked_model(
+    module: nn.Module,
+    x: Any,
+    weight_std: WeightStd,
+    input_std: InputStd,
+    dropout: bool,
+    outputs: Outputs,
+    posterior: Any,
+    copies_parameters: bool,
+    **options: Any,
+) -> Model:
+    """From the arguments of `propagate`, and the `options` of a `Model`."""
 
-    One over the last layer holds the features fixed. So if an embedding shares that layer's weight,
-    the layer gets its own, in a copy of the model.
-    """
-    if posterior is None or not isinstance(model, nn.Module):
-        return model, weight_std, outputs
+    def make(module: nn.Module, weight_std: WeightStd, outputs: Outputs, is_head: bool) -> Model:
+        function = PureFunction(module, x, dropout, outputs, copies_parameters)
+        noises = _checked_noises(module, function, weight_std, input_std)
+        return Model(function, noises, is_head=is_head, **options)
+
+    if posterior is None or not isinstance(module, nn.Module):
+        return make(module, weight_std, outputs, False)
     if weight_std is not None:
         raise ValueError("weight_std and posterior both give the noise on the weights: pass one")
-    noises, is_last_layer = noise_of(posterior, model)
-    noisy = {id(model.get_parameter(name)) for name in noises}
-    uses = [p for module in model.modules() for p in module._parameters.values() if id(p) in noisy]
-    if is_last_layer and len(uses) > len(noisy):
-        model, outputs = copied(model, outputs, lambda tensor: tensor)
-        for path, _, key in (name.rpartition(".") for name in noises):
-            held: dict[str, Any] = model.get_submodule(path)._parameters
-            held[key] = held[key].clone()
-    every = dict(model.named_parameters(remove_duplicate=False))
-    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-    return model, {first_names[id(every[name])]: noise for name, noise in noises.items()}, outputs
+    noises = noise_of(posterior, module)
+    if is_over_last_layer(posterior) and can_be_hooked(module, noises):
+        return with_fixed_features(make, module, noises, outputs)
+    every = dict(module.named_parameters(remove_duplicate=False))
+    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    return make(module, {first_names[id(every[n])]: e for n, e in noises.items()}, outputs, False)
 
 
-def checked_noises(
+def _checked_noises(
     model: nn.Module, function: PureFunction, weight_std: WeightStd, input_std: InputStd
 ) -> dict[str, Noise]:
     """By the names of their tensors in `function`, which is made of `model`."""

@@ -145,10 +145,11 @@ class _Copier:
         return new
 
 
-def copied(model: nn.Module, outputs: Any, replace: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
+def copied(model: Any, outputs: Any, replace: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
     """A model with its own modules, attributes and containers, and `replace` of each tensor.
 
-    Its hooks and `outputs` refer to the copy wherever they referred to the original.
+    Its hooks and `outputs` refer to the copy wherever they referred to the original. It may come in
+    a tuple with some of its layers.
     """
     copier = _Copier(replace)
     model = copier.copy(model)

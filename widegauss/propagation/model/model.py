@@ -58,6 +58,8 @@ class Model:
         is_random: whether the model draws random numbers itself.
         operations, elements: the size of a pass, as `CallMode` counts it.
         holds_a_gradient: whether some other tensor wants one, such as one that `outputs` holds.
+        layer_inputs: if it `is_head`, and the outputs are that dense layer's one result, what each
+            noisy parameter multiplies, [B, n]. Otherwise it is empty.
     """
 
     function: PureFunction
@@ -66,6 +68,7 @@ class Model:
     is_linear: bool = False  # whether the moments are to be those of the linearised model
     wants_gradients: bool = False  # whether they are to have gradients
     shows_progress: bool = False
+    is_head: bool = False  # whether only one layer can read the noisy parameters
     differentiable: bool = False  # whether calls keep a graph, as they do to find those gradients
     in_float64: bool = False  # whether calls widen every operation to that
 
@@ -74,15 +77,18 @@ class Model:
         self.exact_parameters = self.function.parameters.keys() - self.noises
         detached = self.with_tensors([tensor.detach() for tensor in self.tensors])
         self.means, self.noises = detached.means, detached.noises
-        generators = OwnGenerators(seeded(0))
+        generators, noisy = OwnGenerators(seeded(0)), {name: self.own(name) for name in self.noises}
         with no_autocast(self.tensors[0]):
-            plain, seen = self({}, generators)
+            plain, seen = self(noisy, generators)
         if self.function.dropout and not seen.met_dropout:
             raise ValueError("dropout is True, but the model applies no dropout of a rate above 0")
         self.is_random = generators.count > 0
         self.operations, self.elements = seen.operations, seen.elements
         self.plain, self.shape = flat(plain.detach()), plain.shape
         self.holds_a_gradient = plain.requires_grad
+        self.layer_inputs = {}
+        if self.is_head and not (self.is_random or self.function.is_scripted):
+            self.layer_inputs = seen.layer_inputs(plain, noisy)
 
     def __call__(
         self,

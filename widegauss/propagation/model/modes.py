@@ -1,7 +1,6 @@
 """What holds inside every call of the model, whether it runs on means or on a draw."""
 
 import sys
-import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from widegauss._utils.precision import HALVES, full_precision, no_autocast
+from widegauss._utils.settings import ProcessSetting
 from widegauss._utils.transforms import inside_torch_func
 from widegauss.propagation.model import dropout, functions
 from widegauss.propagation.model.attention import ATTENTION, is_causal_bias
@@ -47,6 +47,8 @@ class CallMode(TorchFunctionMode):
         self.replaced, self.with_dropout, self.like = replaced, with_dropout, like
         self.generators, self.read_only, self.met_dropout = generators, read_only, False
         self.operations = self.elements = 0
+        self.dense_weights: list[int] = []  # the id of each dense layer's, once for each call
+        self.last_dense: tuple[Any, ...] = ()  # its result and arguments, if nothing came after
         self.dtype = torch.float64 if in_float64 else torch.float32
         self.narrower = (*HALVES, torch.float32) if in_float64 else HALVES
 
@@ -87,12 +89,27 @@ class CallMode(TorchFunctionMode):
             self.met_dropout |= rate > 0
         with no_autocast(self.like), self.generators:
             result = func(*args, **kwargs)
+        self.last_dense = (result, *args) if func is functional.linear and len(args) == 3 else ()
+        self.dense_weights += map(id, self.last_dense[2:3])
         for each in result if isinstance(result, tuple) else [result]:
             if isinstance(each, Tensor):
                 self.operations, self.elements = self.operations + 1, self.elements + each.numel()
         # A new tensor has torch's default dtype, and the model may go on to write to it.
         may_be_narrow = self.dtype == torch.float64 and isinstance(result, Tensor)
         return self._argument(result) if may_be_narrow else result
+
+    def layer_inputs(self, outputs: Tensor, noisy: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """As in `Model`, for the `outputs` of this call and its `noisy` tensors."""
+        if not self.last_dense:
+            return {}
+        result, x, weight, bias = self.last_dense
+        is_once = result is outputs and self.dense_weights.count(id(weight)) == 1
+        if not is_once or result._version or x.dim() != 2 or x.layout != torch.strided:
+            return {}
+        inputs = {id(weight): x.detach(), id(bias): x.new_ones(len(x), 1)}
+        if any(id(tensor) not in inputs for tensor in noisy.values()):
+            return {}
+        return {name: inputs[id(tensor)] for name, tensor in noisy.items()}
 
 
 def saving_copies(unchanging: Container[object] = ()) -> saved_tensors_hooks:
@@ -142,25 +159,7 @@ class GaussianDropout(SavingCopies):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class _Eager:
-    """A setting of the process: the first thread in makes it, and the last out undoes it."""
-
-    lock, users, undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if self.users == 0:
-                self.undo.enter_context(torch.compiler.set_stance("force_eager"))
-            self.users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if self.users == 0:
-                self.undo.close()
-
-
-_EAGER = _Eager()
+_EAGER = ProcessSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 
 @contextmanager

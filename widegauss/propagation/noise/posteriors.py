@@ -18,9 +18,9 @@ _IMPROPER = "the posterior's precision is not positive definite: raise its prior
 _FACTORED: WeakKeyDictionary[Any, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
-def _covered(posterior: Any, laplace: Any) -> tuple[nn.Module, list[str]]:
+def _covered(posterior: Any) -> tuple[nn.Module, list[str]]:
     """The posterior's own model, and the names of the parameters that the posterior is over."""
-    if isinstance(posterior, laplace.LLLaplace):
+    if is_over_last_layer(posterior):
         model, layer = posterior.model.model, posterior.model.last_layer
         path = next(name for name, module in model.named_modules() if module is layer)
         return model, [name for name, _ in layer.named_parameters(path)]
@@ -54,9 +54,9 @@ def _is_same(ours: Any, theirs: Any) -> bool:
     )
 
 
-def _checked_names(posterior: Any, laplace: Any, model: nn.Module) -> list[str]:
+def _checked_names(posterior: Any, model: nn.Module) -> list[str]:
     """The names in `model` of what the posterior is over. Its state must be that of the fit."""
-    own_model, names = _covered(posterior, laplace)
+    own_model, names = _covered(posterior)
     given, own = model.state_dict(keep_vars=True), own_model.state_dict(keep_vars=True)
     prefix = _prefix(given, own, names)
     now = torch.cat([given[prefix + name].detach().flatten() for name in names])
@@ -126,9 +126,12 @@ def _noises(posterior: Any, laplace: Any, parameters: list[Tensor]) -> Iterator[
     return (form(part.reshape((*part.shape[:-1], *shape))) for part, shape in parts)
 
 
-def noise_of(posterior: Any, model: nn.Module) -> tuple[dict[str, Noise], bool]:
-    """The noise on each parameter, with the prior and the temperature that `posterior` has now; and
-    whether it is over the last layer alone."""
+def is_over_last_layer(posterior: Any) -> bool:
+    return isinstance(posterior, getattr(sys.modules.get("laplace"), "LLLaplace", ()))
+
+
+def noise_of(posterior: Any, model: nn.Module) -> dict[str, Noise]:
+    """The noise on each parameter, with the prior and the temperature that `posterior` has now."""
     laplace, kind = sys.modules.get("laplace"), type(posterior).__name__
     if not isinstance(posterior, getattr(laplace, "BaseLaplace", ())):
         raise TypeError(f"posterior is a {kind}, but must be laplace-torch's {_FORMS}")
@@ -137,8 +140,9 @@ def noise_of(posterior: Any, model: nn.Module) -> tuple[dict[str, Noise], bool]:
         raise TypeError(f"posterior is a {kind}, but propagate takes only a {_FORMS}")
     if not posterior.n_data:
         raise ValueError("the posterior has not been fitted: call its fit() first")
-    names = _checked_names(posterior, laplace, model)
-    parameters: list[Tensor] = [model.get_parameter(name) for name in names]
+    names = _checked_names(posterior, model)
+    every = dict(model.named_parameters(remove_duplicate=False))
+    parameters: list[Tensor] = [every[name] for name in names]
     noises = zip(names, parameters, _noises(posterior, laplace, parameters), strict=True)
     found = {
         name: noise.with_tensors(
@@ -150,4 +154,4 @@ def noise_of(posterior: Any, model: nn.Module) -> tuple[dict[str, Noise], bool]:
     stds = [noise.std.sum() for noise in found.values() if isinstance(noise.std, Tensor)]
     if stds and not torch.stack(stds).isfinite().all():
         raise ValueError(_IMPROPER)
-    return found, isinstance(posterior, laplace.LLLaplace)
+    return found
