@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from widegauss.ops.descent import weighted_gram
 from widegauss.propagation.covariance.base import variances
 from widegauss.propagation.model.model import Model
 from widegauss.propagation.noise.terms import LayerTerm, Loadings
@@ -45,9 +46,10 @@ def covariance(model: Model, diagonal: bool) -> Tensor:
                 loadings.append(each.J)
                 continue
             for term in each.terms():
+                # The examples share J, so one matrix product is the fastest way to a diagonal.
                 J, variance = term.J[0], term.variance
-                Q += variance @ J.square().T if diagonal else (J * variance[:, None]) @ J.T
+                Q += variance @ J.square().T if diagonal else weighted_gram(variance, J, False)
     if loadings:
         J = sum(loadings[1:], loadings[0])
-        Q += J.square().sum(2) if diagonal else J @ J.mT
-    return Q if diagonal else (Q + Q.mT) / 2
+        Q += weighted_gram(J.new_ones(rows, J.shape[2]), J, diagonal)
+    return Q
