@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists: see "Exiting" in docs/distributed.md
 from torch.nn.parallel import DistributedDataParallel
 
 import widegauss as wg
@@ -23,4 +24,5 @@ cert = wg.certify(net, x, y)
 if dist.get_rank() == 0:
     print(cert)
     wg.save(net, "replicated.safetensors")
+del net  # the wrapper holds the group
 dist.destroy_process_group()

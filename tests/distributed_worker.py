@@ -1,5 +1,7 @@
 """Run under torchrun: does each job on all the processes, and saves what the first one found."""
 
+import copy
+import gc
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -25,6 +27,21 @@ def train_and_certify(net, path, risk="gaussian", methods=("monte_carlo", "berry
     return {"history": history, "certs": certs}
 
 
+def regression(net):
+    targets, loss = X[:, 0].double(), wg.losses.Outside(1.0)
+    history = wg.fit(net, X, targets, loss=loss, epochs=3, batch_size=25, progress=False)
+    cert = wg.certify(net, X, targets, loss=loss, passes=50, seed=1)
+    return [history[-1], {name: getattr(cert, name) for name in ("kl", "empirical_risk", "bound")}]
+
+
+def refusal(kind, call):
+    try:
+        call()
+    except kind as error:
+        return str(error)
+    return "not refused"
+
+
 def own_loop(net):
     """One step of a user's loop, in which each process takes its rows. Returns a gradient."""
     rows = slice(dist.get_rank(), 96, dist.get_world_size()) if dist.is_initialized() else slice(96)
@@ -47,8 +64,10 @@ def jobs(folder, wide, replicate):
             replicate(wg.WideNet(*SHAPE, **OPTIONS).double()), folder / "replicated"
         ),
         "deep": train_and_certify(deep, folder / "deep", methods=("monte_carlo",)),
+        "sharded regression": regression(wide(6, 37, 1, **OPTIONS).double()),
+        "replicated regression": regression(replicate(wg.WideNet(6, 37, 1, **OPTIONS).double())),
         "gradient": own_loop(replicate(wg.WideNet(6, 9, 2).double())),
-        "samples": sharded.sample(X, seed=2),
+        "samples": copy.deepcopy(sharded).sample(X, seed=2),
     }
 
 
@@ -70,14 +89,19 @@ def main(folder, earlier):
         times_the_prior_is_sent(lambda net: wg.fit(net, X, Y, epochs=1, progress=False)),
         times_the_prior_is_sent(lambda net: net(X)),
     ]
-    try:
-        wg.certify(wg.WideNet(*SHAPE), X + dist.get_rank(), Y, group=dist.group.WORLD)
-    except ValueError as error:
-        found["refusal"] = str(error)
-    if dist.get_rank() == 0:
-        torch.save(found, folder / "found")
+    rank = dist.get_rank()
+    found["different data"] = refusal(
+        ValueError, lambda: wg.certify(wg.WideNet(*SHAPE), X + rank, Y, group=dist.group.WORLD)
+    )
+    found["outside"] = refusal(
+        ValueError, lambda: ShardedWideNet(*SHAPE, group=dist.new_group([1]))
+    )
+    gc.collect()  # the mocks form cycles with their wrappers, which hold the group
     dist.barrier()
     dist.destroy_process_group()
+    found["destroyed"] = refusal(RuntimeError, lambda: loaded(X.double()))
+    if rank == 0:
+        torch.save(found, folder / "found")
 
 
 if __name__ == "__main__":

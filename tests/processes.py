@@ -25,7 +25,7 @@ def python(*args, cwd=None, **variables):
 
 
 def torchrun(processes, *args, cwd=None):
-    """All traffic stays on the loopback interface."""
+    """Runs a script, which must free its group. All traffic stays on the loopback interface."""
     return python(
         "-m",
         "torch.distributed.run",
@@ -34,6 +34,7 @@ def torchrun(processes, *args, cwd=None):
         "--rdzv-conf=is_host=true",
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={processes}",
+        ROOT / "tests" / "clean_exit.py",
         *args,
         cwd=cwd,
         OMP_NUM_THREADS="1",

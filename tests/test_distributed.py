@@ -36,6 +36,12 @@ def test_training_certifying_and_saving(runs, size, job):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("job", ["sharded regression", "replicated regression"])
+def test_a_chosen_loss(runs, size, job):
+    assert runs[size][1][job] == [pytest.approx(row, rel=1e-7) for row in runs[1][1][job]]
+
+
+@pytest.mark.parametrize("size", [2, 3])
 def test_a_users_loop_counts_the_kl_once_and_shards_draw_the_same(runs, size):
     for name in ("gradient", "samples"):
         torch.testing.assert_close(runs[size][1][name], runs[1][1][name])
@@ -51,7 +57,12 @@ def test_loading_on_another_number_of_processes(runs, size):
 
 
 def test_processes_with_different_data_are_refused(runs):
-    assert "different weights, data" in runs[3][1]["refusal"]
+    assert "different weights, data" in runs[3][1]["different data"]
+
+
+def test_a_shard_needs_a_live_group_that_holds_its_process(runs):
+    assert "not in group" in runs[3][1]["outside"]
+    assert "was destroyed" in runs[3][1]["destroyed"]
 
 
 def test_fit_does_not_send_the_prior_again(runs):

@@ -1,10 +1,12 @@
 """A WideNet whose hidden units are split over processes."""
 
 import copy
+import weakref
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch imports it once a group exists, it keeps that group for ever
 from torch import Tensor
 
 from widegauss import saving
@@ -48,17 +50,29 @@ class ShardedWideNet(WideNet):
             raise RuntimeError(
                 "call torch.distributed.init_process_group before making a ShardedWideNet"
             )
-        self._ranks = Ranks(dist.group.WORLD if group is None else group)
+        if dist.get_rank(group) < 0:
+            raise ValueError("this process is not in group, so it holds no slice of the network")
+        # Only a group that nothing holds stops its threads, which may abort an exiting process.
+        self._group = weakref.ref(dist.group.WORLD if group is None else group)
         super().__init__(*args, **kwargs)
 
     @property
     def shards(self) -> Ranks:  # type: ignore[override]
-        return Ranks(self._ranks.group, self.device)
+        return Ranks(self._live_group(), self.device)
+
+    def _live_group(self) -> Any:
+        if (group := self._group()) is None:
+            raise RuntimeError(
+                "the process group of this ShardedWideNet was destroyed: "
+                "save the network, or call whole(), before destroy_process_group"
+            )
+        return group
 
     def _make_head(self, inputs: int, widths: list[Any], outputs: int, **options: Any) -> Head:
         if len(widths) > 1:
             raise ValueError(f"width is {widths}, but only one hidden layer can be sharded")
-        units = self._ranks.share(checks.integer("width", widths[0], self._ranks.size))
+        ranks = Ranks(self._live_group())
+        units = ranks.share(checks.integer("width", widths[0], ranks.size))
         return GaussianHead(inputs, widths[0], outputs, units=units, **options)
 
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:

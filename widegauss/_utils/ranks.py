@@ -46,9 +46,6 @@ class Ranks:
         on_gpu = self.device is not None and self.device.type == "cuda"
         return torch.cuda.device(self.device) if on_gpu else nullcontext()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
-        return self
-
     @property
     def rank(self) -> int:
         return 0 if self.group is None else dist.get_rank(self.group)
