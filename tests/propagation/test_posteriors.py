@@ -147,6 +147,45 @@ def test_a_last_layer_holds_tied_features_fixed(name, form):
     assert model.head.weight is model.table.weight and not model.head._forward_pre_hooks
 
 
+class TiedHead(nn.Module):
+    """TorchScript can compile this one."""
+
+    def __init__(self, by_indexing):
+        super().__init__()
+        self.table, self.head = nn.Embedding(6, 4), nn.Linear(4, 6, bias=False)
+        self.head.weight, self.by_indexing = self.table.weight, by_indexing
+
+    def forward(self, x):
+        rows = self.head.weight.t()[:, x].movedim(0, -1) if self.by_indexing else self.table(x)
+        return self.head(rows.sum(1).tanh())
+
+
+def _tied_without_a_call(m, x):
+    return m.head.weight[x].sum(1).tanh() @ m.head.weight.T
+
+
+WITHOUT_HOOKS = {
+    "scripted": lambda model, x: torch.jit.script(model),
+    "traced": torch.jit.trace,
+    "exported": lambda model, x: torch.export.export(model, (x,)).module(),
+    "never called": lambda model, x: Model(_tied_without_a_call, head=model.head),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("by_indexing", [False, True])
+@pytest.mark.parametrize("name", WITHOUT_HOOKS)
+def test_a_tied_last_layer_that_no_hook_marks_is_refused(name, by_indexing):
+    model, x = TiedHead(by_indexing), torch.randint(6, (24, 2))
+    posterior = laplace.Laplace(model, "classification", "last_layer", "diag")
+    posterior.fit(DataLoader(TensorDataset(x, x[:, 0]), 12))
+    assert_same_moments(model, posterior, x[:4])
+    other = WITHOUT_HOOKS[name](model, x)
+    for _ in range(3):  # TorchScript optimises after its first runs
+        with pytest.raises(ValueError, match="cannot tell which is the posterior's last layer"):
+            wg.propagate(other, x, posterior=posterior)
+
+
 def _without_calling_the_last_layer(m, x):
     return nn.functional.linear(m.net[:-1](x), m.net[-1].weight, m.net[-1].bias)
 
@@ -154,7 +193,7 @@ def _without_calling_the_last_layer(m, x):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_last_layer_has_its_noise_in_a_model_that_never_calls_it():
     model, posterior, x = fitted("last_layer", "kron")
-    others = [torch.jit.script(model), torch.export.export(model, (x,)).module()]
+    others = [WITHOUT_HOOKS[name](model, x) for name in ("scripted", "traced", "exported")]
     for other in [*others, Model(_without_calling_the_last_layer, net=model)]:
         found = wg.propagate(other, x, posterior=posterior)
         torch.testing.assert_close(found, posterior._glm_predictive_distribution(x))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from widegauss._utils import checks
-from widegauss.propagation.model.head import can_be_hooked, with_fixed_features
+from widegauss.propagation.model.head import can_be_hooked, used_once, with_fixed_features
 from widegauss.propagation.model.model import Model
 from widegauss.propagation.model.pure import Outputs, PureFunction
 from widegauss.propagation.noise.forms import Independent, Noise
@@ -53,7 +53,8 @@ def checked_model(
         return with_fixed_features(make, module, noises, outputs)
     every = dict(module.named_parameters(remove_duplicate=False))
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    return make(module, {first_names[id(every[n])]: e for n, e in noises.items()}, outputs, False)
+    model = make(module, {first_names[id(every[n])]: e for n, e in noises.items()}, outputs, False)
+    return used_once(model) if is_over_last_layer(posterior) else model
 
 
 def _checked_noises(

@@ -1,5 +1,6 @@
 """A last layer whose noise does not reach the features, even if an embedding shares its weight."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from threading import Event
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 from widegauss.propagation.model.copies import copied
+from widegauss.propagation.model.functions import storage_of, tensors_in
+from widegauss.propagation.model.generators import OwnGenerators, seeded
 from widegauss.propagation.model.model import Model
-from widegauss.propagation.model.pure import Outputs
+from widegauss.propagation.model.pure import Outputs, Tensors
 from widegauss.propagation.noise.forms import Noise
 
 # From a module, the noise on its parameters, its outputs, and `is_head` as in `Model`.
@@ -30,6 +33,39 @@ def _layers(module: nn.Module, names: Iterable[str]) -> tuple[nn.Module, ...]:
 
 def can_be_hooked(module: nn.Module, names: Iterable[str]) -> bool:
     return not any(isinstance(layer, torch.jit.ScriptModule) for layer in _layers(module, names))
+
+
+class _Uses(OwnGenerators):
+    """Counts the operations that combine each of `tensors` with others, in TorchScript too.
+    What is made from one of them alone, such as its transpose, stands for it."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__(seeded(0))
+        self.names = {storage_of(tensor): name for name, tensor in tensors.items()}
+        self.uses: Counter[str | None] = Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        read = {self.names.get(storage_of(tensor)) for tensor in tensors_in((args, kwargs))}
+        if len(read) > 1:
+            self.uses.update(read)
+        elif name := next(iter(read), None):
+            self.names |= dict.fromkeys(map(storage_of, tensors_in(result)), name)
+        return result
+
+
+def used_once(model: Model) -> Model:
+    """Where no hook marks the last layer, only a parameter's sole use is surely that layer's."""
+    noisy = {name: model.means[name].clone() for name in model.noisy_parameters}
+    model(noisy, counter := _Uses(noisy))
+    for name in noisy:
+        if counter.uses[name] != 1:
+            raise ValueError(
+                f"the model uses {name} {counter.uses[name]} times, and propagate cannot tell "
+                "which is the posterior's last layer: pass the eager model, neither scripted nor "
+                "exported, and have it call that layer as a module"
+            )
+    return model
 
 
 def with_fixed_features(
@@ -53,4 +89,4 @@ def with_fixed_features(
     for layer, key, _ in places:
         layer._parameters[key] = layer._parameters.pop(f"noisy_{key}")
     in_place = {paths[id(layer)] + key: noise for layer, key, noise in places}
-    return make(module, in_place, outputs, False)
+    return used_once(make(module, in_place, outputs, False))
