@@ -126,13 +126,17 @@ TIED = {
 }
 
 
-def tied(name, form):
-    layers = {"table": nn.Embedding(6, 4), "head": nn.Linear(4, 6, bias=False)}
-    layers["head"].weight = layers["table"].weight
-    model, x = Model(TIED[name], **layers), torch.randint(6, (24, 2))
+def fitted_on_tokens(model, form):
+    x = torch.randint(6, (24, 2))
     posterior = laplace.Laplace(model, "classification", "last_layer", form)
     posterior.fit(DataLoader(TensorDataset(x, x[:, 0]), 12))
     return model, posterior, x
+
+
+def tied(name, form):
+    layers = {"table": nn.Embedding(6, 4), "head": nn.Linear(4, 6, bias=False)}
+    layers["head"].weight = layers["table"].weight
+    return fitted_on_tokens(Model(TIED[name], **layers), form)
 
 
 @pytest.mark.parametrize("form", ["diag", "kron", "full"])
@@ -176,14 +180,23 @@ WITHOUT_HOOKS = {
 @pytest.mark.parametrize("by_indexing", [False, True])
 @pytest.mark.parametrize("name", WITHOUT_HOOKS)
 def test_a_tied_last_layer_that_no_hook_marks_is_refused(name, by_indexing):
-    model, x = TiedHead(by_indexing), torch.randint(6, (24, 2))
-    posterior = laplace.Laplace(model, "classification", "last_layer", "diag")
-    posterior.fit(DataLoader(TensorDataset(x, x[:, 0]), 12))
+    model, posterior, x = fitted_on_tokens(TiedHead(by_indexing), "diag")
     assert_same_moments(model, posterior, x[:4])
     other = WITHOUT_HOOKS[name](model, x)
     for _ in range(3):  # TorchScript optimises after its first runs
         with pytest.raises(ValueError, match="cannot tell which is the posterior's last layer"):
             wg.propagate(other, x, posterior=posterior)
+
+
+def _tied_by_two_names(m, x):
+    return nn.functional.linear(m.table(x).sum(1).tanh(), m.head.weight)
+
+
+def test_a_tied_last_layer_that_is_read_once_by_its_own_name_is_answered():
+    model, posterior, x = tied("by a module", "diag")
+    other = Model(_tied_by_two_names, table=model.table, head=model.head)
+    found = wg.propagate(other, x, posterior=posterior)
+    torch.testing.assert_close(found, posterior._glm_predictive_distribution(x))
 
 
 def _without_calling_the_last_layer(m, x):

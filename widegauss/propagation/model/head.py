@@ -56,7 +56,7 @@ class _Uses(OwnGenerators):
 
 def used_once(model: Model) -> Model:
     """Where no hook marks the last layer, only a parameter's sole use is surely that layer's."""
-    noisy = {name: model.means[name].clone() for name in model.noisy_parameters}
+    noisy = {name: model.own(name) for name in model.noisy_parameters}
     model(noisy, counter := _Uses(noisy))
     for name in noisy:
         if counter.uses[name] != 1:
